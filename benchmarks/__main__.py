@@ -1,0 +1,68 @@
+"""Run benchmarks and rewrite their parts of the performance page.
+
+A benchmark is a module ``bench_<name>`` with ``run(settings) -> list[Section]``.
+"""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import os
+import pkgutil
+import platform
+import re
+import tempfile
+from importlib.metadata import version
+from pathlib import Path
+
+from benchmarks.harness import Section, Settings
+
+HERE = Path(__file__).parent
+PAGE = HERE.parent / "docs" / "performance.md"
+PACKAGES = "numpy dask h5py tables zarr tensorstore blosc2 pandas anndata".split()
+
+
+def machine() -> Section:
+    rows = [["cores", str(os.cpu_count())], ["system", f"{platform.system()} {platform.machine()}"]]
+    rows += [["Python", platform.python_version()], *([name, version(name)] for name in PACKAGES)]
+    return Section("Machine and versions", "Every figure was measured here.", ["", "value"], rows)
+
+
+def rewrite(name: str, sections: list[Section]) -> None:
+    opening, closing = f"<!-- {name} -->", f"<!-- /{name} -->"
+    part = "\n".join([opening, *(section.markdown() for section in sections), closing])
+    page = PAGE.read_text(encoding="utf-8")
+    page, found = re.subn(f"{opening}.*{closing}", lambda _: part, page, flags=re.DOTALL)
+    PAGE.write_text(page if found else f"{page}\n{part}\n", encoding="utf-8")
+
+
+def main() -> None:
+    modules = [module.name for module in pkgutil.iter_modules([str(HERE)])]
+    known = [name.removeprefix("bench_") for name in modules if name.startswith("bench_")]
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"any of {', '.join(known)}; by default all")
+    parser.add_argument("--quick", action="store_true", help="small arrays; write nothing")
+    parser.add_argument("--full-size", action="store_true", help="the largest BatchArray")
+    parser.add_argument("--no-write", action="store_true", help="leave the page as it is")
+    parser.add_argument(
+        "--folder",
+        type=Path,
+        default=Path(tempfile.gettempdir()) / "dask-sampling-bench",
+        help="where the arrays are built and kept",
+    )
+    options = parser.parse_args()
+    if unknown := set(options.names) - set(known):
+        parser.error(f"no benchmark called {', '.join(sorted(unknown))}")
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch) if options.quick else options.folder
+        settings = Settings(folder, options.quick, options.full_size)
+        for name in options.names or known:
+            sections = importlib.import_module(f"benchmarks.bench_{name}").run(settings)
+            print("\n".join(section.markdown() for section in sections), flush=True)
+            if not (options.quick or options.no_write):
+                rewrite(name, sections)
+                rewrite("machine", [machine()])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Cluster-balanced samples from arrays too big for memory."""

@@ -1,0 +1,54 @@
+"""Tables for terminals and notebooks, in which users' text stays text."""
+
+from __future__ import annotations
+
+import html
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+
+def printable(value: object) -> str:
+    """Return ``value`` as text, with control characters spelled out so that none acts."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(value))
+
+
+def format_bytes(count: float) -> str:
+    """Return a size in decimal units, such as ``'1.5 MB'``."""
+    for unit in ("B", "kB", "MB", "GB", "TB"):
+        if count < 1000:
+            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
+        count /= 1000
+    return f"{count:.1f} PB"
+
+
+@dataclass(frozen=True)
+class Table:
+    """A titled table with notes. The first column is text and the others align right."""
+
+    title: str
+    header: Sequence[str]
+    rows: Sequence[Sequence[object]]
+    notes: Sequence[str] = ()
+
+    def text(self) -> str:
+        lines = [[printable(cell) for cell in row] for row in (self.header, *self.rows)]
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        body = [
+            "  ".join([line[0].ljust(widths[0]), *map(str.rjust, line[1:], widths[1:])]).rstrip()
+            for line in (lines if self.rows else [])
+        ]
+        return "\n".join([printable(self.title), *body, *map(printable, self.notes)])
+
+    def html(self) -> str:
+        def tagged(tag: str, cells: Sequence[object]) -> str:
+            return "".join(f"<{tag}>{html.escape(printable(cell))}</{tag}>" for cell in cells)
+
+        body = "".join(f"<tr>{tagged('td', row)}</tr>" for row in self.rows)
+        head = f"<thead><tr>{tagged('th', self.header)}</tr></thead>"
+        table = f"<table>{head}<tbody>{body}</tbody></table>" if self.rows else ""
+        title = tagged("strong", [self.title])
+        # The two classes stop Jupyter from typesetting a label such as "$a$" as mathematics.
+        return (
+            f'<div class="tex2jax_ignore mathjax_ignore">{title}{table}'
+            f"{tagged('p', self.notes)}</div>"
+        )

@@ -1,0 +1,106 @@
+"""The errors and warnings that the library raises, and the wording that they share."""
+
+from __future__ import annotations
+
+import difflib
+import importlib
+import os
+import sys
+import warnings
+from collections.abc import Iterable
+from types import FrameType, ModuleType
+
+
+class SamplingError(Exception):
+    """Base of every error that dask-sampling raises.
+
+    Each error is also the builtin that a caller would catch: ``IndexError``, ``ValueError``,
+    ``KeyError``, ``OSError``, ``TypeError`` or ``ImportError``.
+
+    Examples
+    --------
+    >>> from dask_sampling import SamplingError, allocate
+    >>> try:
+    ...     allocate([10, 20], N=-1)
+    ... except SamplingError as error:
+    ...     print(isinstance(error, ValueError))
+    True
+    """
+
+
+class ArgumentError(SamplingError, ValueError):
+    """An argument has a value that cannot be used."""
+
+
+class ArgumentTypeError(ArgumentError, TypeError):
+    """An argument is the wrong kind of thing."""
+
+
+class RowIndexError(SamplingError, IndexError):
+    """An index is out of range, or is no integer."""
+
+
+class UnknownNameError(SamplingError, KeyError, ValueError):
+    """A dataset, column or cluster does not exist."""
+
+    def __str__(self) -> str:
+        # KeyError would print the message as a quoted repr.
+        return str(self.args[0])
+
+
+class StorageError(SamplingError, OSError):
+    """A file cannot be read or written, or its bytes are damaged."""
+
+
+class MissingFileError(StorageError, FileNotFoundError):
+    """A file does not exist."""
+
+
+class TargetExistsError(StorageError, FileExistsError):
+    """An output exists and may not be replaced."""
+
+
+class FormatError(StorageError, ValueError):
+    """A file holds something other than what was asked for."""
+
+
+class MissingExtraError(SamplingError, ImportError):
+    """An optional dependency is not installed."""
+
+
+def import_extra(module: str, *, extra: str, purpose: str) -> ModuleType:
+    """Import an optional dependency, or say which extra provides it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise MissingExtraError(
+            f"{purpose} needs {module.partition('.')[0]}, which is not installed. "
+            f"Install the extra: pip install 'dask-sampling[{extra}]'"
+        ) from error
+
+
+def list_nearest(wanted: object, candidates: Iterable[object], *, limit: int = 10) -> str:
+    """List the candidates for a message, those spelled most like ``wanted`` first."""
+    matcher = difflib.SequenceMatcher(b=str(wanted).casefold())
+
+    def likeness(candidate: object) -> float:
+        text = str(candidate).casefold()
+        ratios = []
+        for spelling in {text, text.rpartition("/")[2]}:
+            matcher.set_seq1(spelling)
+            ratios.append(matcher.ratio())
+        return max(ratios)
+
+    ranked = sorted(candidates, key=likeness, reverse=True)
+    listed = ", ".join(repr(candidate) for candidate in ranked[:limit])
+    return f"{listed} and {len(ranked) - limit} more" if len(ranked) > limit else listed
+
+
+def warn(message: str) -> None:
+    """Issue a ``UserWarning`` that points at the caller's own line."""
+    package = os.path.dirname(__file__) + os.sep
+    frame: FrameType | None = sys._getframe()
+    level = 1
+    while frame is not None and frame.f_code.co_filename.startswith(package):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, UserWarning, stacklevel=level)
