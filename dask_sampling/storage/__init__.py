@@ -1,0 +1,1 @@
+"""Byte ranges and codecs. Nothing here knows an array format, or dask."""

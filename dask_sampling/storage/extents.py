@@ -1,0 +1,206 @@
+"""Many byte ranges as arrays, and how to fetch them in few reads and bounded memory."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+import numpy as np
+import numpy.typing as npt
+
+from dask_sampling.errors import StorageError
+from dask_sampling.storage.reader import Bytes, Reader, Request, Version
+
+Ints = npt.NDArray[np.int64]
+Which = slice | npt.NDArray[np.integer] | npt.NDArray[np.bool_]
+
+
+@dataclass(frozen=True)
+class Fetched:
+    """One buffer, and where in it each range begins."""
+
+    buffer: Bytes
+    position: Ints
+
+
+@dataclass(frozen=True)
+class Extents:
+    """Range ``i`` is ``size[i]`` bytes at ``start[i]`` of the object ``keys[file[i]]``."""
+
+    reader: Reader
+    keys: Sequence[str]
+    file: Ints
+    start: Ints
+    size: Ints
+
+    @classmethod
+    def within(cls, reader: Reader, key: str, start: npt.ArrayLike, size: npt.ArrayLike) -> Extents:
+        """Return ranges of one object."""
+        start = np.asarray(start, np.int64)
+        return cls(reader, [key], np.zeros_like(start), start, np.full(start.shape, size, np.int64))
+
+    @classmethod
+    def holding(cls, origin: Reader, keys: Sequence[str], contents: Sequence[bytes]) -> Extents:
+        """Return whole objects that have been fetched already; ``keys`` name them in errors."""
+        sizes = np.array([len(content) for content in contents], np.int64)
+        buffer = np.frombuffer(b"".join(contents), np.uint8)
+        reader = _BufferReader(origin, buffer)
+        return cls(reader, keys, np.arange(len(keys)), np.cumsum(sizes) - sizes, sizes)
+
+    def __len__(self) -> int:
+        return len(self.start)
+
+    def __getitem__(self, which: Which) -> Extents:
+        return Extents(
+            self.reader, self.keys, self.file[which], self.start[which], self.size[which]
+        )
+
+    def part(self, offset: Ints | int, size: Ints | int) -> Extents:
+        """Return ``size`` bytes at ``offset`` into each range."""
+        sizes = np.full(len(self), size, np.int64)
+        return Extents(self.reader, self.keys, self.file, self.start + offset, sizes)
+
+    def require(self, holds: npt.NDArray[np.bool_], cause: str) -> None:
+        """Raise for the first range of which something does not hold."""
+        if not holds.all():
+            raise self.corrupt(int(holds.argmin()), cause)
+
+    def corrupt(self, index: int, cause: object) -> StorageError:
+        name = self.reader.location.name(self.keys[self.file[index]])
+        return StorageError(
+            f"{name} has a corrupt or truncated chunk: {cause}. Copy or write it again."
+        )
+
+    def fetch(self, *, headroom: int = 0, gap: int | None = None) -> Fetched:
+        """Read all the ranges into one buffer that begins with ``headroom`` unused bytes."""
+        if not len(self):
+            return Fetched(np.empty(headroom, np.uint8), self.start)
+        order = self._storage_order()
+        ordered = self if order is None else self[order]
+        first, spans = ordered._merged(self.reader.gap if gap is None else gap)
+        fetched = spans._read(headroom)
+        counts = np.diff(first, append=len(self))
+        position = np.repeat(fetched.position - spans.start, counts) + ordered.start
+        if order is not None:
+            position[order] = position.copy()
+        return Fetched(fetched.buffer, position)
+
+    def fetch_equal(self, length: int) -> Bytes:
+        """Read ranges that all have this length, as the rows of one array."""
+        order = self._storage_order()
+        ordered = self if order is None else self[order]
+        first, spans = ordered._merged(self.reader.gap)
+        if order is None and spans.size.sum() == self.size.sum() and ordered._disjoint():
+            return spans._read(0).buffer.reshape(len(self), length)
+        out = np.empty((len(self), length), np.uint8)
+        bounds = np.append(first, len(self))
+        # Gaps can outweigh the ranges a thousand times, so only a few spans are held at once.
+        for batch in batches(spans.size, self.reader.batch_bytes):
+            fetched = spans[batch]._read(0)
+            inside = slice(bounds[batch.start], bounds[batch.stop])
+            counts = np.diff(bounds[batch.start : batch.stop + 1])
+            shift = np.repeat(fetched.position - spans.start[batch], counts)
+            rows = gather(fetched.buffer, ordered.start[inside] + shift, length)
+            out[inside if order is None else order[inside]] = rows
+        return out
+
+    def payloads(self) -> list[memoryview]:
+        """Read all the ranges, each as a view of its own."""
+        fetched = self.fetch()
+        whole = fetched.buffer.data
+        spans = zip(fetched.position.tolist(), self.size.tolist(), strict=True)
+        return [whole[start : start + size] for start, size in spans]
+
+    def loaded(self) -> Extents:
+        """Read all the ranges, and return them as ranges of memory."""
+        if isinstance(self.reader, _BufferReader):
+            return self
+        fetched = self.fetch()
+        reader = _BufferReader(self.reader, fetched.buffer)
+        return replace(self, reader=reader, start=fetched.position)
+
+    def _storage_order(self) -> Ints | None:
+        """Return what sorts the ranges by object and address, or ``None`` if they are so."""
+        ascending = self.start[1:] >= self.start[:-1]
+        if len(self.keys) > 1:
+            step = np.diff(self.file)
+            ascending = (step > 0) | ((step == 0) & ascending)
+        return None if ascending.all() else np.lexsort((self.start, self.file))
+
+    def _disjoint(self) -> bool:
+        apart = self.start[1:] >= self.start[:-1] + self.size[:-1]
+        return bool((apart | (self.file[1:] != self.file[:-1])).all())
+
+    def _merged(self, gap: int) -> tuple[Ints, Extents]:
+        """Join sorted ranges into spans; return each span's first range, and the spans."""
+        end = self.start + self.size
+        opens = np.ones(len(self), bool)
+        opens[1:] = self.start[1:] > end[:-1] + gap
+        # A span ends at each megabyte, so that it stays small and stores can work in parallel.
+        opens[1:] |= self.start[1:] >> 20 != self.start[:-1] >> 20
+        if len(self.keys) > 1:
+            opens[1:] |= self.file[1:] != self.file[:-1]
+        first = np.flatnonzero(opens)
+        start = self.start[first]
+        size = np.maximum.reduceat(end, first) - start
+        return first, Extents(self.reader, self.keys, self.file[first], start, size)
+
+    def _read(self, headroom: int) -> Fetched:
+        ends = np.cumsum(self.size) + headroom
+        starts, sizes = self.start.tolist(), self.size.tolist()
+        requests = [
+            Request(self.keys[self.file[low]], starts[low:high], sizes[low:high])
+            for low, high in pairwise(run_bounds(self.file).tolist())
+        ]
+        buffer = np.empty(ends[-1], np.uint8)
+        self.reader.read_into(requests, buffer[headroom:])
+        return Fetched(buffer, ends - self.size)
+
+
+class _BufferReader(Reader):
+    """Bytes in memory, which every key addresses alike."""
+
+    gap = 0
+
+    def __init__(self, origin: Reader, buffer: Bytes) -> None:
+        super().__init__(origin.location)
+        self._buffer = buffer
+
+    def versions(self, keys: Sequence[str]) -> list[Version | None]:
+        return [Version(len(self._buffer), None) for _ in keys]
+
+    def read_whole(self, keys: Sequence[str]) -> list[bytes | None]:
+        return [self._buffer.tobytes() for _ in keys]
+
+    def read_into(self, requests: Sequence[Request], out: Bytes) -> None:
+        source, target, filled = self._buffer.data, out.data, 0
+        for request in requests:
+            for start, size in zip(request.starts, request.sizes, strict=True):
+                target[filled : filled + size] = source[start : start + size]
+                filled += size
+
+    def names(self, key: str, limit: int) -> list[str]:
+        return []
+
+
+def gather(buffer: Bytes, position: Ints, length: int) -> Bytes:
+    """Copy ``length`` bytes from each position of a flat buffer into the rows of a new array."""
+    if length > 1 << 20:
+        return np.stack([buffer[start : start + length] for start in position.tolist()])
+    item = np.dtype(f"u{length}" if length in (1, 2, 4, 8) else f"V{length}")
+    windows = np.ndarray(len(buffer) - length + 1, item, buffer, strides=(1,))
+    return windows[position].view(np.uint8).reshape(len(position), length)
+
+
+def run_bounds(values: npt.NDArray[np.integer]) -> Ints:
+    """Return where each run of equal values begins, and at last the length."""
+    opens = np.ones(len(values) + 1, bool)
+    np.not_equal(values[1:], values[:-1], out=opens[1:-1])
+    return np.flatnonzero(opens)
+
+
+def batches(sizes: Ints, limit: int) -> Iterator[slice]:
+    """Cut items into consecutive batches of about ``limit`` in all, and at least one item."""
+    for low, high in pairwise(run_bounds((np.cumsum(sizes) - sizes) // limit).tolist()):
+        yield slice(low, high)

@@ -1,0 +1,83 @@
+"""A seekable file object over a reader, for libraries that parse a file themselves."""
+
+from __future__ import annotations
+
+import gc
+import io
+from collections import OrderedDict
+from typing import Any
+
+from dask_sampling.errors import SamplingError
+from dask_sampling.storage.reader import Reader
+
+_BLOCK = 1 << 16
+_BLOCKS_KEPT = 64
+
+
+class ReaderStream(io.RawIOBase):
+    """Serves small reads from cached blocks, as parsers hop between nearby headers."""
+
+    def __init__(self, reader: Reader, key: str = "") -> None:
+        super().__init__()
+        self._reader, self._key = reader, key
+        self._size = (reader.pinned.get(key) or reader.require(key)).size
+        self._position = 0
+        self._blocks: OrderedDict[int, bytes] = OrderedDict()
+        #: The first failed read. Parsers hide errors, or mistake them for a missing member.
+        self.failure: SamplingError | None = None
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        position = offset + (0, self._position, self._size)[whence]
+        if position < 0:
+            raise OSError("negative position")
+        self._position = position
+        return position
+
+    def readall(self) -> bytes:
+        return self.read(max(0, self._size - self._position)) or b""
+
+    def readinto(self, buffer: Any) -> int:
+        room = memoryview(buffer).cast("B")
+        start, size = self._position, min(len(room), self._size - self._position)
+        if size <= 0:
+            return 0
+        if size >= _BLOCK:
+            room[:size] = self._fetch(start, size)
+        else:
+            numbers = range(start // _BLOCK, (start + size - 1) // _BLOCK + 1)
+            content = b"".join(map(self._block, numbers))
+            room[:size] = content[start % _BLOCK : start % _BLOCK + size]
+        self._position += size
+        return size
+
+    def _block(self, number: int) -> bytes:
+        if number not in self._blocks:
+            self._blocks[number] = self._fetch(number * _BLOCK, _BLOCK)
+            if len(self._blocks) > _BLOCKS_KEPT:
+                self._blocks.popitem(last=False)
+        self._blocks.move_to_end(number)
+        return self._blocks[number]
+
+    def _fetch(self, start: int, size: int) -> bytes:
+        # h5py calls this under its lock. A collection on the network thread that frees an h5py
+        # object would wait for that lock, while this thread waits for the network thread.
+        pause = self._reader.location.remote and gc.isenabled()
+        if pause:
+            gc.disable()
+        try:
+            return self._reader.read(self._key, start, size)
+        except SamplingError as error:
+            self.failure = self.failure or error
+            raise
+        finally:
+            if pause:
+                gc.enable()
