@@ -1,0 +1,135 @@
+"""The first pass over the labels: which clusters there are, and how many rows each has."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dask_sampling.choose.blocks import Block, Blocks
+from dask_sampling.choose.coding import encode, is_missing
+from dask_sampling.choose.names import Names, listed
+from dask_sampling.errors import ArgumentError, ArgumentTypeError, warn
+
+_SLAB = 1 << 16
+_TOO_MANY_FRACTIONS = 1 << 19
+_BIN_THEM = "Pass each row's cluster, or bin the values first (numpy.digitize, pandas.qcut)."
+
+
+@dataclass(frozen=True)
+class Tally:
+    """Distinct labels with their numbers of rows, and the number of rows that have no label."""
+
+    values: NDArray[Any]
+    sizes: NDArray[np.int64]
+    missing: int
+
+
+@dataclass(frozen=True)
+class Census:
+    """The clusters that have eligible rows, in sorted order, in labels of ``shape``."""
+
+    clusters: NDArray[Any]
+    sizes: NDArray[np.int64]
+    shape: tuple[int, ...]
+    names: Names
+    excluded: Names
+
+    def chosen(self, clusters: object) -> NDArray[np.intp]:
+        """Return the ascending positions of the clusters that the caller names; None is all."""
+        if clusters is None:
+            return np.arange(len(self.clusters))
+        wanted = listed(clusters, like=self.clusters)
+        for label in wanted:
+            if self.excluded.find(label) is not None:
+                raise ArgumentError(f"{label!r} is in both clusters and exclude. Keep it in one.")
+        return np.unique(np.array([self.names.require(label) for label in wanted], np.intp))
+
+
+def take_census(blocks: Blocks, exclude: object) -> Census:
+    """Count the labels, and warn of those that are missing or do not look like clusters."""
+    tally = count_labels(blocks, "labels")
+    unwanted = [] if exclude is None else listed(exclude, like=tally.values)
+    if tally.missing and not is_missing(np.fromiter(unwanted, object)).any():
+        rows = "1 row has" if tally.missing == 1 else f"{tally.missing:,} rows have"
+        warn(
+            f"{rows} a missing label and cannot be drawn. Fill the labels in to make a cluster "
+            "of them, or pass exclude=[None] to leave them out without this warning."
+        )
+    _warn_if_not_clusters(tally, blocks.shape)
+    kept = ~Names(tally.values).among(unwanted)
+    clusters = tally.values[kept]
+    return Census(
+        clusters, tally.sizes[kept], blocks.shape, Names(clusters), Names(tally.values[~kept])
+    )
+
+
+def count_labels(blocks: Blocks, argument: str) -> Tally:
+    """Return the tally of all blocks, sorted by label."""
+    tally = blocks.fold(_tally, _merge)
+    try:
+        order = np.argsort(tally.values, kind="stable")
+    except TypeError as error:
+        raise ArgumentTypeError(
+            f"{argument} mixes values that cannot be put in order ({error}). "
+            "Convert them to one type, such as str."
+        ) from error
+    return Tally(tally.values[order], tally.sizes[order], tally.missing)
+
+
+def _tally(block: Block) -> Tally:
+    width = len(block.values)
+    counts = np.zeros(width + 2, np.int64)
+    step = max(_SLAB, 8 * width)  # bincount widens its input, which is quickest within the cache.
+    for start in range(0, block.codes.size, step):
+        counts += np.bincount(block.codes[start : start + step], minlength=width + 2)
+    used = np.flatnonzero(counts[:width])
+    values, sizes = block.values[used], counts[used]
+    absent = is_missing(values)
+    values = values[~absent]
+    # Tallying the rest of a large array of measurements would use up the memory.
+    if (
+        values.dtype.kind == "f"
+        and np.count_nonzero(values != values.round()) > _TOO_MANY_FRACTIONS
+    ):
+        raise ArgumentError(
+            f"The labels look continuous: {len(values):,} distinct values among "
+            f"{block.codes.size:,} rows. {_BIN_THEM}"
+        )
+    return Tally(values, sizes[~absent], int(counts[width] + sizes[absent].sum()))
+
+
+def _merge(tallies: list[Tally]) -> Tally:
+    if not tallies:
+        return Tally(np.empty(0, np.int64), np.empty(0, np.int64), 0)
+    filled = [tally for tally in tallies if len(tally.values)] or tallies[:1]
+    coded = encode(np.concatenate([tally.values for tally in filled]))
+    sizes = np.zeros(len(coded.values), np.int64)
+    np.add.at(sizes, coded.codes, np.concatenate([tally.sizes for tally in filled]))
+    used = sizes > 0
+    return Tally(coded.values[used], sizes[used], sum(tally.missing for tally in tallies))
+
+
+def _warn_if_not_clusters(tally: Tally, shape: tuple[int, ...]) -> None:
+    rows, distinct = int(tally.sizes.sum()), len(tally.values)
+    if rows >= 50 and distinct > 0.9 * rows:
+        warn(
+            f"The labels look continuous: {distinct:,} distinct values among {rows:,} rows, "
+            f"so nearly every row is a cluster of its own. {_BIN_THEM}"
+        )
+    elif _is_one_hot(tally, shape):
+        warn(
+            "The labels look one-hot encoded. If each column stands for a class, pass "
+            "labels.argmax(axis=1), or labels.idxmax(axis=1) for a DataFrame."
+        )
+
+
+def _is_one_hot(tally: Tally, shape: tuple[int, ...]) -> bool:
+    if len(shape) == 2 and min(shape) > 1 and len(tally.values) == 2:
+        return bool(tally.values.tolist() == [0, 1] and tally.sizes[1] == shape[0])
+    return len(tally.values) > 1 and all(
+        isinstance(label, tuple) and label.count(1) == 1 and label.count(0) == len(label) - 1 > 0
+        for label in tally.values
+    )

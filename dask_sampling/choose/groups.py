@@ -1,0 +1,200 @@
+"""Giving whole groups to the parts of a split.
+
+This is a kind of bin packing, so it is a search: deal the groups at random, then move them while
+that helps. In falling importance, it wants every cluster in every part, every count met, and
+each part's ideal number of rows of each cluster. A seed must keep its split, so all costs are
+integers, the effort is counted in steps, and no constant here may change.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dask_sampling.choose.parts import cut
+from dask_sampling.choose.priority import GROUPS, order_within, priorities, stream_key
+
+_DEALS = 16
+_ROUNDS = 64
+_MOVES_PER_ROUND = 256
+# A survey rates every move of every group. Detours and new deals stop after this many surveys,
+# or after this many cells of the holdings have been rated, whichever comes first.
+_SURVEYS = 3000
+_CELLS = 20_000_000
+
+
+@dataclass(frozen=True)
+class Holdings:
+    """How many rows of each cluster each group holds, as sparse cells sorted by group."""
+
+    group: NDArray[np.int64]
+    cluster: NDArray[np.int64]
+    rows: NDArray[np.int64]
+    starts: NDArray[np.intp]
+    group_of_row: NDArray[np.intp]
+
+    @classmethod
+    def of(cls, group: NDArray[Any], cluster: NDArray[Any], n_clusters: int) -> Holdings:
+        """Count rows, and number the groups that have any from 0."""
+        renumbered = (np.cumsum(np.bincount(group) > 0) - 1)[group]
+        cells, rows = np.unique(renumbered * n_clusters + cluster, return_counts=True)
+        groups, clusters = np.divmod(cells, n_clusters)
+        return cls(groups, clusters, rows, np.flatnonzero(np.diff(groups, prepend=-1)), renumbered)
+
+    def cells(self, group: int) -> slice:
+        last = group + 1 == len(self.starts)
+        return slice(self.starts[group], None if last else self.starts[group + 1])
+
+
+@dataclass(frozen=True)
+class Demand:
+    """By part and cluster, the ``ideal`` rows and whether any are ``wanted``; and which parts
+    must reach the sum of their ideal rows."""
+
+    ideal: NDArray[np.int64]
+    wanted: NDArray[np.bool_]
+    is_count: NDArray[np.bool_]
+
+
+class _Cost(NamedTuple):
+    absent_clusters: int
+    short_of_counts: int
+    short_of_ideal: int
+
+
+def assign_groups(holdings: Holdings, demand: Demand, seed: int) -> NDArray[np.intp]:
+    """Return the part of each group."""
+    if not len(holdings.starts):
+        return np.empty(0, np.intp)
+    search = _Search(holdings, demand)
+    found = []
+    for deal in range(_DEALS):
+        places = np.arange(len(holdings.starts)) + deal * len(holdings.starts)
+        search.deal(priorities(stream_key(seed, GROUPS), places))
+        search.descend()
+        while search.may_improve() and search.detour():
+            search.descend()
+        found.append((search.cost(), search.part.copy()))
+        if not search.may_improve():
+            break
+    return min(found, key=lambda attempt: attempt[0])[1]
+
+
+class _Search:
+    """One assignment of groups to parts, and the moves that improve it."""
+
+    def __init__(self, holdings: Holdings, demand: Demand) -> None:
+        self.holdings, self.demand = holdings, demand
+        n_parts, n_clusters = demand.ideal.shape
+        self.counts = demand.ideal.sum(axis=1) * demand.is_count
+        self.spread = np.bincount(holdings.cluster, minlength=n_clusters)
+        self.unavoidable = (
+            int(np.maximum(demand.wanted.sum(axis=0) - self.spread, 0).sum()),
+            max(int(self.counts.sum() - holdings.rows.sum()), 0),
+        )
+        self.surveys_left = min(_SURVEYS, _CELLS // (len(holdings.rows) * n_parts))
+        # What each part could use of each cell, and of each group.
+        self.usable = demand.wanted[:, holdings.cluster] * holdings.rows
+        self.group_rows = np.add.reduceat(self.usable, holdings.starts, axis=1)
+
+    def deal(self, priority: NDArray[np.uint64]) -> None:
+        """Sort the groups by their rarest cluster, and cut each such set in the parts' shares."""
+        holdings, n_clusters = self.holdings, len(self.spread)
+        rarity = self.spread[holdings.cluster] * n_clusters + holdings.cluster
+        rarest = np.minimum.reduceat(rarity, holdings.starts) % n_clusters
+        shares = np.maximum(self.demand.ideal.sum(axis=1), self.demand.wanted.any(axis=1)).tolist()
+        dealt = cut(np.bincount(rarest), [Fraction(share, sum(shares)) for share in shares]).T
+        self.priority = priority
+        self.part = np.empty(len(priority), np.intp)
+        self.part[order_within(rarest, priority)] = np.repeat(
+            np.tile(np.arange(len(shares)), len(dealt)), dealt.ravel()
+        )
+        self.held = np.zeros_like(self.demand.ideal)
+        np.add.at(self.held, (self.part[holdings.group], holdings.cluster), holdings.rows)
+
+    def cost(self) -> _Cost:
+        totals = (self.held * self.demand.wanted).sum(axis=1)
+        return _Cost(
+            int(np.count_nonzero(self.demand.wanted & (self.held == 0))),
+            int(np.maximum(self.counts - totals, 0).sum()),
+            int(np.maximum(self.demand.ideal - self.held, 0).sum()),
+        )
+
+    def may_improve(self) -> bool:
+        """Tell whether a cluster or a count is lacking that more effort might supply."""
+        return self.surveys_left > 0 and self.cost()[:2] > self.unavoidable
+
+    def descend(self) -> None:
+        """Make single moves until none helps."""
+        cost = self.cost()
+        for _ in range(_ROUNDS):
+            before = cost
+            for group, part in self._helpful_moves():
+                origin = self._move(group, part)
+                if (moved := self.cost()) < cost:
+                    cost = moved
+                else:
+                    self._move(group, origin)
+            if cost == before:
+                return
+
+    def detour(self) -> bool:
+        """Look for two moves, such as a swap, that supply what no single move can."""
+        lacking = self.cost()[:2]
+        for group in np.argsort(self.priority).tolist():
+            for part in range(len(self.held)):
+                if self.surveys_left <= 0:
+                    return False
+                if part == self.part[group]:
+                    continue
+                origin = self._move(group, part)
+                if second := next(self._helpful_moves(), None):
+                    second_origin = self._move(*second)
+                    if self.cost()[:2] < lacking:
+                        return True
+                    self._move(second[0], second_origin)
+                self._move(group, origin)
+        return False
+
+    def _move(self, group: int, part: int) -> int:
+        cells, origin = self.holdings.cells(group), int(self.part[group])
+        self.held[origin, self.holdings.cluster[cells]] -= self.holdings.rows[cells]
+        self.held[part, self.holdings.cluster[cells]] += self.holdings.rows[cells]
+        self.part[group] = part
+        return origin
+
+    def _helpful_moves(self) -> Iterator[tuple[int, int]]:
+        """Yield the moves that would lower the cost as things stand, the best first."""
+        self.surveys_left -= 1
+        absent, short, off = changes = self._survey()
+        helps = np.where(absent != 0, absent, np.where(short != 0, short, off)) < 0
+        parts, groups = np.nonzero(helps)
+        order = np.lexsort((self.priority[groups], *changes[::-1, parts, groups]))
+        best = order[:_MOVES_PER_ROUND]
+        return zip(groups[best].tolist(), parts[best].tolist(), strict=True)
+
+    def _survey(self) -> NDArray[np.int64]:
+        """Return the change in each term of the cost, by destination and group."""
+        holdings, groups = self.holdings, np.arange(len(self.part))
+        # A group leaves its own part and joins any other.
+        sign = np.where(np.arange(len(self.held))[:, None] == self.part, -1, 1)
+        held, ideal = self.held[:, holdings.cluster], self.demand.ideal[:, holdings.cluster]
+        after = held + sign[:, holdings.group] * holdings.rows
+        absent = (self.usable > 0) * ((after == 0).astype(np.int64) - (held == 0))
+        off = np.maximum(ideal - after, 0) - np.maximum(ideal - held, 0)
+        gap = (self.counts - (self.held * self.demand.wanted).sum(axis=1))[:, None]
+        changes = np.stack(
+            [
+                np.add.reduceat(absent, holdings.starts, axis=1),
+                np.maximum(gap - sign * self.group_rows, 0) - np.maximum(gap, 0),
+                np.add.reduceat(off, holdings.starts, axis=1),
+            ]
+        )
+        changes += changes[:, self.part, groups][:, None, :]
+        changes[:, self.part, groups] = 0
+        return changes

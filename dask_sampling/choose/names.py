@@ -1,0 +1,118 @@
+"""Finding the clusters that a caller names, however the labels happen to be stored."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dask_sampling.choose.coding import as_objects
+from dask_sampling.errors import ArgumentTypeError, UnknownNameError, list_nearest, warn
+
+_MOST_COMPARED = 5000
+
+
+@dataclass(frozen=True)
+class Names:
+    """Distinct labels, looked up by value. Text finds bytes, and 0.1 finds a float32's 0.1."""
+
+    values: NDArray[Any]
+
+    @cached_property
+    def _positions(self) -> dict[Hashable, int]:
+        return {_plain(value): at for at, value in enumerate(self.values.tolist())}
+
+    def find(self, label: Any) -> int | None:
+        """Return the label's position, or None."""
+        kind = self.values.dtype.kind
+        if kind in "Mm" or (kind == "f" and isinstance(label, float | np.floating)):
+            try:
+                with np.errstate(over="ignore"):
+                    label = np.array(label, self.values.dtype).item()
+            except (TypeError, ValueError):
+                return None
+        try:
+            return self._positions.get(_plain(label))
+        except TypeError as error:
+            raise ArgumentTypeError(f"{label!r} is not a label ({error}).") from error
+
+    def require(self, label: object) -> int:
+        """Return the label's position, or raise an error that lists the nearest real ones."""
+        position = self.find(label)
+        if position is None:
+            raise UnknownNameError(
+                f"No eligible row has the label {_plain(label)!r}. "
+                f"The clusters are: {self._nearest(_plain(label)) or 'none'}."
+            )
+        return position
+
+    def among(self, labels: list[Any]) -> NDArray[np.bool_]:
+        """Mark the values that ``exclude`` names. It may name others, such as an unused nodata."""
+        marked = np.zeros(len(self.values), bool)
+        for label in labels:
+            if (position := self.find(label)) is not None:
+                marked[position] = True
+            elif len(marked) and _kinds_differ(label, example := next(iter(self._positions))):
+                warn(
+                    f"exclude has {label!r}, which cannot match labels such as {example!r}. "
+                    "Give it in the labels' own type."
+                )
+        return marked
+
+    def _nearest(self, label: Any) -> str:
+        known: list[Any] = [_plain(value) for value in as_objects(self.values)]
+        if self.values.dtype.kind in "iuf" and isinstance(label, int | float):
+            known.sort(key=lambda value: abs(value - label))
+            more = f" and {len(known) - 10} more" if len(known) > 10 else ""
+            return ", ".join(map(repr, known[:10])) + more
+        if len(known) <= _MOST_COMPARED:
+            return list_nearest(label, known)
+        # Comparing spellings is slow, so look only at those that sort near the label.
+        known.sort(key=str)
+        at = sum(str(value) < str(label) for value in known)
+        near = list_nearest(label, known[max(at - 5, 0) : at + 5])
+        return f"{near} and others, {len(known):,} in all"
+
+
+def listed(labels: Any, *, like: NDArray[Any]) -> list[Any]:
+    """Return one label, or a collection of them, as a list."""
+    composite = len(like) > 0 and isinstance(like[0], tuple)
+    if composite and isinstance(labels, tuple) and labels and not isinstance(labels[0], tuple):
+        return [labels]
+    if isinstance(labels, np.ndarray):
+        return as_objects(labels.ravel())
+    if hasattr(labels, "to_pylist"):
+        return list(labels.to_pylist())
+    if isinstance(labels, str | bytes) or not isinstance(labels, Iterable):
+        return [labels]
+    return list(labels)
+
+
+def label_text(label: object) -> str:
+    """Return a label as it is shown to people."""
+    if isinstance(label, tuple):
+        return " / ".join(map(label_text, label))
+    return label.decode(errors="backslashreplace") if isinstance(label, bytes) else str(label)
+
+
+def _plain(label: Any) -> Any:
+    if isinstance(label, np.generic) and label.dtype.kind not in "Mm":
+        label = label.item()
+    if isinstance(label, tuple):
+        return tuple(map(_plain, label))
+    return label.decode(errors="surrogateescape") if isinstance(label, bytes) else label
+
+
+def _kinds_differ(label: Any, example: object) -> bool:
+    kinds = (str, numbers.Number, tuple)
+    label = _plain(label)
+    return (
+        isinstance(label, kinds)
+        and label == label
+        and any(isinstance(label, kind) != isinstance(example, kind) for kind in kinds)
+    )

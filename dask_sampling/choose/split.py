@@ -1,0 +1,107 @@
+"""Disjoint samples: each part takes the rows of lowest priority that are left to it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dask_sampling.choose.coding import as_objects
+from dask_sampling.choose.groups import Demand, Holdings, assign_groups
+from dask_sampling.choose.members import Members
+from dask_sampling.choose.parts import Part, cut
+from dask_sampling.choose.request import Scope
+from dask_sampling.choose.selection import Selection
+from dask_sampling.choose.sieve import Sieve, draw_lowest, ranks
+from dask_sampling.errors import warn
+
+# Whole groups never make a fraction exactly, so only a miss by more than this is reported.
+_FRACTION_TOLERANCE = 0.2
+
+
+def split_rows(scope: Scope, parts: Sequence[Part], sieve: Sieve) -> dict[str, Selection]:
+    """Draw all parts in one pass, and deal each cluster's rows out in order of priority."""
+    left = scope.sizes.copy()
+    counts = cut(left, [part.fraction for part in parts])
+    for at, part in enumerate(parts):
+        counts[at] = (
+            scope.share_out(left, part.count) if part.count else np.minimum(counts[at], left)
+        )
+        left -= counts[at]
+        _warn_of_gaps(scope, part, counts[at], "Too few rows are left for it")
+    totals = counts.sum(axis=0)
+    drawn, rank = scope.draw(sieve, totals), ranks(totals)
+    selections = {}
+    for part, count, stop in zip(parts, counts, np.cumsum(counts, axis=0), strict=True):
+        own = (rank >= (stop - count)[drawn.cluster]) & (rank < stop[drawn.cluster])
+        selections[part.name] = scope.selection(drawn[own])
+    return selections
+
+
+def split_groups(
+    scope: Scope, parts: Sequence[Part], cluster: NDArray[Any], group: NDArray[Any]
+) -> dict[str, Selection]:
+    """Give every group to one part, then draw each part from its own groups' rows.
+
+    ``cluster`` has each row's position among the scope's clusters, or their number for a row
+    that is not eligible. ``group`` has the position of each row's group among the sorted ids.
+    """
+    n_clusters, seed = len(scope.chosen), scope.request.seed
+    ideal = cut(scope.sizes, [part.fraction for part in parts])
+    for at, part in enumerate(parts):
+        if part.count:
+            ideal[at] = scope.share_out(scope.sizes, part.count)
+    is_count = np.array([part.count > 0 for part in parts])
+    demand = Demand(ideal, np.array([_wanted(scope, part) for part in parts]), is_count)
+
+    rows = np.flatnonzero(np.append(demand.wanted.any(axis=0), False)[cluster])
+    holdings = Holdings.of(group[rows], cluster[rows], n_clusters)
+    owner = np.full(len(cluster), len(parts), np.min_scalar_type(len(parts)))
+    owner[rows] = assign_groups(holdings, demand, seed)[holdings.group_of_row]
+
+    uses_every_row = sum(part.fraction for part in parts) == 1
+    selections = {}
+    for at, part in enumerate(parts):
+        members = Members.of(np.where(owner == at, cluster, n_clusters), n_clusters)
+        if part.count:
+            counts = scope.share_out(members.sizes, part.count)
+        else:
+            most = np.maximum(ideal[at], demand.wanted[at])
+            counts = members.sizes if uses_every_row else np.minimum(members.sizes, most)
+            if not is_count.any():
+                _warn_of_fraction(part, int(counts.sum()), int(ideal[at].sum()))
+        _warn_of_gaps(scope, part, counts, "The groups could not be shared out to give it more")
+        drawn = draw_lowest(members.sieve, members.sizes, counts, seed)
+        selections[part.name] = scope.selection(drawn)
+    return selections
+
+
+def _wanted(scope: Scope, part: Part) -> NDArray[np.bool_]:
+    if part.count:
+        return np.asarray(scope.weights(scope.sizes) > 0)
+    return np.full(len(scope.chosen), part.fraction > 0)
+
+
+def _warn_of_gaps(scope: Scope, part: Part, counts: NDArray[np.int64], cause: str) -> None:
+    gaps, wanted = [], _wanted(scope, part)
+    if counts.sum() < part.count:
+        gaps.append(f"{counts.sum():,} of the {part.count:,} rows asked for")
+    elif 0 < part.count < wanted.sum():
+        cause = f"Its count is less than the number of clusters, {wanted.sum():,}"
+    absent = np.flatnonzero(wanted & (counts == 0))
+    if len(absent):
+        names = ", ".join(map(repr, as_objects(scope.clusters[absent[:5]])))
+        more = f" and {len(absent) - 5:,} more" if len(absent) > 5 else ""
+        gaps.append(f"no row of the cluster{'s' * (len(absent) > 1)} {names}{more}")
+    if gaps:
+        warn(f"The part {part.name!r} has {', and '.join(gaps)}. {cause}.")
+
+
+def _warn_of_fraction(part: Part, rows: int, ideal: int) -> None:
+    if abs(rows - ideal) > _FRACTION_TOLERANCE * ideal:
+        warn(
+            f"The part {part.name!r} has {rows:,} rows where its fraction would give {ideal:,}. "
+            "The groups are too few or too uneven to come closer."
+        )

@@ -1,0 +1,175 @@
+"""Labels and masks as people hold them, turned into something with a shape that can be sliced."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping, Set
+from typing import Any
+
+import numpy as np
+
+from dask_sampling.choose.coding import Coded, combine, encode
+from dask_sampling.errors import ArgumentError, ArgumentTypeError
+
+
+def sliceable(labels: Any, argument: str) -> Any:
+    """Return a NumPy, dask or on-disk array, or ``Coded`` labels. No file is read."""
+    array = _unwrap(labels, argument)
+    shape = _known_shape(array, argument)
+    if not shape:
+        raise _not_an_array(labels, argument)
+    return array
+
+
+def shape_of(labels: Any, argument: str) -> tuple[int, ...]:
+    """Return ``sliceable(labels).shape``, without coding a table's columns."""
+    if _library(labels) in ("pandas", "pyarrow", "polars") and hasattr(labels, "__len__"):
+        return (len(labels),)
+    return tuple(map(int, sliceable(labels, argument).shape))
+
+
+def aligned(other: Any, labels: Any, shape: tuple[int, ...], argument: str) -> Any:
+    """Return ``where`` or ``groups`` as a sliceable array of the labels' ``shape``."""
+    if _library(other) == _library(labels) == "xarray":
+        other = _match_dimensions(other, labels, argument)
+    array = sliceable(other, argument)
+    found = tuple(array.shape)
+    if found == shape:
+        return array
+    if [n for n in found if n != 1] != [n for n in shape if n != 1]:
+        raise ArgumentError(
+            f"{argument} has shape {found}, but labels has shape {shape}. "
+            "It needs one entry for each label."
+        )
+    if isinstance(array, Coded):
+        return Coded(array.values, array.codes.reshape(shape))
+    return (array if hasattr(array, "reshape") else array[...]).reshape(shape)
+
+
+def _library(value: object) -> str:
+    """Name the package that a container comes from, without importing any."""
+    packages = [kind.__module__.partition(".")[0] for kind in type(value).__mro__]
+    known = ("pandas", "pyarrow", "polars", "xarray", "scipy")
+    return next((package for package in packages if package in known), "")
+
+
+def _unwrap(labels: Any, argument: str) -> Any:
+    library = _library(labels)
+    if library == "xarray" and hasattr(labels, "variable"):
+        return _unwrap(labels.data, argument)
+    if library == "pandas":
+        return _from_pandas(labels, argument)
+    if library in ("pyarrow", "polars"):
+        return _from_arrow(labels.to_arrow() if library == "polars" else labels, argument)
+    if library or isinstance(labels, str | bytes | os.PathLike | Mapping | Set):
+        raise _not_an_array(labels, argument)
+    return _from_array(labels, argument)
+
+
+def _from_array(labels: Any, argument: str) -> Any:
+    if hasattr(labels, "to_dask_array"):
+        if labels.ndim > 1:
+            raise ArgumentTypeError(
+                f"{argument} is a dask DataFrame. Pass one column, or compute() the columns first."
+            )
+        return labels.to_dask_array(lengths=True)
+    if isinstance(getattr(labels, "dtype", None), np.dtype) and hasattr(labels, "shape"):
+        return labels
+    if hasattr(labels, "__array__"):
+        return np.asarray(labels)
+    if not isinstance(labels, Iterable):
+        raise _not_an_array(labels, argument)
+    return _from_list(list(labels), argument)
+
+
+def _from_list(labels: list[Any], argument: str) -> Any:
+    if labels and isinstance(labels[0], str | bytes | tuple):
+        return np.fromiter(labels, object, len(labels))
+    try:
+        array = np.asarray(labels)
+    except ValueError as error:
+        if not isinstance(labels[0], list | np.ndarray):
+            return np.fromiter(labels, object, len(labels))
+        raise ArgumentError(f"{argument} has rows of different lengths.") from error
+    # NumPy would turn a NaN among strings into "nan", and round huge ints among floats.
+    lossy = array.dtype.kind in "SU" or (array.dtype.kind == "f" and (abs(array) >= 2**53).any())
+    return np.array(labels, object) if lossy else array
+
+
+def _from_pandas(labels: Any, argument: str) -> Any:
+    if labels.ndim == 2:
+        columns = [_from_pandas(column, argument) for _, column in labels.items()]
+        return _from_columns(columns, argument)
+    if isinstance(labels.dtype, np.dtype):
+        return labels.to_numpy()
+    array = getattr(labels, "array", labels)
+    codes, values = (
+        (array.codes, array.categories) if hasattr(array, "categories") else array.factorize()
+    )
+    codes = codes.astype(np.min_scalar_type(-len(values) - 1))
+    codes[codes < 0] = len(values)
+    return Coded(np.asarray(values), codes)
+
+
+def _from_arrow(labels: Any, argument: str) -> Any:
+    if hasattr(labels, "columns"):
+        return _from_columns([_from_arrow(column, argument) for column in labels.columns], argument)
+    if not hasattr(labels, "dictionary_encode"):
+        raise _not_an_array(labels, argument)
+    try:
+        array = labels.dictionary_encode()
+    except NotImplementedError:
+        return np.fromiter(labels.to_pylist(), object, len(labels))
+    if hasattr(array, "combine_chunks"):
+        array = array.combine_chunks()
+    if array.dictionary.null_count:
+        # to_numpy would make floats of integers that stand beside a null.
+        return _from_arrow(array.dictionary_decode(), argument)
+    values = array.dictionary.to_numpy(zero_copy_only=False)
+    return Coded(values, array.indices.cast("int64").fill_null(len(values)).to_numpy())
+
+
+def _from_columns(columns: list[Any], argument: str) -> Any:
+    if not columns:
+        raise ArgumentError(f"{argument} is a table with no columns.")
+    if len(columns) == 1:
+        return columns[0]
+    return combine([column if isinstance(column, Coded) else encode(column) for column in columns])
+
+
+def _match_dimensions(other: Any, labels: Any, argument: str) -> Any:
+    if not set(other.dims) <= set(labels.dims):
+        raise ArgumentError(
+            f"{argument} has the dimensions {other.dims}, but labels has {labels.dims}. "
+            "Rename them to match."
+        )
+    for name in set(other.indexes) & set(labels.indexes):
+        if not other.indexes[name].equals(labels.indexes[name]):
+            raise ArgumentError(
+                f"{argument} and labels have different {name!r} coordinates. "
+                f"Line them up first: {argument}.reindex_like(labels)."
+            )
+    absent = {name: size for name, size in labels.sizes.items() if name not in other.dims}
+    return other.expand_dims(absent).transpose(*labels.dims)
+
+
+def _known_shape(array: Any, argument: str) -> tuple[int, ...]:
+    shape = tuple(array.shape or ())
+    if any(length != length for length in shape):
+        raise ArgumentError(
+            f"{argument} has unknown chunk sizes, so its rows have no positions. "
+            f"Call {argument}.compute_chunk_sizes() first."
+        )
+    return shape
+
+
+def _not_an_array(labels: object, argument: str) -> ArgumentTypeError:
+    if isinstance(labels, str | os.PathLike):
+        advice = "To read a file or one of its columns, use read_labels(source, column)."
+    elif _library(labels) == "scipy":
+        advice = "If its columns are one-hot classes, pass its argmax(axis=1)."
+    else:
+        advice = "Pass a list, an array or a column."
+    return ArgumentTypeError(
+        f"{argument} must have one entry for each row, but is a {type(labels).__name__}. {advice}"
+    )
