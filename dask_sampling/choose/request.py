@@ -19,6 +19,10 @@ from dask_sampling.errors import ArgumentError, warn
 
 Order = Literal["row", "cluster", "shuffle"]
 
+NOTHING_ELIGIBLE = (
+    "no row is eligible. Check the labels, and any clusters, exclude, where or weights."
+)
+
 
 @dataclass(frozen=True)
 class Request:
@@ -126,10 +130,7 @@ def select(scope: Scope, amount: Amount, sieve: Sieve) -> Selection:
         warn_if_too_few(amount.rows, weights)
         counts = share_out(sizes, amount.rows, weights, greedy=scope.request.strategy == "greedy")
     if amount.rows and not counts.any():
-        warn(
-            "The sample is empty: no row is eligible. Check the labels, and any clusters, "
-            "exclude, where or weights that were given."
-        )
+        warn(f"The sample is empty: {NOTHING_ELIGIBLE}")
     return scope.selection(scope.draw(sieve, counts))
 
 

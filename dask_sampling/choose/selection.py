@@ -144,7 +144,7 @@ class Selection:
         return len(self.indices)
 
     def __iter__(self) -> Iterator[int]:
-        return iter(self.indices.tolist())
+        return map(int, self.indices)
 
     def __repr__(self) -> str:
         return tabulate_clusters(self.clusters, self.sizes, self.counts, self.seed).text()

@@ -23,6 +23,11 @@ _SLAB = 1 << 15
 _STEPS = np.arange(_SLAB, dtype=np.uint64) * G
 _NO_LIMIT = np.uint64(2**64 - 1)
 
+LABELS_CHANGED = (
+    "The labels changed between being counted and being drawn from. Stop whatever writes to "
+    "them, or persist a dask array that differs on each compute."
+)
+
 
 @dataclass(frozen=True)
 class Rows:
@@ -54,10 +59,7 @@ def draw_lowest(
         if not short.any():
             break
         if (expected[short] >= sizes[short]).any():
-            raise ArgumentError(
-                "The labels changed between being counted and being drawn from. Stop whatever "
-                "writes to them, or persist a dask array that differs on each compute."
-            )
+            raise ArgumentError(LABELS_CHANGED)
         expected[short] *= 4
     found = found[order_within(found.cluster, priorities(key, found.rows))]
     return found[ranks(held) < counts[found.cluster]]
@@ -65,7 +67,8 @@ def draw_lowest(
 
 def ranks(lengths: NDArray[Any]) -> NDArray[np.int64]:
     """Return ``0, 1, ... length - 1`` for each length, end to end."""
-    return np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)
+    starts: NDArray[np.int64] = np.repeat(np.cumsum(lengths) - lengths, lengths)
+    return np.arange(len(starts)) - starts
 
 
 def sieve_blocks(blocks: Blocks, clusters: NDArray[Any]) -> Sieve:

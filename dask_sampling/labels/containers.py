@@ -116,6 +116,8 @@ def _from_arrow(labels: Any, argument: str) -> Any:
         return _from_columns([_from_arrow(column, argument) for column in labels.columns], argument)
     if not hasattr(labels, "dictionary_encode"):
         raise _not_an_array(labels, argument)
+    if labels.null_count == len(labels):
+        return np.full(len(labels), None)
     try:
         array = labels.dictionary_encode()
     except NotImplementedError:

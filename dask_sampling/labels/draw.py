@@ -12,7 +12,7 @@ from dask_sampling.choose.members import Members, cluster_of_rows
 from dask_sampling.choose.priority import Seed
 from dask_sampling.choose.request import Amount, Order, Request, natural_dtype, select
 from dask_sampling.choose.selection import Selection
-from dask_sampling.choose.sieve import sieve_blocks
+from dask_sampling.choose.sieve import LABELS_CHANGED, sieve_blocks
 from dask_sampling.choose.strategy import Strategy
 from dask_sampling.errors import ArgumentError, ArgumentTypeError
 from dask_sampling.labels.containers import shape_of
@@ -110,6 +110,8 @@ class Strata:
         self._census = take_census(blocks, exclude)
         clusters = self._census.clusters
         self._members = Members.of(cluster_of_rows(blocks, clusters), len(clusters))
+        if not np.array_equal(self._members.sizes, self._census.sizes):
+            raise ArgumentError(LABELS_CHANGED)
 
     @property
     def clusters(self) -> NDArray[Any]:

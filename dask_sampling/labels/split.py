@@ -13,7 +13,7 @@ from dask_sampling.choose.census import count_labels, take_census
 from dask_sampling.choose.members import cluster_of_rows
 from dask_sampling.choose.parts import Part, check_parts
 from dask_sampling.choose.priority import Seed
-from dask_sampling.choose.request import Order, Request, Scope
+from dask_sampling.choose.request import NOTHING_ELIGIBLE, Order, Request, Scope
 from dask_sampling.choose.selection import Selection
 from dask_sampling.choose.sieve import sieve_blocks
 from dask_sampling.choose.split import split_groups, split_rows
@@ -77,6 +77,8 @@ def balanced_split(
     blocks = open_blocks(not_drawn(labels), where)
     ids = None if groups is None else blocks_of(aligned(groups, labels, blocks.shape, "groups"))
     scope = request.scope(take_census(blocks, exclude))
+    if not len(scope.chosen):
+        warn(f"Every part is empty: {NOTHING_ELIGIBLE}")
     if ids is None:
         return split_rows(scope, checked, sieve_blocks(blocks, scope.census.clusters))
     return _split_by_group(scope, checked, blocks, ids)
