@@ -37,7 +37,15 @@ class ArgumentTypeError(ArgumentError, TypeError):
 
 
 class RowIndexError(SamplingError, IndexError):
-    """An index is out of range, or is no integer."""
+    """An index is out of range."""
+
+
+class IndexShapeError(RowIndexError, ValueError):
+    """Indices, a mask or an axis do not fit the array's dimensions."""
+
+
+class IndexTypeError(RowIndexError, TypeError, ValueError):
+    """Indices are not integers that are at hand."""
 
 
 class UnknownNameError(SamplingError, KeyError, ValueError):

@@ -10,9 +10,9 @@ import numpy as np
 import numpy.typing as npt
 
 from dask_sampling.errors import StorageError
+from dask_sampling.plan.points import Ints, run_bounds
 from dask_sampling.storage.reader import Bytes, Reader, Request, Version
 
-Ints = npt.NDArray[np.int64]
 Which = slice | npt.NDArray[np.integer] | npt.NDArray[np.bool_]
 
 
@@ -184,20 +184,13 @@ class _BufferReader(Reader):
         return []
 
 
-def gather(buffer: Bytes, position: Ints, length: int) -> Bytes:
+def gather(buffer: Bytes | bytes, position: Ints, length: int) -> Bytes:
     """Copy ``length`` bytes from each position of a flat buffer into the rows of a new array."""
     if length > 1 << 20:
-        return np.stack([buffer[start : start + length] for start in position.tolist()])
+        return np.stack([np.frombuffer(buffer, np.uint8, length, start) for start in position])
     item = np.dtype(f"u{length}" if length in (1, 2, 4, 8) else f"V{length}")
     windows = np.ndarray(len(buffer) - length + 1, item, buffer, strides=(1,))
     return windows[position].view(np.uint8).reshape(len(position), length)
-
-
-def run_bounds(values: npt.NDArray[np.integer]) -> Ints:
-    """Return where each run of equal values begins, and at last the length."""
-    opens = np.ones(len(values) + 1, bool)
-    np.not_equal(values[1:], values[:-1], out=opens[1:-1])
-    return np.flatnonzero(opens)
 
 
 def batches(sizes: Ints, limit: int) -> Iterator[slice]:

@@ -1,0 +1,128 @@
+"""The main job: choose rows by their labels, and take them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from dask.array.core import Array
+
+from dask_sampling.choose.priority import Seed
+from dask_sampling.choose.request import Order
+from dask_sampling.choose.selection import Selection
+from dask_sampling.choose.strategy import Strategy
+from dask_sampling.errors import ArgumentError
+from dask_sampling.graph.indices import checked_axis, checked_positions
+from dask_sampling.graph.named import axes_by_name, in_order_of, is_data_array
+from dask_sampling.graph.take import Target
+from dask_sampling.labels.draw import balanced_indices, labels_shape
+from dask_sampling.plan.points import Points, Shape
+
+
+def balanced_take(
+    darr: Any,
+    labels: Any,
+    N: int | None = None,
+    *,
+    axis: int | tuple[int, ...] = 0,
+    parallelism: int | None = None,
+    per_cluster: int | None = None,
+    strategy: Strategy = "blend",
+    clusters: Any = None,
+    exclude: Any = None,
+    where: Any = None,
+    order: Order = "row",
+    rng: Seed = None,
+) -> Array:
+    """Draw a cluster-balanced sample of rows. They are chosen now, and read when it is computed.
+
+    To keep the rows' indices, labels and weights too, draw with :func:`balanced_indices` and pass
+    its result as ``labels``.
+
+    Parameters
+    ----------
+    darr : dask array, NumPy array, xarray.DataArray, or whatever :func:`open_array` accepts
+        The array to read.
+    labels : array-like, Strata or Selection
+        One label for each position along ``axis``.
+    N : int, optional
+        The total wanted; 1000 unless ``per_cluster`` is given.
+    axis : int or tuple of int
+        The axis of ``darr`` for each dimension of ``labels``. With ``axis=(1, 2)`` the sample is
+        ``darr[:, y, x]``. If both are DataArrays, their dimensions match by name instead.
+    parallelism : int, optional
+        As for :func:`take`.
+    per_cluster, strategy, clusters, exclude, where, order, rng
+        As for :func:`balanced_indices`.
+
+    Returns
+    -------
+    dask.array.Array
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from dask_sampling import balanced_take
+    >>> labels = np.repeat([0, 1], [9997, 3])
+    >>> balanced_take(np.arange(10_000), labels, N=8, rng=0).compute()[-3:]
+    array([9997, 9998, 9999])
+    """
+    target = Target.of(darr)
+    given = tuple(axis) if isinstance(axis, tuple | list) else (axis,)
+    axes = tuple(checked_axis(each, len(target.shape)) for each in given)
+    if is_data_array(darr) and is_data_array(labels):
+        labels = in_order_of(darr, labels, "labels")
+        axes = _named_axes(axes_by_name(darr, labels), axes)
+    if is_data_array(darr) and is_data_array(where):
+        where = in_order_of(darr, where, "where", axes)
+    lengths = _checked_lengths(target.shape, axes, labels_shape(labels))
+    options = {"per_cluster": per_cluster, "clusters": clusters, "exclude": exclude, "where": where}
+    if isinstance(labels, Selection):
+        _refuse_options(N=N, rng=rng, **options, defaults=strategy == "blend" and order == "row")
+        selection = labels
+    else:
+        selection = balanced_indices(labels, N, strategy=strategy, order=order, rng=rng, **options)
+    flat = checked_positions(selection.indices, axes[0], int(np.prod(lengths)))
+    coords = dict(
+        zip(axes, np.unravel_index(flat, lengths) if len(axes) > 1 else [flat], strict=True)
+    )
+    axes = tuple(sorted(axes))
+    # As in NumPy, the points take the place of adjacent axes, and otherwise come first.
+    place = axes[0] if axes[-1] - axes[0] < len(axes) else 0
+    points = Points(axes, tuple(np.ascontiguousarray(coords[each], np.int64) for each in axes))
+    return target.sample(points, place, parallelism)
+
+
+def _named_axes(named: tuple[int, ...], given: tuple[int, ...]) -> tuple[int, ...]:
+    if given != (0,) and sorted(given) != list(named):
+        raise ArgumentError(f"The labels' dimensions are axes {named} of the data, not {given}.")
+    return named
+
+
+def _checked_lengths(shape: Shape, axes: tuple[int, ...], found: Shape) -> Shape:
+    if not axes or len(set(axes)) < len(axes):
+        raise ArgumentError(f"axis must name one or more different axes, not {axes}.")
+    lengths = tuple(shape[axis] for axis in axes)
+    is_column = len(found) == 2 and 1 in found
+    if found == lengths or (is_column and (found[0] * found[1],) == lengths):
+        return lengths
+    if len(axes) == 1 and (len(found) == 1 or is_column):
+        count = int(np.prod(found))
+        fits = f" They would fit axis={shape.index(count)}." if count in shape else ""
+        raise ArgumentError(
+            f"There are {count} labels, but axis {axes[0]} of the array has length {lengths[0]}. "
+            f"Each row needs exactly one.{fits}"
+        )
+    raise ArgumentError(
+        f"The labels have shape {found}, but the array has {lengths} along the axes {axes}. For a "
+        "raster, give an axis for each dimension of the labels, as in axis=(1, 2). For one-hot "
+        "labels, pass labels.argmax(axis=1)."
+    )
+
+
+def _refuse_options(*, defaults: bool, **options: object) -> None:
+    if not defaults or any(value is not None for value in options.values()):
+        raise ArgumentError(
+            "labels is a Selection, which is already drawn, so N and the other options of a draw "
+            "cannot apply. Give them to balanced_indices instead."
+        )

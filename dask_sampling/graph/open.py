@@ -1,0 +1,162 @@
+"""Wraps a source as a dask array."""
+
+from __future__ import annotations
+
+import hashlib
+import uuid
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+
+import dask
+import dask.array as da
+import numpy as np
+from dask.array.core import Array, normalize_chunks
+from dask.utils import parse_bytes
+
+from dask_sampling.errors import ArgumentError
+from dask_sampling.graph.flavours import is_dask_array
+from dask_sampling.plan.points import Box, Shape
+from dask_sampling.sources.base import ArraySource, Block
+from dask_sampling.sources.opening import open_source
+
+Chunks = tuple[tuple[int, ...], ...]
+
+
+def open_array(
+    source: object,
+    dataset: str | None = None,
+    *,
+    chunks: Any = "auto",
+    storage_options: Mapping[str, Any] | None = None,
+) -> Array:
+    """Open a stored array as a lazy dask array, reading only its metadata.
+
+    Parameters
+    ----------
+    source : path, URL, list or glob of those, array, or Source
+        An HDF5, Zarr, Blosc2, ``.npy`` or ``.npz`` file, told by its content; several such files,
+        joined along axis 0; an open h5py, zarr, blosc2 or NumPy array; or a :class:`Source`.
+    dataset : str, optional
+        The array's path inside the file. It may be left out when the file holds one array.
+    chunks : optional
+        The dask blocks, in any form that dask accepts. ``"auto"`` gives multiples of the storage
+        chunks of about ``array.chunk-size``. The cost of a sample does not depend on them.
+    storage_options : dict, optional
+        Credentials and settings for a URL, as fsspec takes them.
+
+    Returns
+    -------
+    dask.array.Array
+        An ordinary dask array. As long as it is untouched, samples read the file directly.
+
+    Examples
+    --------
+    >>> import numpy as np, os, tempfile
+    >>> from dask_sampling import open_array
+    >>> path = os.path.join(tempfile.mkdtemp(), "features.npy")
+    >>> np.save(path, np.arange(12).reshape(6, 2))
+    >>> open_array(path).sum(axis=0).compute()
+    array([30, 36])
+    """
+    return wrap_source(open_source(source, dataset, storage_options), chunks)
+
+
+def as_dask_array(array: Any) -> Array:
+    """Return a dask array as it is, and open anything else."""
+    if is_dask_array(array):
+        darr: Array = array
+        return darr
+    return open_array(array)
+
+
+def wrap_source(source: ArraySource, chunks: Any = "auto") -> Array:
+    blocks = _blocks(source, chunks)
+    getter = SourceGetter(source, content_name(source, "auto" if chunks == "auto" else blocks))
+    darr: Array = da.from_array(
+        getter,
+        chunks=blocks,
+        name=f"open-array-{getter.name}",
+        asarray=False,
+        fancy=False,
+        meta=source.empty((0,) * len(source.shape)),
+        inline_array=True,
+    )
+    return darr
+
+
+def content_name(source: ArraySource, *details: object) -> str:
+    """Return a token that two arrays share only if they hold the same values in the same blocks.
+
+    A scheduler reuses the results of equal names, so content of unknown version gets a new one.
+    """
+    revision = source.revision() or uuid.uuid4().hex
+    digest = hashlib.sha1(usedforsecurity=False)
+    digest.update(repr((source.token(), revision, block_bytes())).encode())
+    for detail in details:
+        digest.update(detail.data if isinstance(detail, np.ndarray) else repr(detail).encode())
+    return digest.hexdigest()[:32]
+
+
+def block_bytes() -> int:
+    """Return dask's ``array.chunk-size``."""
+    return _parse_bytes(dask.config.get("array.chunk-size"))
+
+
+@lru_cache(maxsize=8)
+def _parse_bytes(size: str | int) -> int:
+    return parse_bytes(size)
+
+
+class SourceGetter:
+    """What ``from_array`` slices: a source that answers integers and slices."""
+
+    def __init__(self, source: ArraySource, name: str) -> None:
+        self.source, self.name = source, name
+        self.shape, self.dtype, self.ndim = source.shape, source.dtype, len(source.shape)
+
+    def __dask_tokenize__(self) -> str:
+        return self.name
+
+    def __getitem__(self, index: Any) -> Block:
+        index = index if isinstance(index, tuple) else (index,)
+        index += (slice(None),) * (self.ndim - len(index))
+        # Dask may fuse a later slice into the block's own.
+        wanted = [range(length)[part] for length, part in zip(self.shape, index, strict=True)]
+        values = self.source.read_box(_hull(wanted))
+        within = tuple(0 if isinstance(at, int) else slice(None, None, at.step) for at in wanted)
+        return values if all(part == slice(None, None, 1) for part in within) else values[within]
+
+
+def _hull(wanted: list[Any]) -> Box:
+    ends = [(at, at) if isinstance(at, int) else (at[0], at[-1]) if at else None for at in wanted]
+    return tuple(slice(min(pair), max(pair) + 1) if pair else slice(0, 0) for pair in ends)
+
+
+def _blocks(source: ArraySource, chunks: Any) -> Chunks:
+    if isinstance(chunks, str) and chunks == "auto":
+        return tuple(map(even_blocks, source.shape, _auto_block(source)))
+    try:
+        blocks: Chunks = normalize_chunks(
+            chunks, source.shape, dtype=source.dtype, previous_chunks=source.chunks
+        )
+    except (ValueError, TypeError, NotImplementedError, ZeroDivisionError) as error:
+        raise ArgumentError(
+            f"chunks={chunks!r} does not fit shape {source.shape}: {error}"
+        ) from error
+    return blocks
+
+
+def _auto_block(source: ArraySource) -> Shape:
+    """Grow the storage chunk to ``array.chunk-size``, from the last axis to the first."""
+    block = [max(1, min(pair)) for pair in zip(source.block_unit(), source.shape, strict=True)]
+    limit = block_bytes()
+    for axis in reversed(range(len(block))):
+        factor = max(1, limit // max(1, source.nbytes(tuple(block))))
+        block[axis] = max(1, min(source.shape[axis], block[axis] * factor))
+    return tuple(block)
+
+
+def even_blocks(length: int, block: int) -> tuple[int, ...]:
+    whole, rest = divmod(length, block)
+    return (block,) * whole + ((rest,) if rest or not whole else ())

@@ -1,0 +1,1 @@
+"""Plans reads with NumPy alone: no I/O, and no graph."""

@@ -1,0 +1,68 @@
+"""Cuts sorted points into read tasks of equal cost."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from dask_sampling.plan.points import Ints, run_bounds
+
+# A task cheaper than this costs more to schedule, and in contention for the GIL, than it saves.
+_LEAST_TASK_SECONDS = 0.004
+
+
+@dataclass(frozen=True)
+class ReadCost:
+    """Rough seconds that a read spends on each group of chunks, and on each point.
+
+    ``divisible`` data is uncompressed, so that a task may end at any point.
+    """
+
+    per_group: float
+    per_point: float
+    divisible: bool = False
+
+
+@dataclass(frozen=True)
+class TaskLimits:
+    """How many tasks can run at once, and how many points one may return.
+
+    Unless ``exact``, work too small to be worth sharing gets fewer tasks.
+    """
+
+    parallelism: int
+    max_points: int
+    exact: bool = False
+
+
+def split_tasks(groups: Ints, cost: ReadCost, limits: TaskLimits) -> Ints:
+    """Return the bounds of read tasks over points with these ascending chunk groups.
+
+    No group is split unless it is divisible, and a task passes ``max_points`` only with one group.
+    """
+    count = len(groups)
+    edges = np.arange(count + 1) if cost.divisible else run_bounds(groups)
+    if not count:
+        return edges
+    spent = np.arange(len(edges)) * cost.per_group + edges * cost.per_point
+    tasks = limits.parallelism
+    if not limits.exact:
+        tasks = max(1, min(tasks, int(spent[-1] / _LEAST_TASK_SECONDS)))
+    if count > tasks * limits.max_points:
+        # Whole rounds of tasks, so that no core idles through the last one.
+        tasks *= math.ceil(count / limits.max_points / tasks)
+    tasks = min(tasks, len(edges) - 1)
+    shares = spent[-1] * np.arange(1, tasks) / tasks
+    cuts = edges[np.searchsorted((spent[1:] + spent[:-1]) / 2, shares)]
+    bounds = [0]
+    for stop in [*cuts.tolist(), count]:
+        while bounds[-1] < stop:
+            bounds.append(min(stop, _furthest_edge(edges, bounds[-1], limits.max_points)))
+    return np.array(bounds)
+
+
+def _furthest_edge(edges: Ints, start: int, max_points: int) -> int:
+    next_edge, beyond = edges.searchsorted((start, start + max_points), side="right")
+    return int(edges[max(next_edge, beyond - 1)])

@@ -1,0 +1,1 @@
+"""HDF5 datasets, and the netCDF-4, PyTables and MATLAB files built on them."""

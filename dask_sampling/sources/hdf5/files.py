@@ -1,0 +1,99 @@
+"""Opens HDF5 files with h5py, beside whatever handles the process has already."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import h5py
+
+from dask_sampling.errors import FormatError, StorageError, import_extra
+from dask_sampling.storage.reader import Reader
+from dask_sampling.storage.stream import ReaderStream
+
+#: What h5py raises for a damaged file, or for a feature that it lacks.
+H5PY_FAILURES = (OSError, RuntimeError, ValueError, TypeError, KeyError)
+
+
+@contextmanager
+def open_file(reader: Reader) -> Iterator[h5py.File]:
+    """Open the reader's file for reading, and close it afterwards."""
+    stream = ReaderStream(reader) if reader.location.remote else None
+    try:
+        try:
+            file = _open_local(reader.location.url) if stream is None else h5py.File(stream, "r")
+        except H5PY_FAILURES as error:
+            raise _refusal(reader, error) from error
+        with file:
+            yield file
+    finally:
+        # HDF5 reports a failed request as a missing object, or as damage.
+        if stream is not None and stream.failure is not None:
+            raise stream.failure
+
+
+def _open_local(path: str) -> h5py.File:
+    # A file that is open in this process opens again only with the same locking setting.
+    for locking in (None, False, "best-effort"):
+        try:
+            return h5py.File(path, "r", locking=locking)
+        except OSError as error:
+            if "locking" not in str(error) or "match" not in str(error):
+                raise
+    return h5py.File(path, "r", locking=True)
+
+
+def _refusal(reader: Reader, error: Exception) -> StorageError:
+    name = reader.location.name()
+    if isinstance(error, FileNotFoundError):
+        return reader.missing("")
+    if isinstance(error, BlockingIOError) or "open for write" in str(error):
+        return StorageError(
+            f"{name} is open for writing in another process; close it there. {error}"
+        )
+    return FormatError(f"{name} cannot be opened as HDF5, and may be truncated or corrupt: {error}")
+
+
+def path_of(file: h5py.File) -> str | None:
+    """Return the absolute path of a plainly opened file, if that path still leads to it."""
+    if file.driver != "sec2" or (file.swmr_mode and file.mode == "r"):
+        return None
+    descriptor = file.id.get_vfd_handle()
+    # A relative name may date from another working directory.
+    for name in (file.filename, f"/proc/self/fd/{descriptor}"):
+        with suppress(OSError):
+            path = os.path.realpath(name)
+            if os.path.samestat(os.stat(path), os.fstat(descriptor)):
+                return path
+    return None
+
+
+def is_open_for_writing(path: str) -> bool:
+    """Tell whether this process may hold data of the file that has not reached the disk."""
+    # A dataset or a group keeps its file open after the file's own handle has gone.
+    kinds = h5py.h5f.OBJ_FILE | h5py.h5f.OBJ_DATASET | h5py.h5f.OBJ_GROUP
+    for handle in h5py.h5f.get_obj_ids(types=kinds):
+        # Another thread may close a handle meanwhile, and some drivers have no descriptor.
+        with suppress(*H5PY_FAILURES):
+            file = h5py.h5i.get_file_id(handle)
+            writes = file.get_intent() & h5py.h5f.ACC_RDWR
+            if writes and os.path.samestat(os.fstat(file.get_vfd_handle()), os.stat(path)):
+                return True
+    return False
+
+
+def require_filters(dataset: h5py.Dataset, name: str) -> None:
+    """Make sure that h5py can decode a dataset, loading ``hdf5plugin`` if it takes that."""
+    creation = dataset.id.get_create_plist()
+    for index in range(creation.get_nfilters()):
+        number, _, _, label = creation.get_filter(index)
+        if h5py.h5z.filter_avail(number):
+            continue
+        described = f"HDF5 filter {number} ({label.decode(errors='replace')[:40] or 'unnamed'})"
+        import_extra("hdf5plugin", extra="hdf5plugin", purpose=f"Reading {name}, with {described},")
+        if not h5py.h5z.filter_avail(number):
+            raise FormatError(
+                f"{name} uses {described}, which neither h5py nor hdf5plugin provides. Put the "
+                "filter on HDF5_PLUGIN_PATH, or rewrite the file with gzip."
+            )

@@ -1,0 +1,154 @@
+"""An HDF5 dataset as a source."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+
+import h5py
+import numpy as np
+
+from dask_sampling.errors import FormatError, MissingFileError, StorageError
+from dask_sampling.plan.points import Points, Shape, touched_cells
+from dask_sampling.sources.base import ArraySource
+from dask_sampling.sources.flat import row_chunks
+from dask_sampling.sources.handle import slice_elements
+from dask_sampling.sources.hdf5.chunks import ChunkStorage, Hdf5Chunks
+from dask_sampling.sources.hdf5.describe import other_files, raw_storage
+from dask_sampling.sources.hdf5.files import (
+    H5PY_FAILURES,
+    is_open_for_writing,
+    open_file,
+    require_filters,
+)
+from dask_sampling.sources.library import LibraryAccess, nominal_chunks
+from dask_sampling.sources.raw import Access, ChunkedAccess, FlatAccess
+from dask_sampling.sources.stored import Address, StoredSource
+from dask_sampling.storage.codecs.base import NotOnAllowList
+from dask_sampling.storage.connect import connect
+from dask_sampling.storage.meter import counting_native_reads
+from dask_sampling.storage.reader import FileChanged, Reader
+
+
+@dataclass(frozen=True)
+class Hdf5Source(StoredSource):
+    #: The offset of contiguous data, or how chunks are stored, or ``None`` where h5py reads.
+    storage: int | ChunkStorage | None
+    #: The files that hold a virtual or external dataset's values.
+    other_files: tuple[str, ...] | None
+
+    @classmethod
+    def of(cls, reader: Reader, dataset: h5py.Dataset, file: h5py.File) -> Hdf5Source:
+        """Describe a dataset of the file that ``reader`` reads and ``file`` has open."""
+        address = Address.seen_by(reader, dataset.name.lstrip("/"))
+        try:
+            shape, dtype = _shape_and_dtype(dataset)
+            if not shape:
+                storage: int | ChunkStorage | str = "h5py reads a scalar"
+            elif file.mode != "r":
+                storage = "h5py reads a file that is open for writing"
+            else:
+                storage = raw_storage(reader, dataset, file)
+        except StorageError:
+            raise
+        except H5PY_FAILURES as error:
+            raise FormatError(f"{address} cannot be read by h5py: {error}") from error
+        if isinstance(storage, int):
+            return cls(address, shape, dtype, row_chunks(shape), None, storage, None)
+        if isinstance(storage, ChunkStorage):
+            return cls(address, shape, dtype, storage.layout.chunks, None, storage, None)
+        require_filters(dataset, str(address))
+        others = other_files(dataset, reader.location.url)
+        if others is not None and reader.location.remote:
+            raise FormatError(f"{address} keeps its values in other files. Download them all.")
+        return cls(address, shape, dtype, _library_chunks(dataset), storage, None, others)
+
+    def raw(self, reader: Reader) -> Access:
+        if self.storage is None or self.in_process():
+            raise NotOnAllowList
+        if isinstance(self.storage, int):
+            return FlatAccess(reader, "", self.storage, self.shape, self.dtype)
+        stored = Hdf5Chunks(reader, self.storage)
+        return ChunkedAccess(self.shape, self.dtype, self.storage.layout, stored)
+
+    @contextmanager
+    def library(self, reader: Reader) -> Iterator[Access]:
+        for path in self.other_files or ():
+            # HDF5 would give fill values in its place.
+            if not os.path.isfile(path):
+                raise MissingFileError(f"{path}, which holds values of {self.address}, has gone.")
+        counting = nullcontext() if reader.location.remote else counting_native_reads()
+        with counting, open_file(reader) as file:
+            dataset = self._dataset(file)
+            self.require_unchanged(*_shape_and_dtype(dataset))
+            require_filters(dataset, str(self.address))
+            chunks, name = _library_chunks(dataset), str(self.address)
+            yield LibraryAccess(
+                lambda box: slice_elements(dataset, box), self.shape, self.dtype, chunks, name
+            )
+
+    def look_up(self, reader: Reader) -> StoredSource:
+        reader.require("")
+        with open_file(reader) as file:
+            return self.of(reader, self._dataset(file), file)
+
+    def in_process(self) -> bool:
+        location = self.address.location
+        return not location.remote and is_open_for_writing(location.url)
+
+    def revision(self) -> str | None:
+        revision = super().revision()
+        return None if self.other_files is not None or self.in_process() else revision
+
+    def is_uncompressed(self) -> bool:
+        if isinstance(self.storage, ChunkStorage):
+            return not self.storage.pipeline.numbers
+        return self.storage is not None
+
+    def block_unit(self) -> Shape:
+        return (1,) * len(self.shape) if isinstance(self.storage, int) else self.chunks
+
+    def layout_hint(self) -> str:
+        return "convert it once with hdf5_to_zarr, which writes small chunks of whole rows"
+
+    def for_tasks(self, shares: Sequence[Points]) -> Sequence[ArraySource]:
+        """Look up a remote file's chunks here, once, and give each task the places of its own."""
+        storage = self.storage
+        if not (shares and self.address.location.remote and isinstance(storage, ChunkStorage)):
+            return super().for_tasks(shares)
+        ndim = len(storage.grid)
+        cells = [touched_cells(points, self.shape, self.chunks)[:, :ndim] for points in shares]
+        try:
+            with connect(self.address.location) as reader:
+                reader.pin("", self.address.version)
+                places = storage.find(reader, np.concatenate(cells))
+                reader.confirm([""])
+        except (NotOnAllowList, FileChanged):
+            places = None
+        if places is None:
+            return super().for_tasks(shares)
+        by_task = np.split(places, np.cumsum([len(own) for own in cells[:-1]], dtype=int))
+        return [
+            replace(self, storage=storage.knowing(own, found))
+            for own, found in zip(cells, by_task, strict=True)
+        ]
+
+    def _dataset(self, file: h5py.File) -> h5py.Dataset:
+        dataset = file.get(self.address.dataset)
+        if not isinstance(dataset, h5py.Dataset) or dataset.file != file:
+            raise StorageError(f"{self.address} has been removed or replaced. Open the file again.")
+        return dataset
+
+
+def _shape_and_dtype(dataset: h5py.Dataset) -> tuple[Shape, np.dtype]:
+    # An element may itself be an array, whose axes reads append.
+    shape, dtype = dataset.shape, dataset.dtype
+    return (*shape, *dtype.shape) if shape else (), dtype.base
+
+
+def _library_chunks(dataset: h5py.Dataset) -> Shape:
+    if dataset.chunks:
+        return (*dataset.chunks, *dataset.dtype.shape)
+    return nominal_chunks(*_shape_and_dtype(dataset))

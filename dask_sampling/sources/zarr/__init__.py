@@ -1,0 +1,1 @@
+"""Zarr arrays, in formats 2 and 3."""

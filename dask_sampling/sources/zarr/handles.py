@@ -1,0 +1,95 @@
+"""Open zarr arrays and groups, turned into addresses wherever their store has one."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+import zarr
+from zarr.storage import FsspecStore, LocalStore, ZipStore
+
+from dask_sampling.errors import MissingFileError, StorageError
+from dask_sampling.sources.base import ArraySource
+from dask_sampling.sources.handle import HandleSource
+from dask_sampling.sources.tree import Node
+from dask_sampling.sources.zarr.node import ZarrNode
+from dask_sampling.sources.zarr.source import ZarrSource, chunks_of, refuse_pickle
+from dask_sampling.storage.connect import connect
+from dask_sampling.storage.location import Location
+
+
+class ZarrHandleNode(Node):
+    """A caller's own zarr group or array."""
+
+    def __init__(self, item: zarr.Group | zarr.Array[Any]) -> None:
+        self.item, self.path = item, item.path
+        self.location = _location_of(item.store) or Location(type(item.store).__name__)
+        self.is_array = isinstance(item, zarr.Array)
+
+    @property
+    def attrs(self) -> Mapping[str, Any]:
+        return self.item.attrs
+
+    def source(self) -> ArraySource:
+        assert isinstance(self.item, zarr.Array)
+        return source_of_array(self.item)
+
+    def child(self, path: str) -> Node | None:
+        if path == ".":
+            return self
+        item = self.item.get(path.strip("/")) if isinstance(self.item, zarr.Group) else None
+        return None if item is None else ZarrHandleNode(item)
+
+    def names(self, limit: int) -> list[str]:
+        return sorted(islice(self.item.keys(), limit)) if isinstance(self.item, zarr.Group) else []
+
+
+def source_of_array(array: zarr.Array[Any]) -> ArraySource:
+    """Return a source that reopens the array's store by its address, or else uses the handle."""
+    refuse_pickle(array.metadata.to_dict(), f"The zarr array {array.name!r}")
+    location = _location_of(array.store) if type(array) is zarr.Array else None
+    if location is not None and not _is_being_zipped(array.store):
+        with connect(location) as reader:
+            node = ZarrNode.at(reader, array.path)
+            if node is None or not node.is_array:
+                # zarr would read fill values from a relative path after a change of directory.
+                raise MissingFileError(
+                    f"The zarr array is not at {location.name(array.path)}. It has been moved, or "
+                    "was opened by a relative path in another working directory. Open it again."
+                )
+            source = ZarrSource.of(node)
+        if source.shape != array.shape or source.dtype.newbyteorder(
+            "="
+        ) != array.dtype.newbyteorder("="):
+            raise StorageError(f"{source.address} has changed since zarr opened it. Open it again.")
+        # Format 3 reopens as native what was created as big-endian.
+        if source.dtype == array.dtype:
+            return source
+        if source.encoding is not None:
+            return replace(source, dtype=array.dtype)
+    return HandleSource(array, "zarr reads through a store that no path reopens", chunks_of(array))
+
+
+def _location_of(store: object) -> Location | None:
+    if type(store) is LocalStore:
+        return Location.of(store.root)
+    if type(store) is ZipStore and store.path is not None:
+        return replace(Location.of(store.path), archive=True)
+    if type(store) is FsspecStore:
+        filesystem = getattr(store.fs, "sync_fs", store.fs)
+        # A file system that wraps another, such as a cache or a zip file, has no plain address.
+        protocols = (
+            {filesystem.protocol} if isinstance(filesystem.protocol, str) else filesystem.protocol
+        )
+        if not filesystem.storage_args and {"file", "http", "s3", "gs", "abfs"} & set(protocols):
+            options = {k: v for k, v in filesystem.storage_options.items() if k != "asynchronous"}
+            return Location.of(filesystem.unstrip_protocol(store.path), options)
+    return None
+
+
+def _is_being_zipped(store: object) -> bool:
+    """Tell whether a zip file may still be open for writing, and so lack its directory."""
+    # zarr has no public test for a closed store. In doubt the handle reads, which is always right.
+    return isinstance(store, ZipStore) and not store.read_only and getattr(store, "_is_open", True)

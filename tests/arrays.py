@@ -1,0 +1,43 @@
+"""Arrays whose values tell their position, and the exact comparison that the tests use."""
+
+import math
+
+import numpy as np
+
+
+def positional(shape, dtype="i4"):
+    """Return an array in which neighbouring elements, rows and chunks all differ."""
+    dtype = np.dtype(dtype)
+    # A prime modulus keeps narrow types from repeating with the period of a row or a chunk.
+    counted = np.arange(1, math.prod(shape) + 1).reshape(shape)
+    if dtype.names:
+        out = np.zeros(shape, dtype)
+        for name in dtype.names:
+            out[name] = positional(out[name].shape, dtype[name].base)
+        return out
+    if dtype.kind == "b":
+        return counted * counted % 251 % 2 == 0
+    if dtype.kind == "c":
+        return (counted - 2j * counted).astype(dtype)
+    return (counted % {1: 127, 2: 2039}.get(dtype.itemsize, 16_777_213)).astype(dtype)
+
+
+def assert_same(actual, expected):
+    """Assert equal shapes, dtypes and values, bit for bit wherever bits are the value."""
+    assert actual.shape == expected.shape
+    assert actual.dtype == expected.dtype
+    if expected.dtype.names:
+        for name in expected.dtype.names:
+            assert_same(actual[name], expected[name])
+    elif expected.dtype == object:
+        for ours, theirs in zip(actual.flat, expected.flat, strict=True):
+            assert type(ours) is type(theirs)
+            if isinstance(theirs, np.ndarray):
+                assert_same(ours, theirs)
+            else:
+                assert ours == theirs or repr(ours) == repr(theirs)
+    elif expected.dtype.kind == "T" or expected.dtype.char in "gG":
+        np.testing.assert_array_equal(actual, expected)
+    elif actual.tobytes() != expected.tobytes():
+        np.testing.assert_array_equal(actual, expected)
+        raise AssertionError("equal values with different bits")

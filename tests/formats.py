@@ -1,0 +1,223 @@
+"""The catalogue of layouts that the contract suite runs over. A new layout is one more entry."""
+
+import warnings
+import zipfile
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import blosc2
+import h5py
+import hdf5plugin
+import numcodecs
+import numpy as np
+import zarr
+from zarr.codecs import (
+    BloscCodec,
+    BytesCodec,
+    Crc32cCodec,
+    GzipCodec,
+    ShardingCodec,
+    TransposeCodec,
+    ZstdCodec,
+)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """``write(path, values, chunks)`` stores an array and returns what its own library reads."""
+
+    write: Callable
+    dataset: str | None = None
+    #: Whether raw bytes are decoded, rather than the format's library being called.
+    raw: bool = True
+    #: Whether a read decodes chunks, and so counts them.
+    compressed: bool = True
+    kinds: str = "biufc"
+
+
+def hdf5(*, chunked=True, file=None, unlimited=None, **options):
+    def write(path, values, chunks):
+        settings = dict(options)
+        if chunked:
+            settings["chunks"] = tuple(map(min, chunks, values.shape))
+        if unlimited is not None:
+            free = {axis % values.ndim for axis in unlimited}
+            settings["maxshape"] = [None if i in free else n for i, n in enumerate(values.shape)]
+        with h5py.File(path, "w", **(file or {})) as out:
+            out.create_dataset("group/x", data=values, **settings)
+        with h5py.File(path) as stored:
+            return stored["group/x"][...]
+
+    return write
+
+
+def hdf5_compact(path, values, chunks):
+    creation = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+    if values.nbytes < 60_000:
+        creation.set_layout(h5py.h5d.COMPACT)
+    else:
+        creation.set_external(f"{path}.raw".encode(), 0, values.nbytes)
+    return hdf5(chunked=False, dcpl=creation)(path, values, chunks)
+
+
+def hdf5_virtual(path, values, chunks):
+    part = path.with_name(path.name + ".part")
+    hdf5(compression="gzip")(part, values[::-1], chunks)
+    layout = h5py.VirtualLayout(values.shape, values.dtype)
+    source = h5py.VirtualSource(part.name, "group/x", values.shape)
+    layout[:1], layout[1:] = source[-1:], source[:-1]
+    with h5py.File(path, "w") as out:
+        return out.create_virtual_dataset("group/x", layout)[...]
+
+
+def hdf5_linked(path, values, chunks):
+    target = path.with_name(path.name + ".target")
+    stored = hdf5(compression="gzip")(target, values, chunks)
+    with h5py.File(path, "w") as out:
+        out["far"] = h5py.ExternalLink(target.name, "/group")
+        out["group/x"] = h5py.SoftLink("/far/x")
+    return stored
+
+
+def zarr_array(settings=None, *, name=None, **options):
+    def write(path, values, chunks):
+        chosen = {"chunks": chunks, **options, **(settings(chunks) if settings else {})}
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # some of these codecs are outside the specification
+            zarr.create_array(path, name=name, shape=values.shape, dtype=values.dtype, **chosen)[
+                ...
+            ] = values
+            return zarr.open_array(path, path=name, mode="r")[...]
+
+    return write
+
+
+def sharded(chunks):
+    return {"shards": tuple(3 * chunk for chunk in chunks)}
+
+
+def transposed(chunks):
+    return {"filters": [TransposeCodec(order=[*range(1, len(chunks)), 0])]}
+
+
+def index_first(chunks):
+    codec = ShardingCodec(
+        chunk_shape=chunks,
+        codecs=[*transposed(chunks)["filters"], BytesCodec(), GzipCodec(), Crc32cCodec()],
+        index_codecs=[BytesCodec()],
+        index_location="start",
+    )
+    return {"chunks": sharded(chunks)["shards"], "serializer": codec, "compressors": None}
+
+
+def sharded_then_compressed(chunks):
+    return {**index_first(chunks), "compressors": [ZstdCodec()]}
+
+
+def zipped(write_folder, compression):
+    def write(path, values, chunks):
+        folder = path.with_name(path.name + ".folder")
+        stored = write_folder(folder, values, chunks)
+        with zipfile.ZipFile(path, "w", compression) as archive:
+            for member in sorted(folder.rglob("*")):
+                archive.write(member, member.relative_to(folder))
+        return stored
+
+    return write
+
+
+def blosc2_array(*, contiguous=True, **cparams):
+    def write(path, values, chunks):
+        # Blocks that do not divide the chunk, so that chunks are padded.
+        blocks = tuple(max(1, 2 * chunk // 5) for chunk in chunks)
+        options = {"chunks": chunks, "blocks": blocks, "contiguous": contiguous, "mode": "w"}
+        blosc2.asarray(values, urlpath=str(path), cparams=cparams, **options)
+        return blosc2.open(str(path), mode="r")[...]
+
+    return write
+
+
+def npy(order):
+    def write(path, values, chunks):
+        with open(path, "wb") as out:
+            np.save(out, np.asarray(values, order=order))
+        return np.load(path)
+
+    return write
+
+
+X = "group/x"
+LATEST = {"libver": "latest"}
+FILTER = blosc2.Filter
+LAYOUTS = {
+    "npy": Layout(npy("C"), compressed=False),
+    "npy-fortran": Layout(npy("F"), compressed=False),
+    "hdf5-contiguous": Layout(hdf5(chunked=False), X, compressed=False),
+    "hdf5-contiguous-user-block": Layout(
+        hdf5(chunked=False, file={"userblock_size": 1024}), X, compressed=False
+    ),
+    "hdf5-compact": Layout(hdf5_compact, X, raw=False),
+    "hdf5-virtual": Layout(hdf5_virtual, X, raw=False),
+    "hdf5-linked": Layout(hdf5_linked, X),
+    "hdf5-chunked": Layout(hdf5(), X, compressed=False),
+    "hdf5-shuffle": Layout(hdf5(shuffle=True), X, compressed=False),
+    "hdf5-gzip": Layout(hdf5(compression="gzip"), X),
+    "hdf5-gzip-shuffle": Layout(hdf5(compression="gzip", shuffle=True), X),
+    "hdf5-gzip-fletcher32": Layout(hdf5(compression="gzip", shuffle=True, fletcher32=True), X),
+    "hdf5-gzip-user-block": Layout(hdf5(compression="gzip", file={"userblock_size": 512}), X),
+    "hdf5-gzip-v18": Layout(hdf5(compression="gzip", file={"libver": "v108"}, track_order=True), X),
+    "hdf5-latest": Layout(hdf5(compression="gzip", file=LATEST), X),
+    "hdf5-latest-user-block": Layout(
+        hdf5(compression="gzip", file={**LATEST, "userblock_size": 512}), X
+    ),
+    "hdf5-latest-unlimited-first": Layout(hdf5(compression="gzip", file=LATEST, unlimited=[0]), X),
+    "hdf5-latest-unlimited-last": Layout(hdf5(compression="gzip", file=LATEST, unlimited=[-1]), X),
+    "hdf5-latest-unlimited-both": Layout(
+        hdf5(compression="gzip", file=LATEST, unlimited=[0, -1]), X
+    ),
+    "hdf5-lzf": Layout(hdf5(compression="lzf", shuffle=True), X, raw=False),
+    "hdf5-scaleoffset": Layout(hdf5(scaleoffset=0), X, raw=False, kinds="iu"),
+    "hdf5-zstd": Layout(hdf5(shuffle=True, **hdf5plugin.Zstd()), X),
+    "hdf5-blosc": Layout(hdf5(**hdf5plugin.Blosc()), X),
+    "hdf5-blosc2": Layout(hdf5(**hdf5plugin.Blosc2()), X),
+    "hdf5-lz4": Layout(hdf5(**hdf5plugin.LZ4()), X, raw=False),
+    "zarr2-blosc": Layout(zarr_array(zarr_format=2, compressors=numcodecs.Blosc("lz4"))),
+    "zarr2-bitshuffle": Layout(
+        zarr_array(zarr_format=2, compressors=numcodecs.Blosc("zstd", shuffle=2, blocksize=1000))
+    ),
+    "zarr2-zlib-fortran": Layout(
+        zarr_array(zarr_format=2, compressors=numcodecs.Zlib(), order="F")
+    ),
+    "zarr2-raw-nested": Layout(
+        zarr_array(
+            zarr_format=2, compressors=None, chunk_key_encoding={"name": "v2", "separator": "/"}
+        ),
+        compressed=False,
+    ),
+    "zarr2-bz2": Layout(zarr_array(zarr_format=2, compressors=numcodecs.BZ2()), raw=False),
+    "zarr3-zstd": Layout(zarr_array()),
+    "zarr3-in-group": Layout(zarr_array(name=X, compressors=ZstdCodec(checksum=True)), X),
+    "zarr3-raw-big-endian": Layout(
+        zarr_array(compressors=None, serializer=BytesCodec(endian="big")), compressed=False
+    ),
+    "zarr3-gzip-transposed": Layout(zarr_array(transposed, compressors=GzipCodec())),
+    "zarr3-blosc-crc32c": Layout(zarr_array(compressors=[BloscCodec(), Crc32cCodec()])),
+    "zarr3-two-compressors": Layout(zarr_array(compressors=[ZstdCodec(), GzipCodec()]), raw=False),
+    "zarr3-shards": Layout(zarr_array(sharded)),
+    "zarr3-shards-blosc": Layout(zarr_array(sharded, compressors=BloscCodec(shuffle="shuffle"))),
+    "zarr3-shards-raw": Layout(zarr_array(sharded, compressors=None), compressed=False),
+    "zarr3-shards-index-first": Layout(zarr_array(index_first)),
+    "zarr3-shards-compressed-whole": Layout(zarr_array(sharded_then_compressed), raw=False),
+    "zarr3-zip": Layout(zipped(zarr_array(sharded, name=X), zipfile.ZIP_STORED), X),
+    "zarr3-zip-deflated": Layout(zipped(zarr_array(sharded), zipfile.ZIP_DEFLATED)),
+    "zarr2-zip-deflated": Layout(zipped(zarr_array(zarr_format=2), zipfile.ZIP_DEFLATED)),
+    "blosc2": Layout(blosc2_array()),
+    "blosc2-lz4-bitshuffle": Layout(
+        blosc2_array(codec=blosc2.Codec.LZ4, filters=[FILTER.BITSHUFFLE])
+    ),
+    "blosc2-bytedelta": Layout(blosc2_array(filters=[FILTER.SHUFFLE, FILTER.BYTEDELTA])),
+    "blosc2-delta": Layout(blosc2_array(filters=[FILTER.DELTA, FILTER.SHUFFLE], nthreads=1)),
+    "blosc2-dictionary": Layout(blosc2_array(use_dict=True, nthreads=1)),
+    "blosc2-uncompressed": Layout(blosc2_array(clevel=0), compressed=False),
+    "blosc2-folder": Layout(blosc2_array(contiguous=False), raw=False),
+}
