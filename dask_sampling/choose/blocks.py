@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
@@ -13,6 +13,8 @@ from numpy.typing import NDArray
 from dask_sampling.choose.coding import positions_in
 
 Result = TypeVar("Result")
+
+FAN_IN = 16
 
 
 @dataclass(frozen=True)
@@ -55,3 +57,17 @@ class Blocks(Protocol):
         self, work: Callable[[Block], Result], merge: Callable[[list[Result]], Result]
     ) -> Result:
         """Apply ``work`` to every block and ``merge`` the results, in any order and grouping."""
+
+
+def merge_in_a_tree(results: Iterable[Result], merge: Callable[[list[Result]], Result]) -> Result:
+    """Merge results as they come, so that few are held and none is copied often."""
+    levels: list[list[Result]] = [[]]
+    for result in results:
+        levels[0].append(result)
+        for depth, level in enumerate(levels):
+            if len(level) == FAN_IN:
+                if depth + 1 == len(levels):
+                    levels.append([])
+                levels[depth + 1].append(merge(level))
+                levels[depth] = []
+    return merge([result for level in levels for result in level])

@@ -1,9 +1,10 @@
 """Giving whole groups to the parts of a split.
 
 This is a kind of bin packing, so it is a search: deal the groups at random, then move them while
-that helps. In falling importance, it wants every cluster in every part, every count met, and
-each part's ideal number of rows of each cluster. A seed must keep its split, so all costs are
-integers, the effort is counted in steps, and no constant here may change.
+that helps. If that falls short and the groups are few, try every assignment. In falling
+importance, it wants every cluster in every part, every count met, and each part's ideal number of
+rows of each cluster. A seed must keep its split, so all costs are integers, the effort is counted
+in steps, and no constant here may change.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,6 +28,7 @@ _MOVES_PER_ROUND = 256
 # or after this many cells of the holdings have been rated, whichever comes first.
 _SURVEYS = 3000
 _CELLS = 20_000_000
+_MOST_ASSIGNMENTS = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,21 @@ class Demand:
     wanted: NDArray[np.bool_]
     is_count: NDArray[np.bool_]
 
+    @cached_property
+    def counts(self) -> NDArray[np.int64]:
+        return np.asarray(self.ideal.sum(axis=1) * self.is_count)
+
+    def costs(self, held: NDArray[np.int64], part: int | slice) -> NDArray[np.int64]:
+        """Return the terms of the cost, for each row of ``held`` in the hands of ``part``."""
+        wanted = self.wanted[part]
+        return np.array(
+            [
+                (wanted & (held == 0)).sum(axis=1),
+                np.maximum(self.counts[part] - (held * wanted).sum(axis=1), 0),
+                np.maximum(self.ideal[part] - held, 0).sum(axis=1),
+            ]
+        )
+
 
 class _Cost(NamedTuple):
     absent_clusters: int
@@ -77,6 +95,8 @@ def assign_groups(holdings: Holdings, demand: Demand, seed: int) -> NDArray[np.i
         places = np.arange(len(holdings.starts)) + deal * len(holdings.starts)
         search.deal(priorities(stream_key(seed, GROUPS), places))
         search.descend()
+        if search.lacks() and _is_small(holdings, demand):
+            return _best_of_all(holdings, demand, search.priority)
         while search.may_improve() and search.detour():
             search.descend()
         found.append((search.cost(), search.part.copy()))
@@ -85,17 +105,43 @@ def assign_groups(holdings: Holdings, demand: Demand, seed: int) -> NDArray[np.i
     return min(found, key=lambda attempt: attempt[0])[1]
 
 
+def _is_small(holdings: Holdings, demand: Demand) -> bool:
+    (n_parts, n_clusters), n_groups = demand.ideal.shape, min(len(holdings.starts), 64)
+    return bool(max(n_parts**n_groups, 2**n_groups * n_clusters // 4) <= _MOST_ASSIGNMENTS)
+
+
+def _best_of_all(
+    holdings: Holdings, demand: Demand, priority: NDArray[np.uint64]
+) -> NDArray[np.intp]:
+    """Rate every assignment. A set of groups is a bit mask, whose bits are in priority order."""
+    (n_parts, n_clusters), order = demand.ideal.shape, np.argsort(priority)
+    table = np.zeros((len(order), n_clusters), np.int64)
+    table[holdings.group, holdings.cluster] = holdings.rows
+    held = np.zeros((1, n_clusters), np.int64)
+    for rows in table[order]:
+        held = np.concatenate([held, held + rows])
+    costs = np.zeros((3, n_parts ** len(order)), np.int64)
+    for part in range(n_parts):
+        sets = np.zeros(1, np.intp)
+        for bit in range(len(order)):
+            sets = np.concatenate([sets | ((to == part) << bit) for to in range(n_parts)])
+        costs += demand.costs(held, part)[:, sets]
+    best = np.arange(costs.shape[1])
+    for term in costs:
+        best = best[term[best] == term[best].min()]
+    return np.asarray(best[0] // n_parts ** np.argsort(order) % n_parts)
+
+
 class _Search:
     """One assignment of groups to parts, and the moves that improve it."""
 
     def __init__(self, holdings: Holdings, demand: Demand) -> None:
         self.holdings, self.demand = holdings, demand
         n_parts, n_clusters = demand.ideal.shape
-        self.counts = demand.ideal.sum(axis=1) * demand.is_count
         self.spread = np.bincount(holdings.cluster, minlength=n_clusters)
         self.unavoidable = (
             int(np.maximum(demand.wanted.sum(axis=0) - self.spread, 0).sum()),
-            max(int(self.counts.sum() - holdings.rows.sum()), 0),
+            max(int(demand.counts.sum() - holdings.rows.sum()), 0),
         )
         self.surveys_left = min(_SURVEYS, _CELLS // (len(holdings.rows) * n_parts))
         # What each part could use of each cell, and of each group.
@@ -118,16 +164,14 @@ class _Search:
         np.add.at(self.held, (self.part[holdings.group], holdings.cluster), holdings.rows)
 
     def cost(self) -> _Cost:
-        totals = (self.held * self.demand.wanted).sum(axis=1)
-        return _Cost(
-            int(np.count_nonzero(self.demand.wanted & (self.held == 0))),
-            int(np.maximum(self.counts - totals, 0).sum()),
-            int(np.maximum(self.demand.ideal - self.held, 0).sum()),
-        )
+        return _Cost(*self.demand.costs(self.held, slice(None)).sum(axis=1).tolist())
+
+    def lacks(self) -> bool:
+        """Tell whether a cluster or a count is lacking that another assignment might supply."""
+        return self.cost()[:2] > self.unavoidable
 
     def may_improve(self) -> bool:
-        """Tell whether a cluster or a count is lacking that more effort might supply."""
-        return self.surveys_left > 0 and self.cost()[:2] > self.unavoidable
+        return self.surveys_left > 0 and self.lacks()
 
     def descend(self) -> None:
         """Make single moves until none helps."""
@@ -140,7 +184,7 @@ class _Search:
                     cost = moved
                 else:
                     self._move(group, origin)
-            if cost == before:
+            if cost == before or (self.surveys_left <= 0 and not self.lacks()):
                 return
 
     def detour(self) -> bool:
@@ -187,7 +231,7 @@ class _Search:
         after = held + sign[:, holdings.group] * holdings.rows
         absent = (self.usable > 0) * ((after == 0).astype(np.int64) - (held == 0))
         off = np.maximum(ideal - after, 0) - np.maximum(ideal - held, 0)
-        gap = (self.counts - (self.held * self.demand.wanted).sum(axis=1))[:, None]
+        gap = (self.demand.counts - (self.held * self.demand.wanted).sum(axis=1))[:, None]
         changes = np.stack(
             [
                 np.add.reduceat(absent, holdings.starts, axis=1),

@@ -41,9 +41,8 @@ def aligned(other: Any, labels: Any, shape: tuple[int, ...], argument: str) -> A
             f"{argument} has shape {found}, but labels has shape {shape}. "
             "It needs one entry for each label."
         )
-    if isinstance(array, Coded):
-        return Coded(array.values, array.codes.reshape(shape))
-    return (array if hasattr(array, "reshape") else array[...]).reshape(shape)
+    squeezed = array[tuple(0 if length == 1 else slice(None) for length in found)]
+    return squeezed[tuple(None if length == 1 else slice(None) for length in shape)]
 
 
 def _library(value: object) -> str:
@@ -73,7 +72,8 @@ def _from_array(labels: Any, argument: str) -> Any:
                 f"{argument} is a dask DataFrame. Pass one column, or compute() the columns first."
             )
         return labels.to_dask_array(lengths=True)
-    if isinstance(getattr(labels, "dtype", None), np.dtype) and hasattr(labels, "shape"):
+    is_array = isinstance(getattr(labels, "dtype", None), np.dtype) and hasattr(labels, "shape")
+    if is_array and not isinstance(labels, np.matrix):
         return labels
     if hasattr(labels, "__array__"):
         return np.asarray(labels)
