@@ -5,6 +5,8 @@ import dask
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests import servers
+
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 
 settings.register_profile(
@@ -55,3 +57,35 @@ def no_compute():
         pytest.fail("something was computed")
 
     return lambda: dask.config.set(scheduler=refuse)
+
+
+@pytest.fixture
+def quick_retries(monkeypatch):
+    """Keep the number of attempts at a request, and all but drop the waits, in this process."""
+    from dask_sampling.storage.remote import failures
+
+    monkeypatch.setattr(failures, "BACKOFF", [0.001] * len(failures.BACKOFF))
+
+
+@pytest.fixture
+def http_server(tmp_path, quick_retries):
+    """An HTTP server over ``tmp_path``: see ``servers.HttpServer``."""
+    with servers.serve_http(tmp_path) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def _seaweedfs(tmp_path_factory):
+    weed = servers.find_weed()
+    if weed is None:
+        reason = "SeaweedFS is not installed: run `make test`, or set DASK_SAMPLING_WEED"
+        required = os.environ.get("DASK_SAMPLING_REQUIRE_S3") == "1"
+        (pytest.fail if required else pytest.skip)(reason)
+    with servers.serve_s3(weed, tmp_path_factory.mktemp("seaweedfs")) as bucket:
+        yield bucket
+
+
+@pytest.fixture
+def s3(_seaweedfs):
+    """An empty folder on a real S3 server: see ``servers.Bucket``."""
+    return _seaweedfs.folder()

@@ -9,8 +9,20 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from dask_sampling.errors import ArgumentTypeError
+
 _SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+(://|::)")
 _LOCAL_SCHEME = re.compile(r"^(file|local)://")
+# The "::" of an IPv6 address joins no links.
+_CHAIN = re.compile(r"::(?=[A-Za-z][A-Za-z0-9+.-]+(?:://|::))")
+# A password may hold an unescaped "/", "?" or "#", unlike the port that may follow a host.
+_ACCOUNT = re.compile(r"(?<=://)(?:[^/?#:@\[]*:(?!\d*(?:[/?#]|$))[^@]*@)?(?:[^/?#]*@)?")
+
+
+def without_credentials(url: str) -> str:
+    """Return a URL without its user, password and query."""
+    links = (_ACCOUNT.sub("", link, count=1).partition("?")[0] for link in _CHAIN.split(url))
+    return "::".join(links)
 
 
 @dataclass(frozen=True, repr=False)
@@ -28,6 +40,10 @@ class Location:
     def of(
         cls, source: str | os.PathLike[str], options: Mapping[str, Any] | None = None
     ) -> Location:
+        if options is not None and not isinstance(options, Mapping):
+            raise ArgumentTypeError(
+                f"storage_options must be a dict, not a {type(options).__name__}."
+            )
         text = _LOCAL_SCHEME.sub("", os.fsdecode(source))
         if _SCHEME.match(text):
             return cls(text, dict(options or {}))
@@ -39,11 +55,15 @@ class Location:
     def remote(self) -> bool:
         return _SCHEME.match(self.url) is not None
 
+    @property
+    def protocols(self) -> list[str]:
+        """The URL's protocol, or those of a chain such as ``zip://a.npy::s3://bucket/b.zip``."""
+        links = (link.partition("://") for link in _CHAIN.split(self.url))
+        return [name.lower() for name, mark, _ in links if mark or name.isalnum()]
+
     def name(self, key: str = "") -> str:
         """Return the address of ``key`` for people to read, without credentials."""
-        shown = self.url
-        if self.remote:
-            shown = re.sub(r"(?<=://)[^/]*@", "", re.sub(r"\?.*", "", shown, flags=re.DOTALL))
+        shown = without_credentials(self.url) if self.remote else self.url
         return f"{shown.rstrip('/')}/{key}" if key else shown
 
     def digest(self) -> str:

@@ -1,0 +1,150 @@
+"""What remote readers share: requests run together on fsspec's event loop, each one retried."""
+
+from __future__ import annotations
+
+import asyncio
+import weakref
+from collections import deque
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from fsspec.asyn import get_loop
+
+from dask_sampling.errors import SamplingError, StorageError
+from dask_sampling.storage.location import Location
+from dask_sampling.storage.reader import Bytes, Reader, Request
+from dask_sampling.storage.remote.failures import Attempts, is_unreachable, passes
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+#: Requests under way in one process, whatever the number of tasks. aiohttp's pool holds 100.
+IN_FLIGHT = 96
+# One connection is slower than the link, so a long range is fetched in pieces.
+_PIECE_BYTES = 8 << 20
+_LINK_BYTES_PER_SECOND = 100e6
+_REQUEST_CPU_SECONDS = 1.5e-4
+_WIDEST_GAP = 1 << 20
+_RETRIES_OF_UNKNOWN_HOST = 2
+
+# By loop, as a forked child has a new one.
+_slots: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Semaphore]
+_slots = weakref.WeakKeyDictionary()
+
+
+@dataclass
+class Link:
+    """What has been seen of the way to one server."""
+
+    #: Seconds until the first byte, of the latest requests.
+    latencies: deque[float] = field(default_factory=lambda: deque(maxlen=4 * IN_FLIGHT))
+    ignores_ranges: bool = False
+
+    def gap(self) -> int:
+        """Return the bytes that arrive in the time that one more request would add."""
+        # The least, since the others include the wait for this process's own event loop.
+        latency = min(self.latencies.copy(), default=0.0)
+        seconds = _REQUEST_CPU_SECONDS + latency / IN_FLIGHT
+        return min(int(seconds * _LINK_BYTES_PER_SECOND), _WIDEST_GAP)
+
+
+@dataclass(frozen=True)
+class Piece:
+    """The bytes of an object from ``start`` on that fill ``room``."""
+
+    key: str
+    start: int
+    room: memoryview
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.room)
+
+
+def pieces_of(requests: Sequence[Request], out: Bytes) -> Iterator[Piece]:
+    room = out.data
+    for request in requests:
+        for start, size in zip(request.starts, request.sizes, strict=True):
+            for low in range(0, size, _PIECE_BYTES):
+                yield Piece(request.key, start + low, room[low : min(low + _PIECE_BYTES, size)])
+            room = room[size:]
+
+
+class ConcurrentReader(Reader):
+    """Blocks its caller while a batch of requests runs."""
+
+    batch_bytes = 32 << 20
+    prefers_whole = True
+
+    def __init__(self, location: Location, link: Link) -> None:
+        super().__init__(location)
+        self.link, self.gap = link, link.gap()
+        self._gave_up = False
+
+    def each(
+        self, request: Callable[[Item], Awaitable[Result]], items: Sequence[Item]
+    ) -> list[Result]:
+        """Make a request for each key or piece. The first to fail for good stops the rest."""
+        if not items:
+            return []
+        future = asyncio.run_coroutine_threadsafe(self._all(request, items), get_loop())
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # after Ctrl-C
+            self.gap = self.link.gap()
+
+    def listed(self, request: Callable[[str], Awaitable[list[str]]], key: str) -> list[str]:
+        """Make a request for names. A refusal gives none, but an outage is an error."""
+
+        async def unless_refused(key: str) -> list[str]:
+            try:
+                return await request(key)
+            except Exception as error:
+                if passes(error):
+                    raise
+                return []
+
+        return self.each(unless_refused, [key])[0]
+
+    async def _all(
+        self, request: Callable[[Item], Awaitable[Result]], items: Sequence[Item]
+    ) -> list[Result]:
+        slots = _slots.setdefault(asyncio.get_running_loop(), asyncio.Semaphore(IN_FLIGHT))
+        results: list[Any] = [None] * len(items)
+        waiting = enumerate(items)
+
+        async def work() -> None:
+            for number, item in waiting:
+                # The slot is kept between attempts, so a server that is struggling gets less.
+                async with slots:
+                    results[number] = await self._retried(request, item)
+
+        workers = [asyncio.create_task(work()) for _ in range(min(len(items), IN_FLIGHT))]
+        try:
+            await asyncio.gather(*workers)
+        finally:
+            for worker in workers:
+                worker.cancel()
+            await asyncio.gather(*workers, return_exceptions=True)
+        return results
+
+    async def _retried(self, request: Callable[[Item], Awaitable[Result]], item: Item) -> Result:
+        attempts = Attempts(self.location, item.key if isinstance(item, Piece) else str(item))
+        while True:
+            try:
+                return await request(item)
+            except Exception as error:
+                wait = attempts.wait_after(error, self._retries(error))
+                self._gave_up |= isinstance(wait, StorageError) and passes(error)
+            if isinstance(wait, SamplingError):
+                raise wait
+            await asyncio.sleep(wait)
+
+    def _retries(self, error: Exception) -> int | None:
+        # Callers ask for other keys after a failure, and should not sit out an outage for each.
+        if self._gave_up:
+            return 0
+        unknown = not (self.link.latencies or self.pinned) and is_unreachable(error)
+        return _RETRIES_OF_UNKNOWN_HOST if unknown else None

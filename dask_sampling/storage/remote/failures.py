@@ -1,0 +1,168 @@
+"""Tells a failure that passes from one that stays, and says how long to wait for it."""
+
+from __future__ import annotations
+
+import random
+import socket
+import ssl
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from http.client import responses
+from typing import TypeVar
+
+from dask_sampling.errors import MissingExtraError, MissingFileError, SamplingError, StorageError
+from dask_sampling.storage.location import Location
+from dask_sampling.storage.remote.secrets import scrub
+
+Result = TypeVar("Result")
+
+#: The longest wait, in seconds, before each new attempt at one request.
+BACKOFF: Sequence[float] = (0.04, 0.15, 0.5, 1.5, 3.0, 6.0)
+_LONGEST_RETRY_AFTER = 30.0
+_NETWORK_ERRORS = {
+    "aiohttp": ("ClientConnectionError", "ClientPayloadError"),
+    "botocore.exceptions": ("ConnectionError", "HTTPClientError", "IncompleteReadError"),
+    "botocore.parsers": ("ResponseParserError",),
+    "fsspec.exceptions": ("FSTimeoutError",),
+}
+# Not the module's own generator, whose sequence belongs to the caller.
+_jitter = random.SystemRandom()
+
+
+class BadStatus(Exception):
+    """The server answered with an error."""
+
+    def __init__(self, status: int, detail: str = "", retry_after: str | None = None) -> None:
+        super().__init__(f"the server answered {status} {detail or responses.get(status, '')}")
+        self.status = status
+        self.retry_after = float(retry_after) if retry_after and retry_after.isdecimal() else 0.0
+
+
+class BadBody(Exception):
+    """The server sent other bytes than it was asked for, or fewer."""
+
+
+class Attempts:
+    """The attempts at one request."""
+
+    def __init__(self, location: Location, key: str, verb: str = "read") -> None:
+        self._location, self._key, self._verb = location, key, verb
+        self._failed = 0
+
+    def wait_after(self, error: Exception, retries: int | None = None) -> float | SamplingError:
+        """Return the seconds until the next attempt, or the error to give up with.
+
+        Raise that outside the ``except`` block, so that it does not carry the original along.
+        """
+        if isinstance(error, SamplingError):
+            return error
+        self._failed += 1
+        if not passes(error) or self._failed > len(BACKOFF[:retries]):
+            return self._final(error)
+        asked = min(error.retry_after, _LONGEST_RETRY_AFTER) if isinstance(error, BadStatus) else 0
+        return asked + BACKOFF[self._failed - 1] * _jitter.uniform(0.5, 1)
+
+    def _final(self, error: Exception) -> SamplingError:
+        cause = _telling_cause(error)
+        text = str(cause)
+        if not isinstance(cause, BadStatus | BadBody):
+            text = f"{type(cause).__name__}: {text}" if text else type(cause).__name__
+        text = " ".join(scrub(text, self._location).split()).rstrip(".")
+        tried = f" after {self._failed} attempts" if self._failed > 1 else ""
+        message = f"{self._location.name(self._key)} cannot be {self._verb}{tried}: {text}."
+        if isinstance(error, ImportError):
+            return MissingExtraError(message)
+        kind = MissingFileError if is_absent(error) else StorageError
+        return kind(f"{message} {_advice(error)}")
+
+
+def retried(
+    location: Location, action: Callable[[], Result], *, key: str = "", verb: str = "written"
+) -> Result:
+    """Call ``action`` until it works or fails for good, with an error that shows no secret."""
+    attempts = Attempts(location, key, verb)
+    while True:
+        try:
+            return action()
+        except Exception as error:
+            wait = attempts.wait_after(error)
+        if isinstance(wait, SamplingError):
+            raise wait
+        time.sleep(wait)
+
+
+def passes(error: BaseException) -> bool:
+    """Tell whether the same request may work a moment later."""
+    if _caused_by(error, ssl.SSLCertVerificationError):
+        return False
+    if (status := status_of(error)) is not None:
+        return status in (408, 429) or (status >= 500 and status not in (501, 505))
+    network = [
+        getattr(sys.modules[module], name)
+        for module, names in _NETWORK_ERRORS.items()
+        for name in names
+        if hasattr(sys.modules.get(module), name)
+    ]
+    return _caused_by(error, BadBody, ConnectionError, TimeoutError, *network)
+
+
+def is_absent(error: BaseException) -> bool:
+    """Tell a true "not found": fsspec raises ``FileNotFoundError`` for some other failures too."""
+    if not isinstance(error, FileNotFoundError):
+        return False
+    return status_of(error) in (None, 404) and not passes(error) and not _is_refusal(error)
+
+
+def is_unreachable(error: BaseException) -> bool:
+    """Tell whether there is no server at all, as after a slip in the host or the port."""
+    return _caused_by(error, ConnectionRefusedError, socket.gaierror)
+
+
+def status_of(error: BaseException) -> int | None:
+    """Return the HTTP status behind an error of aiohttp, botocore, gcsfs or Azure."""
+    for cause in _causes(error):
+        response = getattr(cause, "response", None)
+        found = [getattr(cause, name, None) for name in ("status", "status_code")]
+        if isinstance(response, dict):
+            found.append(response.get("ResponseMetadata", {}).get("HTTPStatusCode"))
+        elif not hasattr(cause, "status"):
+            found.append(getattr(cause, "code", None))
+        for status in found:
+            if isinstance(status, int) and 300 <= status < 600:
+                return status
+    return None
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    for _ in range(8):
+        if error is None:
+            return
+        yield error
+        # botocore keeps the cause among its arguments.
+        wrapped = getattr(error, "kwargs", None)
+        inner = wrapped.get("error") if isinstance(wrapped, dict) else None
+        error = error.__cause__ or (inner if isinstance(inner, BaseException) else None)
+
+
+def _caused_by(error: BaseException, *kinds: type[BaseException]) -> bool:
+    return any(isinstance(cause, kinds) for cause in _causes(error))
+
+
+def _telling_cause(error: BaseException) -> BaseException:
+    misleading = isinstance(error, FileNotFoundError) and not is_absent(error)
+    return error.__cause__ or error if misleading else error
+
+
+def _is_refusal(error: BaseException) -> bool:
+    return status_of(error) in (401, 403) or _caused_by(
+        error, PermissionError, ssl.SSLCertVerificationError
+    )
+
+
+def _advice(error: BaseException) -> str:
+    if passes(error):
+        return "Check that the server is up and that this machine reaches it, then try again."
+    if status_of(error) in (401, 403) or isinstance(error, PermissionError):
+        return "Check the credentials in storage_options or in the URL, and what they permit."
+    return "Check the URL and storage_options."

@@ -1,0 +1,174 @@
+"""Reads over HTTP or S3, where each response tells which version of the object it came from."""
+
+from __future__ import annotations
+
+import time
+from collections import defaultdict, deque
+from collections.abc import AsyncIterator, Iterable, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from functools import partial
+
+from dask_sampling.storage.location import Location
+from dask_sampling.storage.reader import Bytes, Request, Version
+from dask_sampling.storage.remote.concurrent import ConcurrentReader, Piece, pieces_of
+from dask_sampling.storage.remote.failures import BadBody, BadStatus
+from dask_sampling.storage.remote.transport import Answer, Transport
+
+#: How much of a file is fetched with its size. Its format and first headers are in there.
+HEAD_BYTES = 1 << 16
+_NOT_FOUND, _BEYOND_THE_END = 404, 416
+
+
+@dataclass
+class _Wanted:
+    """The pieces of one object. If all of it is sent for one piece, that one fills the others."""
+
+    pieces: list[Piece] = field(default_factory=list)
+    filler: Piece | None = None
+
+
+class RangeReader(ConcurrentReader):
+    """Sends nothing but GET, as servers and signed URLs often refuse HEAD."""
+
+    def __init__(self, location: Location, transport: Transport) -> None:
+        super().__init__(location, transport.link)
+        self._transport = transport
+        self._head = b""
+        self._file_was_read = False
+
+    def versions(self, keys: Sequence[str]) -> list[Version | None]:
+        return self.each(self._version, keys)
+
+    def read_whole(self, keys: Sequence[str]) -> list[bytes | None]:
+        return self.each(self._whole, keys)
+
+    def read_into(self, requests: Sequence[Request], out: Bytes) -> None:
+        wanted: dict[str, _Wanted] = defaultdict(_Wanted)
+        for piece in pieces_of(requests, out):
+            if not piece.key and piece.end <= len(self._head):
+                piece.room[:] = self._head[piece.start : piece.end]
+            else:
+                wanted[piece.key].pieces.append(piece)
+        fetch = partial(self._fetch, wanted)
+        # Where the whole object is likely to come, one request for each finds out.
+        ahead = 1 if self.link.ignores_ranges else 0
+        self.each(fetch, [piece for own in wanted.values() for piece in own.pieces[:ahead]])
+        unfilled = [own for own in wanted.values() if own.filler is None]
+        self.each(fetch, [piece for own in unfilled for piece in own.pieces[ahead:]])
+        self._file_was_read |= "" in wanted
+
+    def names(self, key: str, limit: int) -> list[str]:
+        return self.listed(partial(self._transport.names, self.location.url, limit=limit), key)
+
+    def confirm(self, keys: Iterable[str]) -> None:
+        # Every range of a file came with its version, so there is nothing left to ask.
+        super().confirm(key for key in keys if key or not self._file_was_read)
+
+    @asynccontextmanager
+    async def _get(self, key: str, span: range | None) -> AsyncIterator[Answer]:
+        began = time.perf_counter()
+        async with self._transport.get(self.location.url, key, span) as answer:
+            self.link.latencies.append(time.perf_counter() - began)
+            of_range = span is not None and answer.status in (206, _BEYOND_THE_END)
+            if not of_range and answer.status not in (200, _NOT_FOUND):
+                raise BadStatus(answer.status, answer.detail, answer.headers.get("retry-after"))
+            if span is not None and answer.status == 206:
+                self.link.ignores_ranges = answer.size is None
+            elif span is not None and answer.status == 200:
+                self.link.ignores_ranges |= answer.size is None or answer.size > span.stop
+            yield answer
+
+    async def _version(self, key: str) -> Version | None:
+        opening = not key and key not in self.pinned
+        span = range(HEAD_BYTES if opening else 1)
+        async with self._get(key, span) as answer:
+            if answer.status == _NOT_FOUND:
+                return None
+            if answer.status != _BEYOND_THE_END and answer.size is not None:
+                # Reading the body also frees the connection for the next request.
+                head = Piece(key, 0, memoryview(bytearray(min(len(span), answer.size))))
+                await self._fill(answer, [head])
+                version = self.pin(key, Version(answer.size, answer.tag))
+                if opening:
+                    self._head = bytes(head.room)
+                return version
+        # An empty object has no range at all, and some servers tell no size with one.
+        async with self._get(key, None) as answer:
+            if answer.status == _NOT_FOUND:
+                return None
+            size = answer.size
+            if size is None:
+                size = sum([len(part) async for part in self._body(answer)])
+            return self.pin(key, Version(size, answer.tag))
+
+    async def _whole(self, key: str) -> bytes | None:
+        async with self._get(key, None) as answer:
+            if answer.status == _NOT_FOUND:
+                return None
+            content = b"".join([part async for part in self._body(answer)])
+        if answer.size not in (None, len(content)):
+            raise BadBody(f"the server sent {len(content)} of {answer.size} bytes")
+        self.pin(key, Version(len(content), answer.tag))
+        return content
+
+    async def _fetch(self, wanted: dict[str, _Wanted], piece: Piece) -> None:
+        own = wanted[piece.key]
+        if own.filler is not None and own.filler is not piece:
+            return None
+        # A filler that tries again still owes the other pieces.
+        span = None if own.filler is piece else range(piece.start, piece.end)
+        async with self._get(piece.key, span) as answer:
+            usable_range = answer.status == 206 and answer.size is not None
+            if usable_range or answer.status in (200, _NOT_FOUND):
+                return await self._accept(answer, own, piece)
+        if answer.status == _BEYOND_THE_END:
+            # Either it has been replaced by a shorter one, which this raises, or it is too short.
+            await self._version(piece.key)
+            raise self.truncated(piece.key)
+        # The range is of a compressed body, or the server does not say what it is a range of.
+        async with self._get(piece.key, None) as answer:
+            return await self._accept(answer, own, piece)
+
+    async def _accept(self, answer: Answer, own: _Wanted, piece: Piece) -> None:
+        """Check an answer's version, and copy the piece from it, or every piece if it is whole."""
+        key, size = piece.key, answer.size
+        if answer.status == _NOT_FOUND:
+            raise self.missing(key)
+        if size is None:
+            size = (self.pinned.get(key) or await self._version(key) or Version(0, None)).size
+        self.pin(key, Version(size, answer.tag))
+        if answer.status == 200 and own.filler is None:
+            own.filler = piece
+        if answer.status == 200 and own.filler is not piece:
+            return
+        pieces = own.pieces if own.filler is piece else [piece]
+        if max(wanted.end for wanted in pieces) > size:
+            raise self.truncated(key)
+        await self._fill(answer, pieces)
+
+    async def _fill(self, answer: Answer, pieces: list[Piece]) -> None:
+        """Copy pieces out of a body as it streams by, and leave it after the last."""
+        ahead = deque(sorted((piece for piece in pieces if piece.room), key=lambda p: p.start))
+        position = answer.start
+        if ahead and ahead[0].start < position:
+            raise BadBody("the server sent another range than it was asked for")
+        begun: list[Piece] = []
+        while ahead or begun:
+            part = memoryview(await answer.read())
+            if not part:
+                raise BadBody("the server sent fewer bytes than it was asked for")
+            self.meter.bytes_read += len(part)
+            end = position + len(part)
+            while ahead and ahead[0].start < end:
+                begun.append(ahead.popleft())
+            for piece in begun:
+                low, high = max(piece.start, position), min(piece.end, end)
+                room = piece.room[low - piece.start : high - piece.start]
+                room[:] = part[low - position : high - position]
+            begun, position = [piece for piece in begun if piece.end > end], end
+
+    async def _body(self, answer: Answer) -> AsyncIterator[bytes]:
+        while part := await answer.read():
+            self.meter.bytes_read += len(part)
+            yield part
