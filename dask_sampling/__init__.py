@@ -1,5 +1,6 @@
 """Cluster-balanced samples from arrays too big for memory."""
 
+from dask_sampling.batches import iter_batches
 from dask_sampling.choose.allocation import allocate
 from dask_sampling.choose.selection import Selection
 from dask_sampling.errors import SamplingError
@@ -23,6 +24,7 @@ __all__ = [
     "balanced_split",
     "balanced_take",
     "explain",
+    "iter_batches",
     "open_array",
     "take",
     "take_points",

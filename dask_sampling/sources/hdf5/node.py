@@ -77,7 +77,8 @@ class Hdf5Node(Node):
 
         try:
             if not self.is_array:
-                self.item["."].id.links.iterate(collect, order=h5py.h5.ITER_NATIVE)
+                group = self.item["."]  # a file's own identifier has no links
+                group.id.links.iterate(collect, order=h5py.h5.ITER_NATIVE)
         except H5PY_FAILURES as error:
             raise FormatError(f"{self} cannot be listed, and may be corrupt: {error}") from error
         return sorted(found)
