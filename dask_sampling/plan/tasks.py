@@ -9,8 +9,9 @@ import numpy as np
 
 from dask_sampling.plan.points import Ints, run_bounds
 
-# A task cheaper than this costs more to schedule, and in contention for the GIL, than it saves.
-_LEAST_TASK_SECONDS = 0.004
+# Seconds of work that make a task worth scheduling: while there are few, and beyond that.
+_SHORT_TASK, _LONG_TASK = 0.004, 0.05
+_FEW_TASKS = 48
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,8 @@ def split_tasks(groups: Ints, cost: ReadCost, limits: TaskLimits) -> Ints:
     spent = np.arange(len(edges)) * cost.per_group + edges * cost.per_point
     tasks = limits.parallelism
     if not limits.exact:
-        tasks = max(1, min(tasks, int(spent[-1] / _LEAST_TASK_SECONDS)))
+        worthwhile = max(min(_FEW_TASKS, spent[-1] / _SHORT_TASK), spent[-1] / _LONG_TASK)
+        tasks = max(1, min(tasks, int(worthwhile)))
     if count > tasks * limits.max_points:
         # Whole rounds of tasks, so that no core idles through the last one.
         tasks *= math.ceil(count / limits.max_points / tasks)

@@ -1,0 +1,123 @@
+"""Each decoder gives the bytes that were compressed, and refuses what does not fit."""
+
+import gzip
+import struct
+import tracemalloc
+import zlib
+
+import blosc2
+import numcodecs
+import numpy as np
+import pytest
+import zstandard
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from dask_sampling import SamplingError
+from dask_sampling.storage.codecs import blosc
+from dask_sampling.storage.codecs.base import Runs
+from dask_sampling.storage.codecs.blosc import Blosc
+from dask_sampling.storage.codecs.compressed import Inflate, Zstd
+from dask_sampling.storage.extents import Extents
+from dask_sampling.storage.local import LocalReader
+from dask_sampling.storage.location import Location
+
+# Several blocks and a short one, under every codec below.
+NBYTES = 1_200_004
+CHUNKS = np.random.default_rng(0).integers(0, 3000, (3, NBYTES // 4), "i4")
+CHUNKS[1, :200_000] = 0
+FILTER = blosc2.Filter
+
+
+def with_blosc2(**options):
+    return lambda chunk: blosc2.compress2(
+        chunk, **{"typesize": 4, "clevel": 1, "blocksize": 40_000, **options}
+    )
+
+
+CODECS = {
+    "zlib": (Inflate(), lambda chunk: zlib.compress(chunk, 1)),
+    "gzip": (Inflate(gzip=True), lambda chunk: gzip.compress(chunk.tobytes(), 1)),
+    "zstd": (Zstd(), zstandard.ZstdCompressor().compress),
+    "zstd-checksum": (Zstd(), zstandard.ZstdCompressor(write_checksum=True).compress),
+    "zstd-unsized": (Zstd(), zstandard.ZstdCompressor(write_content_size=False).compress),
+    "blosc-lz4": (Blosc(), numcodecs.Blosc("lz4", 3, 1).encode),
+    "blosc-blosclz": (Blosc(), numcodecs.Blosc("blosclz", 3, 2).encode),
+    "blosc-zlib": (Blosc(), numcodecs.Blosc("zlib", 1, 0).encode),
+    "blosc-zstd": (Blosc(), numcodecs.Blosc("zstd", 1, 2, blocksize=1000).encode),
+    "blosc-copied": (Blosc(), numcodecs.Blosc("lz4", 0).encode),
+    "blosc2-threads": (Blosc(), with_blosc2(nthreads=4)),
+    "blosc2-long-table": (Blosc(), with_blosc2(blocksize=512, codec=blosc2.Codec.LZ4)),
+    "blosc2-bytedelta": (Blosc(), with_blosc2(filters=[FILTER.SHUFFLE, FILTER.BYTEDELTA])),
+    "blosc2-delta": (Blosc(), with_blosc2(filters=[FILTER.DELTA, FILTER.SHUFFLE], nthreads=1)),
+}
+
+
+def held(payloads):
+    return Extents.holding(LocalReader(Location("/store")), ["chunk"] * len(payloads), payloads)
+
+
+def first_bytes(decoder, payload, nbytes=NBYTES):
+    return decoder.read(held([payload]), nbytes, Runs(np.array([0]), np.array([0]), 8))
+
+
+@pytest.fixture(scope="module", params=CODECS)
+def encoded(request):
+    decoder, encode = CODECS[request.param]
+    return decoder, [bytes(encode(chunk)) for chunk in CHUNKS]
+
+
+@settings(max_examples=12)
+@given(data=st.data())
+def test_any_runs_equal_the_original_bytes(encoded, data, monkeypatch):
+    monkeypatch.setattr(blosc, "DECODE_BYTES", data.draw(st.sampled_from([100_000, 4 << 20])))
+    length = data.draw(st.sampled_from([1, 400, 70_001, NBYTES]))
+    last = NBYTES - length
+    offsets = st.lists(st.integers(0, last) | st.just(last), min_size=1, max_size=4)
+    wanted = [(owner, offset) for owner in range(3) for offset in data.draw(offsets)]
+    rows = encoded[0].read(held(encoded[1]), NBYTES, Runs(*np.array(wanted).T, length))
+    expected = [CHUNKS[owner].view("u1")[offset : offset + length] for owner, offset in wanted]
+    np.testing.assert_array_equal(rows, expected)
+
+
+def test_a_chunk_larger_than_its_shape_is_refused(encoded):
+    with pytest.raises(SamplingError, match="/store/chunk"):
+        first_bytes(encoded[0], encoded[1][0], nbytes=NBYTES - 4)
+
+
+def test_blosc_chunks_of_different_kinds_mix():
+    names = ["blosc-lz4", "blosc-copied", "blosc2-delta"]
+    chunks = held(
+        [bytes(CODECS[name][1](chunk)) for name, chunk in zip(names, CHUNKS, strict=True)]
+    )
+    rows = Blosc().read(chunks, NBYTES, Runs(np.arange(3), np.full(3, 900_000), 40))
+    np.testing.assert_array_equal(rows.view("i4"), CHUNKS[:, 225_000:225_010])
+
+
+def test_zstd_stops_early_unless_it_has_a_checksum_to_verify():
+    def damaged_at_the_end(name):
+        return CODECS[name][1](CHUNKS[0])[:-200] + bytes(200)
+
+    assert first_bytes(Zstd(), damaged_at_the_end("zstd")).tobytes() == CHUNKS[0, :2].tobytes()
+    with pytest.raises(SamplingError, match="corrupt"):
+        first_bytes(Zstd(), damaged_at_the_end("zstd-checksum"))
+
+
+@pytest.mark.parametrize("nbytes", [1000, NBYTES])
+def test_a_header_that_claims_gigabytes_allocates_nothing(nbytes):
+    claim = 2_000_000_000
+    zstd = b"\x28\xb5\x2f\xfd\x80\x00" + struct.pack("<I", claim) + b"\x01\x00\x00"
+    small = numcodecs.Blosc().encode(np.zeros(nbytes, "u1"))
+    bombs = [
+        (Zstd(), zstd),
+        (Blosc(), small[:4] + struct.pack("<i", claim) + small[8:]),
+        (Inflate(gzip=True), gzip.compress(bytes(nbytes))[:-4] + struct.pack("<I", claim)),
+    ]
+    tracemalloc.start()
+    try:
+        for decoder, payload in bombs:
+            with pytest.raises(SamplingError, match="corrupt"):
+                first_bytes(decoder, payload, nbytes)
+        assert tracemalloc.get_traced_memory()[1] < 3 * NBYTES
+    finally:
+        tracemalloc.stop()
