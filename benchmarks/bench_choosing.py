@@ -51,7 +51,7 @@ def one_draw(settings: Settings) -> Section:
     }
     rows = []
     for case, (labels, wanted) in cases.items():
-        seconds = race_one_draw(labels, wanted, rounds=settings.pick(5 if rows else 15, quick=1))
+        seconds = race_one_draw(labels, wanted, rounds=settings.pick(3 if rows else 15, quick=1))
         ours, peer = seconds[OURS], seconds["pandas"]
         rows.append([case, duration(ours), duration(peer), ratio(peer / ours)])
     return Section(
