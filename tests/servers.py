@@ -265,6 +265,8 @@ def _weed_process(weed, data, log):
         *(f"{flag}={port}" for flag, port in ports.items()),
     ]
     keys = {"AWS_ACCESS_KEY_ID": S3_KEY, "AWS_SECRET_ACCESS_KEY": S3_SECRET}
+    # A new master waits 15 s before it makes a second volume, and by default it wants seven.
+    keys["WEED_MASTER_VOLUME_GROWTH_COPY_1"] = "1"
     with open(log, "wb") as output:
         process = subprocess.Popen(
             command, cwd=data, env=os.environ | keys, stdout=output, stderr=output
