@@ -9,8 +9,9 @@ from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
-from dask_sampling.plan.points import Box, Ints, Points, Shape, chunk_groups, grid_shape
+from dask_sampling.plan.points import Box, Ints, Points, Shape, chunk_groups, grid_shape, run_bounds
 from dask_sampling.plan.tasks import ReadCost
+from dask_sampling.sources.spans import Spans
 
 #: Rows in memory: a NumPy array, or a SciPy sparse matrix.
 Block = Any
@@ -87,6 +88,14 @@ class ArraySource(ABC):
     def read(self, rows: Ints) -> Block:
         return self.read_points(Points.along(0, rows))
 
+    def read_spans(self, spans: Spans) -> np.ndarray:
+        """Return spans of a 1-D array, end to end."""
+        return spans.read_by_boxes(self.read_box, self.chunks[0], self.dtype)
+
+    def as_opened(self) -> ArraySource:
+        """Return a source that raises ``FileChanged`` rather than read a later version."""
+        return self
+
     def revision(self) -> str | None:
         """Return a name for the content as it is now, or ``None`` if that is costly to tell."""
         return None
@@ -114,6 +123,10 @@ class ArraySource(ABC):
         """Return the shape that the blocks of a dask array should be multiples of."""
         return self.chunks
 
+    def row_blocks(self, rows: int) -> tuple[int, ...]:
+        """Cut axis 0 into dask blocks of about ``rows``, a multiple of the block unit."""
+        return even_blocks(self.shape[0], rows)
+
     def nbytes(self, shape: Shape) -> int:
         """Return about how much memory a block of this shape takes."""
         return math.prod(shape) * item_bytes(self.dtype)
@@ -131,6 +144,14 @@ class ArraySource(ABC):
         grid = grid_shape(self.shape, self.chunks)
         return math.prod(count for axis, count in enumerate(grid) if axis not in axes)
 
+    def chunks_touched(self, points: Points) -> int:
+        """Return how many storage chunks sorted points touch."""
+        groups = len(run_bounds(self.chunk_groups(points))) - 1
+        return groups * self.chunks_per_group(points.axes)
+
+    def chunks_total(self) -> int:
+        return self.group_count((0,)) * self.chunks_per_group((0,))
+
     def cost(self, points: Points) -> ReadCost:
         per_chunk = 2e-5 + self.nbytes(self.chunks) / _DECODED_BYTES_PER_SECOND
         return ReadCost(per_chunk * self.chunks_per_group(points.axes), self.copy_seconds(points))
@@ -142,6 +163,11 @@ class ArraySource(ABC):
 
 def item_bytes(dtype: np.dtype) -> int:
     return dtype.itemsize + (_OBJECT_BYTES if dtype.hasobject else 0)
+
+
+def even_blocks(length: int, block: int) -> tuple[int, ...]:
+    whole, rest = divmod(length, block)
+    return (block,) * whole + ((rest,) if rest or not whole else ())
 
 
 def join_rows(parts: Sequence[Block]) -> Block:

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from dask_sampling.errors import FormatError, MissingFileError, StorageError
 from dask_sampling.sources.flat import NpySource
+from dask_sampling.sources.npz import NpzNode, is_npz
 from dask_sampling.sources.tree import LoneArray, Node
 from dask_sampling.sources.zarr.node import ZarrNode
 from dask_sampling.storage.archive import ArchiveReader
@@ -83,6 +84,8 @@ def _has_user_block(reader: Reader) -> bool:
 
 def _folder_root(reader: Reader) -> Node:
     location = reader.location
+    if isinstance(reader, ArchiveReader) and is_npz(reader):
+        return NpzNode(reader)
     if not (location.remote or location.archive) and reader.versions([_BLOSC2_FOLDER_INDEX])[0]:
         return _blosc2_root(reader, _BLOSC2_FOLDER_INDEX)
     root = ZarrNode.at(reader, "")

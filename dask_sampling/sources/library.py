@@ -12,6 +12,7 @@ import numpy as np
 from dask_sampling.errors import SamplingError, StorageError
 from dask_sampling.plan.points import Box, Points, Shape, chunk_groups, run_bounds
 from dask_sampling.sources.base import item_bytes
+from dask_sampling.sources.spans import Spans
 from dask_sampling.storage.meter import current_meter
 
 # A library call costs about as much as reading this many bytes more.
@@ -71,6 +72,9 @@ class LibraryAccess:
             for part, chunk in zip(box, self.chunks, strict=True)
         )
         return values
+
+    def spans(self, spans: Spans) -> np.ndarray:
+        return spans.read_by_boxes(self.box, self.chunks[0], self.dtype)
 
     def _tiles(self, points: Points) -> list[Box]:
         room = _BOX_BYTES // max(math.prod(self.chunks) * item_bytes(self.dtype), 1)

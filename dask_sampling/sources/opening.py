@@ -11,6 +11,7 @@ import numpy as np
 
 from dask_sampling.errors import ArgumentError, ArgumentTypeError
 from dask_sampling.sources.base import ArraySource
+from dask_sampling.sources.csr import SparseSource
 from dask_sampling.sources.formats import open_tree
 from dask_sampling.sources.handle import HandleSource
 from dask_sampling.sources.tree import Node, find_array
@@ -26,13 +27,18 @@ def open_source(
     if isinstance(source, str | os.PathLike):
         with open_tree(Location.of(source, storage_options)) as root:
             node = find_array(root, dataset)
-            return _with_rows(node.source(), str(node))
-    if (group := _group_node(source)) is not None:
+            return _with_rows(source_of_node(node), str(node))
+    if (group := group_node(source)) is not None:
         node = find_array(group, dataset)
-        return _with_rows(node.source(), str(node))
+        return _with_rows(source_of_node(node), str(node))
     if dataset is not None:
         raise ArgumentError(f"dataset={dataset!r} needs a file or a group, but source is an array.")
     return _with_rows(_object_source(source), f"The {type(source).__name__}")
+
+
+def source_of_node(node: Node) -> ArraySource:
+    """Return the source of a node that ``holds_array``."""
+    return node.source() if node.is_array else SparseSource.of(node)
 
 
 def is_instance(value: object, module: str, name: str) -> bool:
@@ -40,7 +46,8 @@ def is_instance(value: object, module: str, name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
-def _group_node(group: Any) -> Node | None:
+def group_node(group: Any) -> Node | None:
+    """Return the node of an open h5py or zarr group, or ``None`` for anything else."""
     if is_instance(group, "h5py", "Group"):
         from dask_sampling.sources.hdf5.node import Hdf5Node
 

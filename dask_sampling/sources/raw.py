@@ -20,6 +20,7 @@ from dask_sampling.plan.points import (
     grid_shape,
     run_bounds,
 )
+from dask_sampling.sources.spans import Spans, Windows
 from dask_sampling.storage.codecs.base import Runs
 from dask_sampling.storage.extents import Extents, batches
 from dask_sampling.storage.reader import Bytes, Reader
@@ -36,6 +37,8 @@ class Access(Protocol):
     def points(self, points: Points) -> np.ndarray: ...
 
     def box(self, box: Box) -> np.ndarray: ...
+
+    def spans(self, spans: Spans) -> np.ndarray: ...
 
 
 class StoredChunks(Protocol):
@@ -62,6 +65,12 @@ class ChunkedAccess:
         # A box is one point on no axes, whose share of each chunk is all of it.
         values: np.ndarray = self._read(Points((), ()), np.zeros(1, np.int64), box)[0]
         return values
+
+    def spans(self, spans: Spans) -> np.ndarray:
+        windows, itemsize = Windows.covering(spans, self.layout.chunks[0]), self.layout.itemsize
+        cells, owner = np.unique(windows.cell, return_inverse=True)
+        runs = Runs(owner, windows.offset * itemsize, windows.width * itemsize)
+        return windows.wanted(self.stored.read(cells[:, None], runs).view(self.stored_dtype))
 
     def _read(self, points: Points, offsets: Ints, box: Box) -> np.ndarray:
         slab = self.layout.slab(points.axes)
@@ -194,6 +203,10 @@ class FlatAccess:
         stride = math.prod(self.shape[run_axis + 1 :]) * self.dtype.itemsize
         starts = (starts * self.shape[run_axis] + box[run_axis].start) * stride
         return self._fetch(starts, sizes[run_axis] * stride).view(self.dtype).reshape(sizes)
+
+    def spans(self, spans: Spans) -> np.ndarray:
+        one_chunk = ChunkLayout(self.shape, self.dtype.itemsize)
+        return ChunkedAccess(self.shape, self.dtype, one_chunk, self).spans(spans)
 
     def _fetch(self, starts: Ints, length: int) -> Bytes:
         return Extents.within(self.reader, self.key, self.offset + starts, length).fetch_equal(

@@ -6,7 +6,7 @@ import hashlib
 from abc import abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from dask_sampling.plan.points import Box, Points, Shape, box_shape
 from dask_sampling.plan.tasks import ReadCost
 from dask_sampling.sources.base import ArraySource
 from dask_sampling.sources.raw import Access
+from dask_sampling.sources.spans import Spans
 from dask_sampling.storage.codecs.base import NotOnAllowList
 from dask_sampling.storage.connect import connect
 from dask_sampling.storage.location import Location
@@ -33,6 +34,8 @@ class Address:
     dataset: str
     key: str
     version: Version
+    #: Whether a read may move on to a later version.
+    follows: bool = True
 
     @classmethod
     def seen_by(cls, reader: Reader, dataset: str = "", key: str = "") -> Address:
@@ -80,6 +83,17 @@ class StoredSource(ArraySource):
     def read_box(self, box: Box) -> np.ndarray:
         return self._read(box_shape(box), lambda access: access.box(box))
 
+    def read_spans(self, spans: Spans) -> np.ndarray:
+        if len(spans.starts) == 1:
+            return self.read_box((slice(int(spans.starts[0]), int(spans.stops[0])),))
+        return self._read((spans.size,), lambda access: access.spans(spans))
+
+    def as_opened(self) -> ArraySource:
+        return replace(self, address=replace(self.address, follows=False))
+
+    def connect(self) -> Reader:
+        return connect(self.address.location)
+
     def token(self) -> str:
         address = self.address
         facts = (address.location.digest(), address.dataset, address.version, self.dtype.str)
@@ -88,8 +102,10 @@ class StoredSource(ArraySource):
     def revision(self) -> str | None:
         if self.address.location.remote:
             return None
-        with connect(self.address.location) as reader:
-            return repr(reader.require(self.address.key))
+        # A member has the version of its zip file, which need not be listed to tell that.
+        location = self.address.location
+        with connect(replace(location, archive=False)) as reader:
+            return repr(reader.require("" if location.archive else self.address.key))
 
     def input_files(self, points: Points) -> tuple[str, ...]:
         return (self.address.location.name(),)
@@ -107,12 +123,12 @@ class StoredSource(ArraySource):
             return np.empty(shape, self.dtype)
         for attempt in range(1, _ATTEMPTS + 1):
             try:
-                with connect(self.address.location) as reader:
+                with self.connect() as reader:
                     source = self if attempt == 1 else self._same_array(self.look_up(reader))
                     values = source._read_version(reader, job)
                 return values.astype(self.dtype, copy=False)
             except FileChanged:
-                if attempt == _ATTEMPTS:
+                if attempt == _ATTEMPTS or not self.address.follows:
                     raise
         raise AssertionError
 

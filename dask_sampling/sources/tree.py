@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from dask_sampling.errors import FormatError, SamplingError, UnknownNameError, list_nearest
 from dask_sampling.sources.base import ArraySource
 from dask_sampling.sources.stored import array_name
@@ -64,7 +66,22 @@ class LoneArray(Node):
 
 def holds_array(node: Node) -> bool:
     """Tell whether a node opens as one array."""
-    return node.is_array
+    return node.is_array or sparse_format(node) is not None
+
+
+def sparse_format(node: Node) -> str | None:
+    """Return ``"csr"`` or ``"csc"`` for a group that is a sparse matrix, in either spelling."""
+    if node.is_array:
+        return None
+    for key in ("encoding-type", "h5sparse_format"):
+        value = node.attrs.get(key)
+        # Other languages' writers store text as bytes, or as an array of one string.
+        if isinstance(value, np.ndarray) and value.size == 1:
+            value = value.item()
+        text = value.decode(errors="replace") if isinstance(value, bytes) else value
+        if isinstance(text, str) and text in ("csr", "csc", "csr_matrix", "csc_matrix"):
+            return text[:3]
+    return None
 
 
 @dataclass(frozen=True)
