@@ -1,0 +1,1 @@
+"""Reading labels from files: array stores, AnnData, delimited text and Parquet."""

@@ -1,0 +1,230 @@
+import bz2
+import csv
+import gzip
+import io
+import lzma
+import pickle
+import zipfile
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dask_sampling import SamplingError, balanced_indices
+from dask_sampling.labels.files.read import read_labels
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+LABELS = ["T cell", "Müller glia", "NA", None, "007", "CD4, naive; old", "None", "T cell"]
+ROWS = [[f"c{row}", f"{row}.5", label or ""] for row, label in enumerate(LABELS)]
+HEADER = ["cell", "score", "kind"]
+
+
+def table(rows=(HEADER, *ROWS), **dialect):
+    text = io.StringIO()
+    csv.writer(text, **{"lineterminator": "\n"} | dialect).writerows(rows)
+    return text.getvalue()
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, column=None):
+        path = tmp_path / "labels.csv"
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return read_labels(path, column).tolist()
+
+    return read
+
+
+SAVED = {
+    "plain": table(),
+    "semicolons": table(delimiter=";"),
+    "decimal commas": table(delimiter=";").replace(".5", ",5"),
+    "tabs": table(delimiter="\t"),
+    "bars": table(delimiter="|"),
+    "all quoted": table(quoting=csv.QUOTE_ALL),
+    "declared delimiter": "sep=;\n" + table(delimiter=";"),
+    "CRLF": table(lineterminator="\r\n"),
+    "CR": table(lineterminator="\r"),
+    "CRCRLF": table(lineterminator="\r\r\n"),
+    "no last line end": table().rstrip(),
+    "BOM": table().encode("utf-8-sig"),
+    "UTF-16": table(delimiter="\t").encode("utf-16"),
+    "UTF-16 LE without BOM": table().encode("utf-16-le"),
+    "UTF-16 BE without BOM": table().encode("utf-16-be"),
+    "UTF-32": table().encode("utf-32"),
+    "Windows-1252": table().encode("cp1252"),
+    "decomposed accents": table().replace("ü", "u\u0308"),
+    "no-break space": table().replace("T cell", "T\xa0cell", 1),
+    "padded with NUL": table().replace("T cell", "T cell\0", 1),
+    "title": "Kinds of cell, by hand\n\n" + table(),
+    "padded title": "Kinds,,\n,,\n" + table(),
+    "title that is the column's name": "kind\n" + table(),
+    "notes": "Exported,2024-01-01\nBy,me\n\n" + table(),
+    "padded notes": "Exported,2024-01-01,\n" + table(),
+    "comments": "# made by a, b, c\n# version 2\n" + table() + "# end\n",
+    "commented header": "# " + table(),
+    "trailing blank lines": table() + "\n \n\n",
+    "trailing empty rows": table() + ",,\n" * 600,
+    "footnote": table() + "\nSource: a survey\n",
+    "trailing delimiters": table(lineterminator=",\n"),
+    "header in capitals": table([["CELL", " Score", " Kind "], *ROWS]),
+    "spaces round cells": table(delimiter="\t").replace("\t", " \t "),
+    "R row names": table([HEADER[1:], *ROWS]),
+    "gzip": gzip.compress(table().encode("utf-16"), mtime=0),
+    "bzip2": bz2.compress(table().encode()),
+    "xz": lzma.compress(table().encode()),
+}
+
+
+@pytest.mark.parametrize("way", SAVED)
+def test_a_table_gives_the_same_labels_however_it_was_saved(read, way):
+    assert [read(SAVED[way], column) for column in ("kind", -1, 2)] == [LABELS] * 3
+
+
+@pytest.mark.parametrize(
+    ("content", "column", "labels"),
+    [
+        (table(ROWS), -1, LABELS),
+        ("Kinds,,\n,,\n" + table(ROWS), -1, LABELS),
+        (table(ROWS, lineterminator=",\n"), -1, LABELS),
+        ("3\n1\n2\n", None, [3, 1, 2]),
+        ("7", None, [7]),
+        ("cat\ndog\ncat\n", None, ["cat", "dog", "cat"]),
+        ("cat\n" + "dog\n" * 1000 + "cat\n", 0, ["cat", *["dog"] * 1000, "cat"]),
+        ("cluster_9\ncluster_1\ncluster_1\n", None, ["cluster_9", "cluster_1", "cluster_1"]),
+        ("\n1\n2\n", None, [None, 1, 2]),
+        ("1,\n2,a\n3,b\n", 1, [None, "a", "b"]),
+        ("0,1\n1,0\n2,0\n", 1, [1, 0, 0]),
+        ("#f00\n#0f0\n#f00\n", None, ["#f00", "#0f0", "#f00"]),
+        ("1.5 2\n2.5 3\n", -1, [2, 3]),
+        ("1,5;a\n2,5;b\n", 1, ["a", "b"]),
+    ],
+)
+def test_a_file_with_no_header_loses_no_row(read, content, column, labels):
+    assert read(content, column) == labels
+
+
+@pytest.mark.parametrize(
+    ("content", "column", "labels"),
+    [
+        ("y\n1\n\n2\n\n\n", None, [1, None, 2]),
+        ("label\ncat\ndog\n", None, ["cat", "dog"]),
+        ("My report\n\nlabel\ncat\ndog\n", None, ["cat", "dog"]),
+        ("My report\nanimal\ncat\ndog\n", "animal", ["cat", "dog"]),
+        ("label\n\nnoun\n1\n", "label", [None, "noun", "1"]),
+        ("type\ntype\nother\n", "type", ["type", "other"]),
+        ("label\nT cell\nB cell\n", None, ["T cell", "B cell"]),
+        ('a,b\n"x\ny",1\n"say ""z""",2\n', "a", ["x\ny", 'say "z"']),
+        ('a\tb\n5" disk\t1\n3" disk\t2\n', "a", ['5" disk', '3" disk']),
+        ("a,b\n1,x\n,\n3,y\n", "b", ["x", None, "y"]),
+        ("Label,label\n1,2\n", "label", [2]),
+        ("id,Cell Type\n1,a\n", "cell_type", ["a"]),
+        ('"x"\n"1" "a b"\n"2" "c"\n', "x", ["a b", "c"]),
+        ("id,label\n", "label", []),
+    ],
+)
+def test_a_header_is_no_label_and_an_empty_cell_keeps_its_row(read, content, column, labels):
+    assert read(content, column) == labels
+
+
+@pytest.mark.parametrize(
+    ("cells", "labels"),
+    [
+        ("10 -1 2", [10, -1, 2]),
+        ("3 −1", [3, -1]),
+        (f"{2**64} {2**64 + 1}", [2**64, 2**64 + 1]),
+        ("1.0 1 2.5 1e-05", [1.0, 1.0, 2.5, 1e-5]),
+        ("7 007", ["7", "007"]),
+        ("1 NA None nan", ["1", "NA", "None", "nan"]),
+        ("1.1 1.10", ["1.1", "1.10"]),
+        ("1 1.200", ["1", "1.200"]),
+        ("1E3 2E3", ["1E3", "2E3"]),
+        (f"0.5 {2**53 + 1}", ["0.5", str(2**53 + 1)]),
+    ],
+)
+def test_only_plainly_written_numbers_become_numbers(read, cells, labels):
+    found = read("\n".join(["y", *cells.split()]), "y")
+    assert (found, list(map(type, found))) == (labels, list(map(type, labels)))
+
+
+def test_integers_give_the_sample_that_they_give_in_memory(tmp_path):
+    labels = np.random.default_rng(0).integers(-1, 25, 3000)
+    np.savetxt(tmp_path / "plain.csv", labels, "%d")
+    np.savetxt(tmp_path / "floats.txt", labels, header="label")
+    pd.Series(labels).to_csv(tmp_path / "indexed.csv")
+    expected = balanced_indices(labels, 111, order="cluster", rng=1).indices
+    for path in tmp_path.iterdir():
+        found = balanced_indices(read_labels(path), 111, order="cluster", rng=1).indices
+        np.testing.assert_array_equal(found, expected)
+
+
+@pytest.mark.parametrize("index", [True, False])
+def test_a_series_without_a_name_keeps_its_last_missing_label(read, index):
+    labels = ["a", None, "b", "a", None]
+    assert read(pd.Series(labels).to_csv(index=index)) == labels
+
+
+@given(
+    labels=st.lists(st.text("ab ,;\t|\"'#\né", max_size=5).map(str.strip), min_size=1, max_size=8),
+    delimiter=st.sampled_from(",;\t"),
+    repeats=st.sampled_from([1, 100]),
+)
+def test_what_the_csv_module_writes_is_read_back(read, labels, delimiter, repeats):
+    rows = [["id", "y"], *enumerate(labels * repeats)]
+    assert read(table(rows, delimiter=delimiter), "y") == [x or None for x in labels] * repeats
+
+
+def test_a_file_that_two_programs_wrote_has_one_cluster_for_each_name(read):
+    assert read("y\né\n".encode() + "é\n".encode("cp1252"), "y") == ["é", "é"]
+
+
+@pytest.mark.parametrize(
+    ("content", "labels", "message"),
+    [
+        ("a,b\n1,x\n\n2,y\n", ["x", "y"], "Line 3 .* blank"),
+        ("a,b\n1,x\n2\n3,y\n", ["x", None, "y"], "Line 3 .* 1 of 2 cells"),
+        ("a,b\nc,1\nd,2\nTotal,3\n", [1, 2, 3], "totals"),
+        ("a,b\nmm,-\n1,2\n3,4\n", ["-", "2", "4"], "Line 2 .* units"),
+    ],
+)
+def test_a_doubtful_line_gets_a_warning(read, content, labels, message):
+    with pytest.warns(UserWarning, match=message):
+        assert read(content, "b") == labels
+
+
+def workbook():
+    content = io.BytesIO()
+    with zipfile.ZipFile(content, "w") as archive:
+        archive.writestr(zipfile.ZipInfo("xl/worksheets/sheet1.xml"), "<worksheet/>")
+    return content.getvalue()
+
+
+REFUSED = [
+    ("rare\ncat\ndog\ncat\n", None, "may be a header.* by its name.* add a header"),
+    ("noise\n1\n2\n", 0, "may be a header"),
+    (table(), "kin", "no column 'kin'. It has 'kind', "),
+    (table(), "NA", "no column 'NA'"),
+    (table(), None, "3 columns.*'kind'"),
+    (table(ROWS), None, "3 columns.* position"),
+    (table(), 3, "none at position 3"),
+    (table(), 1.0, "column must be"),
+    (table(), [], "one or more"),
+    ("y,y\n1,2\n", "y", r"positions \[0, 1\]"),
+    ('a,b\n"1\n",x\n' + "1,x\n" * 700 + "2,y,z\n", "b", "Line 704 .* 3 cells"),
+    ('a,b\n1,x\n2,"y\n3,z\n4,z\n', "b", "Line 3 .* quote"),
+    ("a,b\n1,x\n" * 2, "b", "Line 3 .* repeats the header"),
+    ("", None, "empty"),
+    (gzip.compress(table().encode())[:-12], "kind", "truncated"),
+    (bytes(range(256)), None, "not HDF5"),
+    (pickle.dumps([1, 2, 3]), None, "pickle"),
+    (workbook(), "kind", "Excel"),
+]
+
+
+@pytest.mark.parametrize(("content", "column", "message"), REFUSED, ids=[r[2] for r in REFUSED])
+def test_a_file_that_cannot_be_trusted_is_refused_with_the_cause(read, content, column, message):
+    with pytest.raises(SamplingError, match=message):
+        read(content, column)
