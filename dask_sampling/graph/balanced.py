@@ -13,9 +13,9 @@ from dask_sampling.choose.selection import Selection
 from dask_sampling.choose.strategy import Strategy
 from dask_sampling.errors import ArgumentError
 from dask_sampling.graph.indices import checked_axis, checked_positions
-from dask_sampling.graph.named import axes_by_name, in_order_of, is_data_array
 from dask_sampling.graph.take import Target
 from dask_sampling.labels.draw import balanced_indices, labels_shape
+from dask_sampling.labels.named import in_order, is_data_array, require_aligned
 from dask_sampling.plan.points import Points, Shape
 
 
@@ -71,10 +71,12 @@ def balanced_take(
     given = tuple(axis) if isinstance(axis, tuple | list) else (axis,)
     axes = tuple(checked_axis(each, len(target.shape)) for each in given)
     if is_data_array(darr) and is_data_array(labels):
-        labels = in_order_of(darr, labels, "labels")
-        axes = _named_axes(axes_by_name(darr, labels), axes)
+        require_aligned(labels, "labels", darr, "darr")
+        labels = in_order(labels, list(darr.dims))
+        axes = _named_axes(tuple(map(darr.dims.index, labels.dims)), axes)
     if is_data_array(darr) and is_data_array(where):
-        where = in_order_of(darr, where, "where", axes)
+        require_aligned(where, "where", darr, "darr")
+        where = in_order(where, [darr.dims[each] for each in axes])
     lengths = _checked_lengths(target.shape, axes, labels_shape(labels))
     options = {"per_cluster": per_cluster, "clusters": clusters, "exclude": exclude, "where": where}
     if isinstance(labels, Selection):

@@ -108,8 +108,8 @@ class DirectSample:
             tasks = [replace(task, exec_stats=stats) for task, stats in measured]
         groups = source.chunk_groups(self.points)
         groups = groups[run_bounds(groups)[:-1]]
-        per_group, group_count = source.chunks_per_group(axes), source.group_count(axes)
-        touched, total = len(groups) * per_group, group_count * per_group
+        touched, total = source.chunks_touched(self.points), source.chunks_total()
+        group_count = source.group_count(axes)
         hint = self._hint(touched, sum(task.size_bytes for task in tasks))
         return ReadPlan(
             "direct", source.reason, touched, total, tuple(tasks), hint, groups, group_count

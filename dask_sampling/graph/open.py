@@ -17,7 +17,7 @@ from dask.utils import parse_bytes
 from dask_sampling.errors import ArgumentError
 from dask_sampling.graph.flavours import is_dask_array
 from dask_sampling.plan.points import Box, Shape
-from dask_sampling.sources.base import ArraySource, Block
+from dask_sampling.sources.base import ArraySource, Block, even_blocks
 from dask_sampling.sources.opening import open_source
 
 Chunks = tuple[tuple[int, ...], ...]
@@ -135,7 +135,8 @@ def _hull(wanted: list[Any]) -> Box:
 
 def _blocks(source: ArraySource, chunks: Any) -> Chunks:
     if isinstance(chunks, str) and chunks == "auto":
-        return tuple(map(even_blocks, source.shape, _auto_block(source)))
+        rows, *others = _auto_block(source)
+        return (source.row_blocks(rows), *map(even_blocks, source.shape[1:], others))
     try:
         blocks: Chunks = normalize_chunks(
             chunks, source.shape, dtype=source.dtype, previous_chunks=source.chunks
@@ -155,8 +156,3 @@ def _auto_block(source: ArraySource) -> Shape:
         factor = max(1, limit // max(1, source.nbytes(tuple(block))))
         block[axis] = max(1, min(source.shape[axis], block[axis] * factor))
     return tuple(block)
-
-
-def even_blocks(length: int, block: int) -> tuple[int, ...]:
-    whole, rest = divmod(length, block)
-    return (block,) * whole + ((rest,) if rest or not whole else ())

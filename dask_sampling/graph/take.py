@@ -17,8 +17,8 @@ from dask_sampling.graph.explain import remember
 from dask_sampling.graph.flavours import from_classic, is_dask_array, to_classic
 from dask_sampling.graph.general import GeneralSample
 from dask_sampling.graph.indices import checked_axis, checked_positions, checked_rows
-from dask_sampling.graph.named import unwrap_data_array
 from dask_sampling.graph.recognise import recognise
+from dask_sampling.labels.named import is_data_array
 from dask_sampling.plan.points import Points, Shape
 from dask_sampling.sources.base import ArraySource
 from dask_sampling.sources.opening import open_source
@@ -33,7 +33,8 @@ class Target:
 
     @classmethod
     def of(cls, darr: Any) -> Target:
-        darr = unwrap_data_array(darr)
+        if is_data_array(darr):
+            darr = _inner_array(darr)
         if isinstance(darr, np.ma.MaskedArray):
             darr = da.from_array(darr, chunks=-1, asarray=False)
         if not is_dask_array(darr):
@@ -60,6 +61,14 @@ class Target:
         """Return the points as a lazy array, along ``axis`` of the result."""
         plan = self.plan(points, parallelism)
         return remember(from_classic(plan.array(axis)), plan)
+
+
+def _inner_array(named: Any) -> Any:
+    """Return the array inside a ``DataArray``, without loading one that xarray reads lazily."""
+    # xarray has no public test for values that are in memory. In doubt, dask keeps them lazy.
+    if named.chunks is not None or getattr(named.variable, "_in_memory", False):
+        return named.data
+    return named.chunk(named.encoding.get("preferred_chunks") or "auto").data
 
 
 def take(darr: Any, indices: Any, *, axis: int = 0, parallelism: int | None = None) -> Array:

@@ -10,6 +10,7 @@ import numpy as np
 
 from dask_sampling.choose.coding import Coded, combine, encode
 from dask_sampling.errors import ArgumentError, ArgumentTypeError
+from dask_sampling.labels.named import require_aligned
 
 
 def sliceable(labels: Any, argument: str) -> Any:
@@ -140,17 +141,7 @@ def _from_columns(columns: list[Any], argument: str) -> Any:
 
 
 def _match_dimensions(other: Any, labels: Any, argument: str) -> Any:
-    if not set(other.dims) <= set(labels.dims):
-        raise ArgumentError(
-            f"{argument} has the dimensions {other.dims}, but labels has {labels.dims}. "
-            "Rename them to match."
-        )
-    for name in set(other.indexes) & set(labels.indexes):
-        if not other.indexes[name].equals(labels.indexes[name]):
-            raise ArgumentError(
-                f"{argument} and labels have different {name!r} coordinates. "
-                f"Line them up first: {argument}.reindex_like(labels)."
-            )
+    require_aligned(other, argument, labels, "labels")
     absent = {name: size for name, size in labels.sizes.items() if name not in other.dims}
     return other.expand_dims(absent).transpose(*labels.dims)
 

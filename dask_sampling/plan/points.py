@@ -79,6 +79,8 @@ def sort_points(points: Points, groups_of: Callable[[Points], Ints]) -> tuple[Po
 
     The second result is ``None`` when the points were in that order already.
     """
+    if not len(points):
+        return points, None
     if len(points.axes) == 1:
         (positions,) = points.coords
         if (positions[1:] > positions[:-1]).all():

@@ -99,8 +99,8 @@ def test_data_arrays_match_by_name_in_memory_chunked_and_on_file(scene, tmp_path
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda cover: cover[::-1], "'y' run in opposite directions"),
-        (lambda cover: cover.assign_coords(x=cover.x + 0.01), "'x' differ"),
+        (lambda cover: cover[::-1], "opposite 'y' coordinates"),
+        (lambda cover: cover.assign_coords(x=cover.x + 0.01), "different 'x' coordinates"),
         (lambda cover: cover.rename(x="lon"), "'lon'"),
         (lambda cover: cover[1:], "'y' has length 19"),
     ],

@@ -234,7 +234,8 @@ for array, path in [(darr, "direct"), (darr + 0, "general"), ((darr + 0).persist
         sample = take(array, rows, axis=axis)
         assert isinstance(sample, da.Array) and explain(sample).path == path
         assert np.array_equal((sample + 1).compute(), values.take(rows, axis) + 1)
-    assert np.array_equal(take_points(array, [[9], [2]], [1, 2]).compute(), values[[[9], [2]], [1, 2]])
+    points = ([[9], [2]], [1, 2])
+    assert np.array_equal(take_points(array, *points).compute(), values[points])
     assert take(array, []).compute().shape == (0, 7, 5)
     assert len(balanced_take(array, da.from_array(np.arange(60) % 3, chunks=20), 9).compute()) == 9
 """

@@ -215,7 +215,7 @@ def test_data_arrays_are_matched_by_dimension_name():
     assert set(balanced_indices(labels, where=labels.x < 2).coords[1]) == {0, 1}
     with pytest.raises(SamplingError, match="dimensions"):
         balanced_indices(labels, where=mask.rename(y="lat"))
-    with pytest.raises(SamplingError, match="different 'x' coordinates"):
+    with pytest.raises(SamplingError, match="opposite 'x' coordinates"):
         balanced_indices(labels, where=mask[:, ::-1])
 
 

@@ -104,7 +104,7 @@ def test_a_zip_store_being_written_is_read_and_survives_pickling(tmp_path):
 def test_a_relative_store_after_a_change_of_directory_never_gives_fill_values(path, monkeypatch):
     write(path)
     monkeypatch.chdir(path.parent)
-    darr = da.from_zarr(path.name)
+    darr = da.from_zarr(zarr.open_array(path.name, mode="r"))
     sample = take(darr, ROWS)
     monkeypatch.chdir(path)
     assert_same(sample.compute(), VALUES[ROWS])

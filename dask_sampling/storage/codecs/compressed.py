@@ -13,7 +13,7 @@ import numpy as np
 import zstandard
 
 from dask_sampling.plan.points import run_bounds
-from dask_sampling.storage.codecs.base import DECODE_BYTES, NotOnAllowList, Runs
+from dask_sampling.storage.codecs.base import NotOnAllowList, Runs
 from dask_sampling.storage.extents import Extents, gather
 from dask_sampling.storage.reader import Bytes
 
@@ -42,7 +42,7 @@ class StreamDecoder(ABC):
             stored, rows = chunks[batch], out[place]
             payloads = stored.payloads()
             for few, within, its_runs in own_runs.by_batch(
-                np.full(len(stored), nbytes), DECODE_BYTES
+                np.full(len(stored), nbytes), _step(nbytes)
             ):
                 self._decode_runs(stored[few], payloads[few], nbytes, its_runs, rows[within])
         chunks.reader.meter.chunks_decoded += len(chunks)
@@ -65,6 +65,11 @@ class StreamDecoder(ABC):
             except self.failures as error:
                 raise chunks.corrupt(index, error) from error
             out[low:high] = gather(decoded, runs.offset[low:high], runs.length)
+
+
+def _step(nbytes: int) -> int:
+    """Return how much to decode in one step. Small chunks are joined, so keep them in cache."""
+    return 512 << 10 if nbytes <= _ZSTD_BLOCK else 1 << 62
 
 
 def require_size(actual: int, expected: int) -> None:
