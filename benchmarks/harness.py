@@ -73,11 +73,12 @@ def race(
     check: Callable[[str, Input, Any], None],
     rounds: int,
     before_each: Callable[[], None] = lambda: None,
+    keeps: Callable[[str, Mapping[str, float]], bool] = lambda name, seconds: True,
 ) -> dict[str, float]:
     """Return each contestant's median seconds over interleaved rounds of fresh input.
 
     An untimed first round pays for imports. ``check`` sees every result, and must raise on a
-    wrong one.
+    wrong one. A contestant that ``keeps`` refuses, given the first round's times, runs only then.
     """
     names = list(contestants)
     seconds: dict[str, list[float]] = {name: [] for name in names}
@@ -91,7 +92,10 @@ def race(
             seconds[name].append(time.perf_counter() - start)
             check(name, given, result)
             del result
-    return {name: statistics.median(times[1:]) for name, times in seconds.items()}
+        if not turn:
+            first = {name: times[0] for name, times in seconds.items()}
+            names = [name for name in names if keeps(name, first)]
+    return {name: statistics.median(times[1:] or times) for name, times in seconds.items()}
 
 
 def peak_memory(work: Callable[..., object], *args: object) -> tuple[int, int]:

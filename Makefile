@@ -1,0 +1,51 @@
+# Each target first sets up what it needs. PYTHON picks the interpreter, VENV the environment.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+CONDA := $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))))
+INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
+
+.PHONY: demo test lint docs bench bench-quick notebooks seaweedfs
+
+demo: $(VENV)/.package
+	$(BIN)/dask-sampling demo
+
+test: $(VENV)/.development seaweedfs
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
+
+lint: $(VENV)/.development
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+docs: $(VENV)/.development
+	$(BIN)/mkdocs build --strict
+
+bench: $(VENV)/.development
+	$(BIN)/python -m benchmarks $(ARGS)
+
+bench-quick: $(VENV)/.development
+	$(BIN)/python -m benchmarks --quick
+
+notebooks: $(VENV)/.development
+	PATH="$(abspath $(BIN)):$$PATH" jupyter execute --inplace notebooks/*.ipynb
+
+# The S3 server of the tests, which skip without it.
+seaweedfs:
+	@test -x .tools/seaweedfs/bin/weed || test -z "$(CONDA)" || \
+		$(CONDA) create --quiet --yes --prefix "$(CURDIR)/.tools/seaweedfs" \
+			--override-channels --channel conda-forge seaweedfs || \
+		echo "SeaweedFS could not be installed, so the S3 tests will skip."
+
+$(BIN)/uv:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet uv
+
+$(VENV)/.package: pyproject.toml | $(BIN)/uv
+	$(INSTALL) --editable .
+	touch $@
+
+$(VENV)/.development: pyproject.toml | $(BIN)/uv
+	$(INSTALL) --editable '.[all]' --group test --group lint --group docs
+	touch $@
