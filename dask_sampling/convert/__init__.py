@@ -1,0 +1,1 @@
+"""Copies HDF5 files to Zarr stores."""

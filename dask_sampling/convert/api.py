@@ -1,0 +1,92 @@
+"""The public entry to conversion. It loads h5py and zarr only when it is called."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Literal
+
+from dask_sampling.convert.report import ConversionReport
+
+_Size = int | Sequence[int]
+
+
+def hdf5_to_zarr(
+    source: Any,
+    target: str | os.PathLike[str],
+    *,
+    dataset: str | None = None,
+    layout: Literal["sampling", "keep"] = "sampling",
+    chunks: _Size | Mapping[str, _Size] | None = None,
+    shards: _Size | Mapping[str, _Size] | None = None,
+    compressors: Any = "auto",
+    zarr_format: int = 3,
+    overwrite: bool = False,
+    verify: bool = True,
+    storage_options: Mapping[str, Any] | None = None,
+) -> ConversionReport:
+    """Copy an HDF5 file, or one group or dataset of it, to a Zarr store that samples fast.
+
+    The copy runs on dask's current scheduler, in bounded memory. Nothing in the target opens until
+    all of it is whole, and after an interruption the same call resumes.
+
+    Parameters
+    ----------
+    source : path, URL or h5py object
+        The HDF5 file, which is never written.
+    target : path or URL
+        The store to make.
+    dataset : str, optional
+        A group or a dataset to copy in place of the whole file. It becomes the root of the store.
+    layout : {"sampling", "keep"}
+        Small chunks of whole rows in large shards, or the source's own chunks.
+    chunks, shards : int, tuple or mapping, optional
+        Override the layout: a number of whole rows; a shape, for the arrays with that many axes,
+        in which -1 is a whole axis; or a mapping from an array's path in the store to either.
+    compressors : str, codec, list of codecs or None
+        ``"auto"`` is Blosc with zstd and a shuffle. Also ``"lz4"``, ``"zstd"``, ``"gzip"``,
+        ``"none"``, and the lossless codecs of zarr and numcodecs.
+    zarr_format : {3, 2}
+        Format 2 has no shards, so it gets moderate chunks.
+    overwrite : bool
+        Replace a Zarr store at ``target``, once the new one is whole.
+    verify : bool
+        Read every value back, and compare it with the source's.
+    storage_options : mapping, optional
+        For fsspec, at whichever ends are URLs; between two protocols, at the target alone. To give
+        each end its own, pass ``{"source": {...}, "target": {...}}``.
+
+    Returns
+    -------
+    ConversionReport
+        What was copied, changed and skipped, with sizes and the time. Skipping also warns.
+
+    Examples
+    --------
+    >>> import tempfile
+    >>> import h5py
+    >>> import numpy as np
+    >>> from dask_sampling import open_array, take
+    >>> folder = tempfile.TemporaryDirectory()
+    >>> with h5py.File(f"{folder.name}/a.h5", "w") as file:
+    ...     file["x"] = np.arange(200_000).reshape(-1, 2)
+    >>> report = hdf5_to_zarr(f"{folder.name}/a.h5", f"{folder.name}/a.zarr")
+    >>> report.arrays[0].chunks
+    (1024, 2)
+    >>> take(open_array(f"{folder.name}/a.zarr", "x"), [7]).compute()
+    array([[14, 15]])
+    >>> folder.cleanup()
+    """
+    from dask_sampling.convert.conversion import convert
+    from dask_sampling.convert.options import Options, share_out
+    from dask_sampling.convert.origin import Origin
+    from dask_sampling.convert.target import Target
+
+    options = Options.parse(layout, chunks, shards, compressors, zarr_format)
+    origin, store = Origin.of(source, dataset), Target.of(target, overwrite=overwrite)
+    read, written = share_out(storage_options, origin.location, store.location)
+    origin, store = replace(origin, location=read), replace(store, location=written)
+    store.refuse_to_hold([origin.location])
+    store.refuse_if_taken()
+    return convert(origin, store, options, verify=bool(verify))

@@ -1,0 +1,134 @@
+"""Turns HDF5 attributes into strict JSON, which every Zarr reader parses."""
+
+from __future__ import annotations
+
+import base64
+import math
+import posixpath
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import h5py
+import numpy as np
+
+from dask_sampling.sources.hdf5.files import H5PY_FAILURES
+
+# These describe dimensions, which become dimension names.
+_BOOKKEEPING = {
+    "DIMENSION_LIST",
+    "REFERENCE_LIST",
+    "_Netcdf4Coordinates",
+    "_Netcdf4Dimid",
+    "_nc3_strict",
+}
+_OF_SCALES = {"CLASS", "NAME"}
+
+
+@dataclass
+class Attributes:
+    """One object's attributes, and by name why some were skipped or how they were changed."""
+
+    values: dict[str, Any] = field(default_factory=dict)
+    skipped: dict[str, str] = field(default_factory=dict)
+    changed: dict[str, str] = field(default_factory=dict)
+
+
+def read_attributes(
+    item: h5py.HLObject, *, netcdf: bool, path_of: Callable[[h5py.HLObject], str]
+) -> Attributes:
+    """Read them all. ``path_of`` tells where the object behind a reference is."""
+    found, attrs = Attributes(), item.attrs
+    names = list(attrs)
+    is_scale = "CLASS" in names and isinstance(item, h5py.Dataset) and item.is_scale
+    hidden = _BOOKKEEPING | _OF_SCALES if is_scale else _BOOKKEEPING
+    for stored_name in names:
+        if stored_name in hidden:
+            continue
+        speller = _Speller(item, path_of)
+        name = speller.text(stored_name)
+        try:
+            value = attrs[stored_name]
+            found.values[name] = speller.spell(_as_netcdf(value) if netcdf else value)
+        except H5PY_FAILURES as error:
+            found.skipped[name] = str(error)
+            continue
+        if name == "categories" and isinstance(value, h5py.Reference) and value:
+            # anndata looks this path up in the column's own group.
+            found.values[name] = posixpath.relpath(found.values[name], path_of(item.parent))
+        if speller.changes:
+            found.changed[name] = "; ".join(speller.changes)
+    return found
+
+
+def spell_float(value: float) -> float | str:
+    """Return a float as Zarr writes one in its metadata."""
+    if math.isfinite(value):
+        return value
+    return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
+
+
+def _as_netcdf(value: Any) -> Any:
+    """Undo how netCDF stores a single number, and the empty string."""
+    if isinstance(value, h5py.Empty):
+        return "" if value.dtype.kind in "SO" else []
+    return value[0] if isinstance(value, np.ndarray) and value.shape == (1,) else value
+
+
+class _Speller:
+    """Spells one attribute, and remembers what JSON could not take as it was."""
+
+    def __init__(self, owner: h5py.HLObject, path_of: Callable[[h5py.HLObject], str]) -> None:
+        self._owner, self._path_of = owner, path_of
+        self.changes: dict[str, None] = {}
+
+    def spell(self, value: Any) -> Any:
+        if isinstance(value, str | bytes):
+            return self.text(value)
+        if isinstance(value, h5py.Empty):
+            return None
+        if isinstance(value, h5py.Reference):
+            return self._reference(value)
+        if isinstance(value, np.ndarray) and value.dtype.kind not in "biu":
+            return [self.spell(item) for item in value]
+        if value.dtype.names:
+            return {name: self.spell(value[name]) for name in value.dtype.names}
+        return self._scalar(value)
+
+    def text(self, value: str | bytes) -> str:
+        encoded = value if isinstance(value, bytes) else value.encode(errors="surrogateescape")
+        try:
+            return encoded.decode()
+        except UnicodeDecodeError:
+            self._note("bytes that are no UTF-8 are read as Latin-1")
+            return encoded.decode("latin-1")
+
+    def _scalar(self, value: Any) -> Any:
+        kind = value.dtype.kind
+        if kind in "biu":
+            return value.tolist()
+        if kind == "f":
+            if math.isfinite(value) and float(value) == value:
+                return float(value)
+            if np.isfinite(value):
+                self._note("a float of more than 64 bits is stored as text")
+                return str(value)
+            self._note("JSON has no NaN or infinity, so they are stored as text")
+            return spell_float(float(value))
+        if kind == "c":
+            self._note("a complex number is stored as [real, imaginary]")
+            return [self._scalar(value.real), self._scalar(value.imag)]
+        if kind == "V":
+            self._note("opaque bytes are stored in base64")
+            return base64.standard_b64encode(value.tobytes()).decode()
+        self._note("a date or a duration is stored as text")
+        return str(value)
+
+    def _reference(self, value: h5py.Reference) -> str | None:
+        if isinstance(value, h5py.RegionReference):
+            raise TypeError("JSON has no form for a reference to a region")
+        self._note("a reference is stored as a path")
+        return self._path_of(self._owner.file[value]) if value else None
+
+    def _note(self, change: str) -> None:
+        self.changes[change] = None

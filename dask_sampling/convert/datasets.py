@@ -1,0 +1,142 @@
+"""Learns from an open dataset what its copy needs: values, fill value and written chunks."""
+
+from __future__ import annotations
+
+import math
+import os
+from dataclasses import dataclass, replace
+
+import h5py
+import numpy as np
+
+from dask_sampling.convert import elements, plan
+from dask_sampling.convert.values import Values
+from dask_sampling.errors import FormatError, StorageError
+from dask_sampling.plan.points import Ints, Shape, grid_shape
+from dask_sampling.sources.hdf5.index import ChunkTable
+from dask_sampling.sources.hdf5.node import Hdf5Node
+from dask_sampling.storage.codecs.base import NotOnAllowList
+
+
+@dataclass(frozen=True)
+class Contents:
+    """A dataset, or one field of it."""
+
+    values: Values
+    #: ``None`` for a dataset that has no chunks.
+    chunks: Shape | None
+    #: What h5py reads where nothing was written.
+    fill: np.ndarray
+    #: The places of the chunks that were written, one a row, or ``None`` to read everything.
+    written: Ints | None
+
+    def objects_written(self, grid: plan.Grid) -> Ints | None:
+        """Return the objects of a grid that hold written values, or ``None`` for all."""
+        if self.written is None:
+            return None
+        return plan.objects_touched(grid, self.chunks or grid.shape, self.written)
+
+    def field(self, name: str) -> Contents:
+        values = self.values.field(name)
+        added = values.shape[len(self.values.shape) :]
+        fill, written = self.fill[name], self.written
+        if written is not None:
+            written = np.pad(written, ((0, 0), (0, len(added))))
+        if added:
+            # Zarr's fill value is one item, not an array of them.
+            blank = elements.blank(values.dtype)
+            if not elements.identical(fill, np.broadcast_to(blank, fill.shape)):
+                written = None
+            fill = blank
+        chunks = None if self.chunks is None else (*self.chunks, *added)
+        return replace(self, values=values, chunks=chunks, fill=fill, written=written)
+
+
+def read_contents(node: Hdf5Node) -> Contents:
+    """Describe a dataset. One that cannot be read raises ``FormatError`` or an error of h5py."""
+    dataset = node.item
+    dtype = dataset.dtype
+    blank = elements.blank(dtype.base)
+    if dataset.shape is None or not dataset.size:
+        shape = (*(dataset.shape or (0,)), *dtype.shape)
+        values = Values(np.empty(shape, dtype.base))
+    elif not dataset.shape:
+        item = np.empty(dtype.shape, dtype.base)
+        item[()] = dataset[()]
+        values = Values(item)
+    else:
+        values = Values(node.source())
+        _require_other_files(dataset)
+    chunks = (*dataset.chunks, *dtype.shape) if dataset.chunks else None
+    fill = _fill(dataset, blank)
+    if fill is None:
+        return Contents(values, chunks, blank, None)
+    return Contents(values, chunks, fill, _written(dataset, len(values.shape)))
+
+
+def _fill(dataset: h5py.Dataset, blank: np.ndarray) -> np.ndarray | None:
+    """Return the fill value, or ``None`` if only reading can tell it."""
+    creation = dataset.id.get_create_plist()
+    if creation.fill_value_defined() != h5py.h5d.FILL_VALUE_USER_DEFINED:
+        return blank
+    # With fill time "never", reads give zeros whatever the fill value says.
+    if creation.get_fill_time() == h5py.h5d.FILL_TIME_NEVER:
+        return blank
+    dtype = dataset.dtype
+    if dtype.shape or (dtype.hasobject and not h5py.check_string_dtype(dtype)):
+        return None
+    fill = blank.copy()
+    fill[()] = dataset.fillvalue
+    return fill
+
+
+def _written(dataset: h5py.Dataset, ndim: int) -> Ints | None:
+    if not dataset.shape or not dataset.size:
+        return None
+    nothing = np.empty((0, ndim), np.int64)
+    if dataset.chunks is None:
+        elsewhere = dataset.is_virtual or dataset.external
+        return None if elsewhere or dataset.id.get_storage_size() else nothing
+    grid, count = grid_shape(dataset.shape, dataset.chunks), dataset.id.get_num_chunks()
+    unlimited = [axis for axis, length in enumerate(dataset.maxshape) if length is None]
+    # HDF5 lists wrong places when the one unlimited axis is not the first.
+    if count >= math.prod(grid) or (len(unlimited) == 1 and unlimited != [0]):
+        return None if count else nothing
+    try:
+        numbers = ChunkTable.of_dataset(dataset).numbers
+    except NotOnAllowList:
+        return None
+    cells = np.column_stack(np.unravel_index(numbers, grid))
+    return np.pad(cells, ((0, 0), (0, ndim - len(grid))))
+
+
+def _require_other_files(dataset: h5py.Dataset) -> None:
+    """Refuse a dataset whose values lie in files that are missing."""
+    if dataset.external:
+        try:
+            dataset[(0,) * dataset.ndim], dataset[(-1,) * dataset.ndim]
+        except StorageError:
+            raise
+        except OSError as error:
+            files = ", ".join(name for name, _, _ in dataset.external)
+            raise FormatError(f"its values are in {files}, which cannot be read") from error
+    # HDF5 would give fill values in place of a missing source.
+    for name in _virtual_files(dataset):
+        folders = ["", os.path.dirname(dataset.file.filename)]
+        folders += os.environ.get("HDF5_VDS_PREFIX", "").split(os.pathsep)
+        tried = [
+            os.path.join(folder.replace("${ORIGIN}", folders[1]), spelling)
+            for folder in folders
+            for spelling in (name, os.path.basename(name))
+        ]
+        if not any(map(os.path.isfile, tried)):
+            raise FormatError(f"some of its values are in {name}, which is missing")
+
+
+def _virtual_files(dataset: h5py.Dataset) -> list[str]:
+    if not dataset.is_virtual:
+        return []
+    creation = dataset.id.get_create_plist()
+    names = {creation.get_virtual_filename(index) for index in range(creation.get_virtual_count())}
+    # A dot is the file itself, and a percent sign starts a pattern.
+    return sorted(name for name in names if name != "." and "%" not in name)

@@ -1,0 +1,127 @@
+"""Maps HDF5's element types to those that every supported release of zarr reads.
+
+In a stored dtype, ``TEXT`` stands for strings of any length and ``object`` for bytes of any
+length. In memory both are object arrays.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+import h5py
+import numpy as np
+
+TEXT = np.dtypes.StringDType()
+#: What measuring found, by field; ``None`` stands for an array that has no fields.
+Measures = Mapping[str | None, "Strings"]
+
+
+@dataclass(frozen=True)
+class Strings:
+    """What must be known of some byte strings to choose their type."""
+
+    longest: int = 1
+    are_utf8: bool = True
+
+    @classmethod
+    def of(cls, values: np.ndarray) -> Strings:
+        items = values.ravel().tolist()
+        longest = max(map(len, items), default=0)
+        try:
+            b"\n".join(items).decode()
+        except UnicodeDecodeError:
+            return cls(longest, are_utf8=False)
+        return cls(longest)
+
+    def __or__(self, other: Strings) -> Strings:
+        return Strings(max(self.longest, other.longest), self.are_utf8 and other.are_utf8)
+
+
+def refusal(dtype: np.dtype) -> str | None:
+    """Return why Zarr cannot hold a type that has no fields, or ``None`` if it can."""
+    if dtype.hasobject and not h5py.check_string_dtype(dtype):
+        if h5py.check_ref_dtype(dtype):
+            return "Zarr has no type for references"
+        return "Zarr has no type for sequences of varying length"
+    if dtype.char in "gG" and np.finfo(dtype).bits > 64:
+        return "Zarr has no type for floats of more than 64 bits"
+    return None if dtype.itemsize else "Zarr has no type of size zero"
+
+
+def fits_one_array(dtype: np.dtype, *, nesting: bool) -> bool:
+    """Tell whether a compound type can stay whole. Otherwise each field becomes an array."""
+    for name in dtype.names or ():
+        field = dtype[name]
+        if field.shape or refusal(field):
+            return False
+        if field.names and not (nesting and fits_one_array(field, nesting=True)):
+            return False
+    return True
+
+
+def string_fields(dtype: np.dtype) -> list[str | None]:
+    """Return the fields that hold strings of any length."""
+    if dtype.names:
+        return [name for name in dtype.names if dtype[name].hasobject]
+    return [None] if dtype.hasobject else []
+
+
+def measure(values: np.ndarray, fields: Iterable[str | None]) -> Measures:
+    return {name: Strings.of(values if name is None else values[name]) for name in fields}
+
+
+def stored_dtype(dtype: np.dtype, measures: Measures) -> np.dtype:
+    """Return the type to store: little-endian, without padding, and with text decoded."""
+    if None in measures:
+        return TEXT if measures[None].are_utf8 else np.dtype(object)
+    if dtype.names is None:
+        return np.dtype(dtype.newbyteorder("<").str)
+    return np.dtype([(name, _field_dtype(dtype[name], measures.get(name))) for name in dtype.names])
+
+
+def _field_dtype(dtype: np.dtype, strings: Strings | None) -> np.dtype:
+    if strings is None:
+        return stored_dtype(dtype, {})
+    return np.dtype(f"<{'U' if strings.are_utf8 else 'S'}{max(strings.longest, 1)}")
+
+
+def in_memory(stored: np.dtype) -> np.dtype:
+    return np.dtype(object) if stored == TEXT else stored
+
+
+def converted(values: np.ndarray, stored: np.dtype) -> np.ndarray:
+    """Return values that h5py read as they are to be stored."""
+    if stored.names and values.dtype.hasobject:
+        out = np.empty(values.shape, stored)
+        for name in stored.names:
+            out[name] = converted(values[name], stored[name])
+        return out
+    if stored.kind in "TU" and values.dtype.kind in "OS":
+        text = np.empty(values.size, object)
+        text[:] = list(map(bytes.decode, values.ravel().tolist()))
+        return text.reshape(values.shape).astype(in_memory(stored), copy=False)
+    return values.astype(stored, copy=False)
+
+
+def blank(dtype: np.dtype) -> np.ndarray:
+    """Return the item that HDF5 gives where nothing was written and no fill value is set."""
+    item = np.zeros((), dtype)
+    for name in string_fields(dtype):
+        (item if name is None else item[name])[...] = b""
+    return item
+
+
+def identical(left: np.ndarray, right: np.ndarray) -> bool:
+    """Compare bit for bit, so that NaN equals itself and 0.0 differs from -0.0."""
+    if left.shape != right.shape or left.dtype != right.dtype:
+        return False
+    if left.dtype.hasobject:
+        return bool((left == right).all())
+    return np.array_equal(as_words(left), as_words(right))
+
+
+def as_words(values: np.ndarray) -> np.ndarray:
+    """View values as unsigned integers, with each item's along one more axis."""
+    width = next(size for size in (8, 4, 2, 1) if values.dtype.itemsize % size == 0)
+    return values[..., None].view(f"u{width}")

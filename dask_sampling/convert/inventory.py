@@ -1,0 +1,218 @@
+"""Walks an HDF5 file, and lists the groups and arrays that its copy will have."""
+
+from __future__ import annotations
+
+import posixpath
+import sys
+from collections import Counter, deque
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+
+import h5py
+
+from dask_sampling.convert import elements
+from dask_sampling.convert.attributes import read_attributes
+from dask_sampling.convert.compression import Json
+from dask_sampling.convert.datasets import Contents, read_contents
+from dask_sampling.convert.dimensions import (
+    NON_COORDINATE,
+    Dimensions,
+    declared_names,
+    is_bare_dimension,
+    is_netcdf,
+)
+from dask_sampling.convert.names import safe_names
+from dask_sampling.convert.report import Note
+from dask_sampling.errors import FormatError, MissingExtraError, StorageError
+from dask_sampling.sources.hdf5.files import H5PY_FAILURES
+from dask_sampling.sources.hdf5.node import Hdf5Node
+from dask_sampling.sources.zarr.node import key_in
+
+# Links between groups can multiply the paths to an object without bound.
+_MOST_COPIES_OF_GROUP = 100
+
+
+@dataclass(frozen=True)
+class Array:
+    """An array to be. ``path`` is its place in the target, ``origin`` that in the source."""
+
+    path: str
+    origin: str
+    contents: Contents
+    attributes: Json
+    dimensions: tuple[str, ...]
+
+
+@dataclass
+class Inventory:
+    netcdf: bool
+    #: The attributes of each group, by its path in the target.
+    groups: dict[str, Json] = field(default_factory=dict)
+    arrays: list[Array] = field(default_factory=list)
+    skipped: list[Note] = field(default_factory=list)
+    changed: list[Note] = field(default_factory=list)
+    stored_bytes: int = 0
+
+
+def take_inventory(top: Hdf5Node, *, zarr_format: int, fold_case: bool) -> Inventory:
+    """List a group, or one dataset. ``fold_case`` tells that the target ignores case in names."""
+    walk = _Walk(top, zarr_format, fold_case)
+    if not top.is_array:
+        walk.group(top)
+        return walk.found
+    with walk.skipping(f"/{top.path}"):
+        walk.dataset(top, "", Dimensions())
+    if not walk.found.arrays:
+        raise FormatError(f"{top} cannot be converted: {walk.found.skipped[-1].reason}.")
+    return walk.found
+
+
+class _Walk:
+    def __init__(self, top: Hdf5Node, zarr_format: int, fold_case: bool) -> None:
+        self.found = Inventory(is_netcdf(top.item.file))
+        self._top, self._zarr_format, self._fold_case = top, zarr_format, fold_case
+        self._paths: dict[Hashable, str] = {}
+        self._copies: Counter[Hashable] = Counter()
+
+    def group(self, top: Hdf5Node) -> None:
+        """Add a group and all below it, shallow objects first."""
+        waiting = deque([(top, "", {_identity(top.item)})])
+        while waiting:
+            node, path, ancestors = waiting.popleft()
+            self.found.groups[path] = self._attributes(node)
+            dimensions = Dimensions()
+            for child, child_path in self._children(node, path):
+                with self.skipping(f"/{child.path}"):
+                    if child.is_array:
+                        self.dataset(child, child_path, dimensions)
+                    else:
+                        identity = self._admit(child, ancestors)
+                        waiting.append((child, child_path, ancestors | {identity}))
+
+    def dataset(self, node: Hdf5Node, path: str, dimensions: Dimensions) -> None:
+        contents, origin = read_contents(node), f"/{node.path}"
+        if node.item.shape is None:
+            self._change(origin, "it has no dataspace, and is stored with no elements")
+        declared = declared_names(node.item, self._path_of)
+        array = Array(path, origin, contents, self._attributes(node), ())
+        self._array(array, declared, dimensions)
+        self.found.stored_bytes += node.item.id.get_storage_size()
+
+    @contextmanager
+    def skipping(self, origin: str) -> Iterator[None]:
+        """Record an object that cannot be read. A failure of the storage ends the conversion."""
+        try:
+            yield
+        except (*H5PY_FAILURES, MissingExtraError) as error:
+            if isinstance(error, StorageError) and not isinstance(error, FormatError):
+                raise
+            self.found.skipped.append(Note(origin, str(error).rstrip(".")))
+
+    def _array(self, array: Array, declared: list[str | None], dimensions: Dimensions) -> None:
+        values = array.contents.values
+        dtype = values.dtype
+        nesting = self._zarr_format == 3 and not dtype.hasobject
+        if dtype.names and not elements.fits_one_array(dtype, nesting=nesting):
+            self._split(array, declared)
+            return
+        if not dtype.names and (refusal := elements.refusal(dtype)):
+            raise FormatError(refusal)
+        names = dimensions.name(declared, values.shape)
+        for given, name in zip(declared, names, strict=False):
+            if given not in (None, name):
+                self._change(array.origin, f"{given!r} has another length here, so it is {name!r}")
+        self.found.arrays.append(replace(array, dimensions=names))
+
+    def _split(self, array: Array, declared: list[str | None]) -> None:
+        self._change(array.origin, "Zarr has no such compound type, so each field is an array")
+        self.found.groups[array.path] = array.attributes
+        dimensions, fields = Dimensions(), array.contents.values.dtype.names or ()
+        for name, safe in safe_names(fields, fold_case=self._fold_case).items():
+            origin, path = f"{array.origin}[{name!r}]", key_in(array.path, safe)
+            with self.skipping(origin):
+                part = Array(path, origin, array.contents.field(name), {}, ())
+                self._array(part, declared, dimensions)
+
+    def _children(self, node: Hdf5Node, path: str) -> Iterator[tuple[Hdf5Node, str]]:
+        names: list[str] = []
+        with self.skipping(f"/{node.path}"):
+            names = node.names(sys.maxsize)
+        wanted = {name: name for name in names}
+        if self.found.netcdf:
+            wanted = {name: self._netcdf_name(node.item, name) for name in names}
+        safe = safe_names(filter(None, wanted.values()), fold_case=self._fold_case)
+        for name in filter(wanted.get, names):
+            origin, child = f"/{key_in(node.path, name)}", None
+            with self.skipping(origin):
+                child = node.child(name)
+                if child is None:
+                    raise FormatError(_why_no_child(node.item, name))
+            if isinstance(child, Hdf5Node):
+                if safe[wanted[name]] != wanted[name]:
+                    self._change(origin, f"its name is {safe[wanted[name]]!r} in the store")
+                yield child, key_in(path, safe[wanted[name]])
+
+    def _netcdf_name(self, group: h5py.Group, name: str) -> str:
+        """Return a member's name as netCDF shows it, which is empty for a mere placeholder."""
+
+        def is_placeholder(name: str) -> bool:
+            try:
+                return is_bare_dimension(group[name])
+            except H5PY_FAILURES:
+                return False
+
+        if is_placeholder(name):
+            return ""
+        short = name.removeprefix(NON_COORDINATE)
+        return short if short != name and is_placeholder(short) else name
+
+    def _admit(self, group: Hdf5Node, ancestors: set[Hashable]) -> Hashable:
+        identity = _identity(group.item)
+        if identity in ancestors:
+            raise FormatError("it is a link to a group that contains it")
+        self._copies[identity] += 1
+        if self._copies[identity] > _MOST_COPIES_OF_GROUP:
+            raise FormatError(f"it is a link to a group copied {_MOST_COPIES_OF_GROUP} times")
+        return identity
+
+    def _attributes(self, node: Hdf5Node) -> Json:
+        with self.skipping(f"the attributes of /{node.path}"):
+            read = read_attributes(node.item, netcdf=self.found.netcdf, path_of=self._path_of)
+            for name, reason in read.skipped.items():
+                self.found.skipped.append(Note(f"/{node.path}@{name}", reason))
+            for name, change in read.changed.items():
+                self._change(f"/{node.path}@{name}", change)
+            return read.values
+        return {}
+
+    def _path_of(self, item: h5py.HLObject) -> str:
+        """Return an object's path from the top of the copy. HDF5 searches the file for it."""
+        identity = _identity(item)
+        if identity not in self._paths:
+            name = item.name
+            if not isinstance(name, str):
+                raise ValueError("it refers to an object that has no usable name")
+            top = f"/{self._top.path}/"
+            inside = f"{name}/".startswith(top)
+            self._paths[identity] = posixpath.join("/", name[len(top) :]) if inside else name
+        return self._paths[identity]
+
+    def _change(self, origin: str, change: str) -> None:
+        self.found.changed.append(Note(origin, change))
+
+
+def _identity(item: h5py.HLObject) -> Hashable:
+    status = h5py.h5g.get_objinfo(item.id)
+    return status.fileno, status.objno
+
+
+def _why_no_child(group: h5py.Group, name: str) -> str:
+    link = group.get(name, getlink=True)
+    if isinstance(group.get(name), h5py.Datatype):
+        return "it is a named type, which holds no values"
+    if isinstance(link, h5py.ExternalLink):
+        return f"it is a link to {link.path} in {link.filename}, which cannot be opened"
+    if isinstance(link, h5py.SoftLink):
+        return f"it is a link to {link.path}, which does not exist"
+    return "h5py cannot open it"

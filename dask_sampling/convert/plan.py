@@ -1,0 +1,221 @@
+"""Chooses an array's chunks and shards, and cuts its copy into tiles. It does no I/O.
+
+A tile is what is in memory at once: whole stored objects, so that no two tasks write the same one.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import product
+
+import numpy as np
+
+from dask_sampling.plan.points import Box, Ints, Shape, concatenated_ranges, grid_shape
+
+#: A sampled row costs one inner chunk. Smaller ones compress worse, and save little more time.
+INNER_CHUNK_BYTES = 16 << 10
+#: A chunk that is a file of its own.
+FILE_CHUNK_BYTES = 512 << 10
+SHARD_BYTES = 32 << 20
+#: Longer rows are cut.
+ROW_BYTES = 8 << 20
+#: A task with less to do than this spends too much of its time on starting.
+TASK_BYTES = 16 << 20
+_MOST_CHUNKS_IN_SHARD = 1 << 14
+_OBJECTS_IN_TASK = 1024
+# A tile stops growing along an axis when it decodes no more than this multiple of what it keeps.
+_TOLERATED_WASTE = 1.125
+
+
+@dataclass(frozen=True)
+class Grid:
+    """How an array is stored. ``shards`` is a multiple of ``chunks``, or ``None``."""
+
+    shape: Shape
+    chunks: Shape
+    shards: Shape | None = None
+
+    @property
+    def unit(self) -> Shape:
+        """The shape of one stored object."""
+        return self.shards or self.chunks
+
+    def box_of(self, cell: Shape) -> Box:
+        """Return the part of the array that an object holds."""
+        return tuple(
+            slice(index * size, min((index + 1) * size, length))
+            for index, size, length in zip(cell, self.unit, self.shape, strict=True)
+        )
+
+
+@dataclass(frozen=True)
+class Tile:
+    """A box of whole objects, and the places in the grid of those that are to be written."""
+
+    box: Box
+    #: ``None`` stands for every object in the box.
+    cells: tuple[Shape, ...] | None = None
+
+    def objects(self, grid: Grid) -> tuple[Shape, ...]:
+        return tuple(_cells_in(self.box, grid.unit)) if self.cells is None else self.cells
+
+
+def row_chunks(shape: Shape, itemsize: int, nbytes: int) -> Shape:
+    """Return a chunk of about ``nbytes`` that holds whole rows, unless rows are very long."""
+    row_bytes = itemsize * math.prod(shape[1:])
+    return fitted(shape, min(max(nbytes, row_bytes), ROW_BYTES) // itemsize)
+
+
+def fitted(shape: Shape, room: int) -> Shape:
+    """Return a box of at most ``room`` cells, or of one, that takes the last axes whole first."""
+    box = []
+    for length in reversed(shape):
+        box.append(max(1, min(length, room)))
+        room //= box[-1]
+    return tuple(reversed(box))
+
+
+def shards_around(shape: Shape, chunks: Shape, itemsize: int, source_chunks: Shape) -> Shape | None:
+    """Return large shards of these chunks, or ``None`` if a shard would hold only one."""
+    room = min(SHARD_BYTES // (itemsize * math.prod(chunks)), _MOST_CHUNKS_IN_SHARD)
+    grid = grid_shape(shape, chunks)
+    counts = list(fitted(grid, room))
+    for axis, (chunk, source) in enumerate(zip(chunks, source_chunks, strict=True)):
+        # A shard that ends where a source chunk ends shares none with its neighbour.
+        step = math.lcm(chunk, source) // chunk
+        if step <= counts[axis] < grid[axis]:
+            counts[axis] -= counts[axis] % step
+    return times(tuple(counts), chunks) if math.prod(counts) > 1 else None
+
+
+def dividing(chunks: Shape, shards: Shape) -> Shape:
+    """Return the largest chunks, no larger than these, that divide the shards."""
+    return tuple(
+        next(size for size in range(min(chunk, shard), 0, -1) if shard % size == 0)
+        for chunk, shard in zip(chunks, shards, strict=True)
+    )
+
+
+def clipped(shape: Shape, chunks: Shape, shards: Shape | None) -> Grid:
+    """Return the grid with chunks and shards cut down to what the array can fill."""
+    chunks_used = tuple(max(1, min(pair)) for pair in zip(chunks, shape, strict=True))
+    if shards is None:
+        return Grid(shape, chunks_used)
+    pairs = zip(grid_shape(shards, chunks), grid_shape(shape, chunks_used), strict=True)
+    return Grid(shape, chunks_used, times(tuple(max(1, min(pair)) for pair in pairs), chunks_used))
+
+
+def tile_shape(grid: Grid, itemsize: int, source_chunks: Shape, budget: int) -> Shape:
+    """Return a multiple of the unit that is within ``budget`` bytes, or else is one unit.
+
+    It grows first towards whole source chunks, as each tile decodes all that it touches.
+    """
+    unit, available = grid.unit, grid_shape(grid.shape, grid.unit)
+    unit_bytes = itemsize * math.prod(unit)
+    counts = [1] * len(unit)
+
+    def waste(axis: int, count: int) -> float:
+        length, source = count * unit[axis], source_chunks[axis]
+        if count >= available[axis]:
+            return 1
+        return (length + source - math.gcd(length, source)) / length
+
+    def most(axis: int, room: int) -> int:
+        others = math.prod(counts) // counts[axis]
+        return max(counts[axis], min(available[axis], room // others))
+
+    for axis in sorted(range(len(unit)), key=lambda axis: -waste(axis, 1)):
+        if waste(axis, 1) > _TOLERATED_WASTE:
+            aligned = math.lcm(unit[axis], source_chunks[axis]) // unit[axis]
+            enough = math.ceil(source_chunks[axis] / unit[axis] / (_TOLERATED_WASTE - 1))
+            counts[axis] = min(aligned, enough, most(axis, budget // unit_bytes))
+    room = min(min(TASK_BYTES, budget) // unit_bytes, _OBJECTS_IN_TASK)
+    for axis in reversed(range(len(unit))):
+        count = most(axis, room)
+        counts[axis] = count if count == available[axis] else count - count % counts[axis]
+    return times(tuple(counts), unit)
+
+
+def tiles(grid: Grid, tile: Shape, objects: Ints | None = None) -> list[Tile]:
+    """Return the tiles that hold these objects, one a row; by default, all of them."""
+    if objects is None:
+        return [Tile(box) for box in pieces(whole(grid.shape), tile)]
+    by_tile: dict[Shape, list[Shape]] = {}
+    owners = objects // grid_shape(tile, grid.unit)
+    for owner, cell in zip(owners.tolist(), objects.tolist(), strict=True):
+        by_tile.setdefault(tuple(owner), []).append(tuple(cell))
+    return [Tile(_hull(grid, cells), tuple(cells)) for cells in by_tile.values()]
+
+
+def objects_touched(grid: Grid, source_chunks: Shape, cells: Ints) -> Ints:
+    """Return the objects that overlap these chunks of the source, one a row."""
+    for axis, (source, unit) in enumerate(zip(source_chunks, grid.unit, strict=True)):
+        first = cells[:, axis] * source // unit
+        last = (np.minimum((cells[:, axis] + 1) * source, grid.shape[axis]) - 1) // unit
+        cells = np.repeat(cells, last - first + 1, axis=0)
+        cells[:, axis] = concatenated_ranges(first, last - first + 1)
+        cells = np.unique(cells, axis=0)
+    return cells
+
+
+def whole(shape: Shape) -> Box:
+    return tuple(slice(0, length) for length in shape)
+
+
+def pieces(box: Box, step: Shape) -> Iterator[Box]:
+    """Cut a box at every multiple of ``step``."""
+    for cell in _cells_in(box, step):
+        yield tuple(
+            slice(max(part.start, index * size), min(part.stop, (index + 1) * size))
+            for part, index, size in zip(box, cell, step, strict=True)
+        )
+
+
+def reads(box: Box, source_chunks: Shape, room: int) -> Iterator[Box]:
+    """Cut a box, between source chunks, into parts whose chunks hold at most ``room`` items."""
+    spans = _spans(box, source_chunks)
+    counts = fitted(tuple(map(len, spans)), room // math.prod(source_chunks))
+    cuts = [
+        [
+            slice(max(part.start, first * chunk), min(part.stop, (first + count) * chunk))
+            for first in span[::count]
+        ]
+        for part, span, count, chunk in zip(box, spans, counts, source_chunks, strict=True)
+    ]
+    return product(*cuts)
+
+
+def within(box: Box, outer: Box) -> Box:
+    """Return a box as it lies in the values of a larger one."""
+    return tuple(
+        slice(part.start - around.start, part.stop - around.start)
+        for part, around in zip(box, outer, strict=True)
+    )
+
+
+def part_of(values: np.ndarray, box: Box) -> np.ndarray:
+    """Slice an array. One with no axes stays an array."""
+    return values[box] if box else values
+
+
+def _hull(grid: Grid, cells: list[Shape]) -> Box:
+    low = grid.box_of(tuple(map(min, zip(*cells, strict=True))))
+    high = grid.box_of(tuple(map(max, zip(*cells, strict=True))))
+    return tuple(slice(first.start, last.stop) for first, last in zip(low, high, strict=True))
+
+
+def _spans(box: Box, step: Shape) -> list[range]:
+    return [
+        range(part.start // size, -(-part.stop // size))
+        for part, size in zip(box, step, strict=True)
+    ]
+
+
+def _cells_in(box: Box, step: Shape) -> Iterator[Shape]:
+    return product(*_spans(box, step))
+
+
+def times(counts: Shape, sizes: Shape) -> Shape:
+    return tuple(count * size for count, size in zip(counts, sizes, strict=True))

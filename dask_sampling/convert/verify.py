@@ -1,0 +1,42 @@
+"""Reads written objects back, by code that shares nothing with their writer, and compares."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from dask_sampling.convert import elements, plan
+from dask_sampling.convert.metadata import ArrayFormat
+from dask_sampling.convert.workspace import MARKER
+from dask_sampling.errors import StorageError
+from dask_sampling.plan.points import Box
+from dask_sampling.sources.base import item_bytes
+from dask_sampling.sources.zarr.node import ZarrNode
+from dask_sampling.sources.zarr.source import ZarrSource
+from dask_sampling.storage.connect import connect
+from dask_sampling.storage.location import Location
+
+_READ_BYTES = 8 << 20
+
+
+def verify_box(store: Location, path: str, form: ArrayFormat, box: Box, values: np.ndarray) -> None:
+    """Raise ``StorageError`` unless the store gives these values for a box of an array."""
+    with connect(store) as reader:
+        # The array has no metadata in the store yet, so the marker stands in for it.
+        stored = ZarrSource.of(ZarrNode(reader, path, MARKER, form.document()))
+
+        def compare(part: Box, found: np.ndarray) -> None:
+            found = found.astype(object) if found.dtype == elements.TEXT else found
+            if not elements.identical(found, plan.part_of(values, plan.within(part, box))):
+                where = ", ".join(f"{span.start}:{span.stop}" for span in part)
+                raise StorageError(
+                    f"{store.name(path)} does not read back as it was written, in [{where}]. "
+                    "Check the storage, then run the same call again."
+                )
+
+        for part in plan.reads(box, form.grid.chunks, _READ_BYTES // item_bytes(values.dtype)):
+            compare(part, stored.read_box(part))
+        if form.grid.shards is not None and stored.reason is None:
+            # zarr itself is too slow to read every inner chunk, but it must accept the shards.
+            last = tuple(slice(span.stop - 1, span.stop) for span in box)
+            with stored.library(reader) as zarr_itself:
+                compare(last, zarr_itself.box(last))
