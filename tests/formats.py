@@ -1,9 +1,11 @@
 """The catalogue of layouts that the contract suite runs over. A new layout is one more entry."""
 
+import itertools
 import warnings
 import zipfile
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 import blosc2
 import h5py
@@ -21,6 +23,8 @@ from zarr.codecs import (
     ZstdCodec,
 )
 
+from dask_sampling.sources.opening import open_frames_source
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -33,6 +37,8 @@ class Layout:
     #: Whether a read decodes chunks, and so counts them.
     compressed: bool = True
     kinds: str = "biufc"
+    #: What ``open_array`` is given for the path.
+    given: Callable = Path
 
 
 def hdf5(*, chunked=True, file=None, unlimited=None, **options):
@@ -146,12 +152,93 @@ def npy(order):
     return write
 
 
+def npz(save, order="C"):
+    def write(path, values, chunks):
+        with open(path, "wb") as out:
+            save(out, other=np.arange(3), x=np.asarray(values, order=order))
+        with np.load(path) as stored:
+            return stored["x"]
+
+    return write
+
+
+def mapped(path):
+    return np.load(path, mmap_mode="r")
+
+
+def parts(*writers):
+    """Write files of unequal lengths and chunks, which only a natural sort puts in order."""
+
+    def write(path, values, chunks):
+        pieces = filter(len, np.split(values, [len(values) // 7, len(values) // 2 + 1]))
+        stored = [
+            writer(
+                path.with_name(f"part{number}"), piece, tuple(each + number % 3 for each in chunks)
+            )
+            for number, writer, piece in zip((2, 9, 10), writers, pieces, strict=False)
+        ]
+        return np.concatenate(stored, dtype=stored[0].dtype)
+
+    return write
+
+
+def all_parts(path):
+    return path.with_name("part*")
+
+
+def write_batches(path, items, lengths, per_block, **options):
+    """Store items in batches of these lengths, the last of which takes the rest."""
+    array = blosc2.BatchArray(per_block, urlpath=str(path), mode="w", **options)
+    edges = [0, *np.cumsum(lengths).tolist(), len(items)]
+    for start, stop in itertools.pairwise(edges):
+        if items[start:stop]:
+            array.append(items[start:stop])
+    return array
+
+
+def frames(**options):
+    def write(path, values, chunks):
+        layout = {"chunks": chunks[1:], "blocks": [max(1, each // 2) for each in chunks[1:]]}
+        items = [
+            blosc2.asarray(values[row, ...], **layout).to_cframe() for row in range(len(values))
+        ]
+        write_batches(path, items, [1, len(items) // 2], max(1, chunks[0] // 3), **options)
+        stored = blosc2.BatchArray(urlpath=str(path), mode="r").iter_items()
+        return np.array([blosc2.ndarray_from_cframe(item)[()] for item in stored], values.dtype)
+
+    return write
+
+
+def stacked(path):
+    return open_frames_source(path, None)
+
+
+class Rows:
+    """A user's own source."""
+
+    def __init__(self, path):
+        self.path, values = path, mapped(path)
+        self.shape, self.dtype = values.shape, values.dtype
+        self.chunks = (7, *(1 for _ in values.shape[1:]))
+
+    def token(self):
+        return str(self.path)
+
+    def read(self, rows):
+        assert rows.dtype == np.int64
+        assert (np.diff(rows) > 0).all()
+        return np.array(mapped(self.path)[rows])
+
+
 X = "group/x"
 LATEST = {"libver": "latest"}
 FILTER = blosc2.Filter
 LAYOUTS = {
     "npy": Layout(npy("C"), compressed=False),
     "npy-fortran": Layout(npy("F"), compressed=False),
+    "npz": Layout(npz(np.savez), "x", compressed=False),
+    "npz-compressed": Layout(npz(np.savez_compressed), "x"),
+    "npz-compressed-fortran": Layout(npz(np.savez_compressed, "F"), "x"),
     "hdf5-contiguous": Layout(hdf5(chunked=False), X, compressed=False),
     "hdf5-contiguous-user-block": Layout(
         hdf5(chunked=False, file={"userblock_size": 1024}), X, compressed=False
@@ -220,4 +307,20 @@ LAYOUTS = {
     "blosc2-dictionary": Layout(blosc2_array(use_dict=True, nthreads=1)),
     "blosc2-uncompressed": Layout(blosc2_array(clevel=0), compressed=False),
     "blosc2-folder": Layout(blosc2_array(contiguous=False), raw=False),
+}
+# Sources that are more than the path of one file.
+COMPOSED = {
+    "memmap": Layout(npy("C"), compressed=False, given=mapped),
+    "memmap-fortran": Layout(npy("F"), compressed=False, given=mapped),
+    "parts-compressed": Layout(
+        parts(hdf5(compression="gzip"), blosc2_array(), zarr_array(zarr_format=2, name=X)),
+        X,
+        given=all_parts,
+    ),
+    "parts-uncompressed": Layout(
+        parts(hdf5(), npy("F"), hdf5(chunked=False)), X, compressed=False, given=all_parts
+    ),
+    "frames": Layout(frames(), given=stacked),
+    "frames-folder": Layout(frames(contiguous=False), given=stacked),
+    "custom": Layout(npy("C"), raw=False, given=Rows),
 }

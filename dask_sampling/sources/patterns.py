@@ -75,16 +75,8 @@ def _local_matches(path: str) -> list[str]:
 
 
 def _remote_matches(location: Location) -> list[str]:
-    import fsspec
+    from dask_sampling.storage.remote import filesystem_of, retried
 
-    try:
-        # A cached listing would miss the files that were written since.
-        options = {"use_listings_cache": False, **location.options}
-        filesystem, pattern = fsspec.core.url_to_fs(location.url, **options)
-        return list({filesystem.unstrip_protocol(path) for path in filesystem.glob(pattern)})
-    except Exception as error:
-        # Each file system has errors of its own, whose text may hold credentials.
-        raise StorageError(
-            f"{location.name()} is a glob, but its folder cannot be listed "
-            f"({type(error).__name__}). Check storage_options, or pass a list of URLs."
-        ) from None
+    filesystem, pattern = filesystem_of(location)
+    paths = retried(location, lambda: filesystem.glob(pattern), verb="listed")
+    return list({filesystem.unstrip_protocol(path) for path in paths})

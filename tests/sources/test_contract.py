@@ -7,14 +7,18 @@ from pathlib import Path
 import dask
 import numpy as np
 import pytest
+import scipy.sparse
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dask_sampling import Source, explain, open_array, take, take_points
+from dask_sampling.graph.special import range_array
 from dask_sampling.sources.opening import open_source
 from tests.arrays import assert_same, positional
-from tests.formats import LAYOUTS, Layout
+from tests.formats import COMPOSED, LAYOUTS, Layout, write_batches
+from tests.matrices import sparse_values, write_sparse
 
+CATALOGUE = LAYOUTS | COMPOSED
 SHAPE, CHUNKS = (150, 9, 31), (40, 5, 20)
 ROWS = [149, 0, 41, 41, -3, 40, 7]
 DTYPES = ["?", "u1", ">i2", "i4", "<u8", "f2", "f4", ">f8", "c8"]
@@ -27,12 +31,15 @@ class Stored:
     values: np.ndarray
 
     def open(self, **options):
-        return open_array(self.path, self.layout.dataset, **options)
+        return open_array(self.layout.given(self.path), self.layout.dataset, **options)
+
+    def source(self):
+        return open_source(self.layout.given(self.path), self.layout.dataset)
 
 
-@pytest.fixture(scope="module", params=LAYOUTS)
+@pytest.fixture(scope="module", params=CATALOGUE)
 def stored(request, tmp_path_factory):
-    layout, path = LAYOUTS[request.param], tmp_path_factory.mktemp("contract") / "array"
+    layout, path = CATALOGUE[request.param], tmp_path_factory.mktemp("contract") / "array"
     return Stored(layout, path, layout.write(path, positional(SHAPE), CHUNKS))
 
 
@@ -67,11 +74,11 @@ def test_it_goes_direct_and_decodes_each_touched_chunk_once(stored, no_compute):
 
 
 def test_the_source_is_a_small_address(stored):
-    source = open_source(stored.path, stored.layout.dataset)
+    source = stored.source()
     pickled = pickle.dumps(source)
     assert isinstance(source, Source)
-    assert len(pickled) < 3000
-    assert pickle.loads(pickled).token() == open_source(stored.path, stored.layout.dataset).token()
+    assert len(pickled) < 3000 * len(getattr(source, "parts", [source]))
+    assert pickle.loads(pickled).token() == stored.source().token()
     assert_same(pickle.loads(pickled).read(np.array([0, 41])), stored.values[[0, 41]])
 
 
@@ -89,14 +96,75 @@ def cases(draw, kinds):
     return positional(shape, dtype), chunks, axis, rows
 
 
-@pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.parametrize("name", CATALOGUE)
 @settings(max_examples=8)
 @given(data=st.data())
 def test_any_shape_chunks_dtype_and_indices(name, data, tmp_path_factory):
-    layout, path = LAYOUTS[name], tmp_path_factory.mktemp("property") / "array"
+    layout, path = CATALOGUE[name], tmp_path_factory.mktemp("property") / "array"
     values, chunks, axis, rows = data.draw(cases(layout.kinds))
     expected = layout.write(path, values, chunks).take(np.array(rows, int), axis)
     with dask.config.set({"array.chunk-size": data.draw(st.sampled_from([64, "1MiB"]))}):
-        sample = take(open_array(path, layout.dataset), rows, axis=axis, parallelism=2)
+        sample = take(
+            open_array(layout.given(path), layout.dataset), rows, axis=axis, parallelism=2
+        )
     assert (sample.shape, sample.dtype) == (expected.shape, expected.dtype)
     assert_same(sample.compute(scheduler="sync"), expected)
+
+
+def sparse_case(path, kind):
+    matrix = sparse_values((150, 31)).asformat(kind)
+    write_sparse(path, matrix, compression="gzip", chunks=(50,))
+    return open_array(path), matrix.toarray()
+
+
+def joined_sparse_case(path):
+    matrix = sparse_values((150, 31))
+    paths = [path.with_name("first"), path.with_name("second")]
+    write_sparse(paths[0], matrix[:41])
+    write_sparse(paths[1], matrix[41:].tocsc())
+    return open_array(paths), matrix.toarray()
+
+
+def items_case(path):
+    items = [{"row": row} for row in range(150)]
+    write_batches(path, items, [1, 60], 8)
+    return open_array(path), np.array(items)
+
+
+def range_case(path):
+    return range_array(150, row_shape=(9, 4)), np.indices((150, 9, 4), np.int64)[0]
+
+
+# Sources that cannot hold the values of the catalogue.
+OWN_VALUES = {
+    "csr": lambda path: sparse_case(path, "csr"),
+    "csc": lambda path: sparse_case(path, "csc"),
+    "joined-sparse": joined_sparse_case,
+    "items": items_case,
+    "range": range_case,
+}
+
+
+@pytest.mark.parametrize("scheduler", ["threads", "cluster"])
+@pytest.mark.parametrize("name", OWN_VALUES)
+def test_sparse_item_and_synthetic_sources_keep_the_contract(name, scheduler, tmp_path, request):
+    def check(sample, expected):
+        computed = sample.compute()
+        assert (sample.shape, sample.dtype) == (expected.shape, expected.dtype)
+        assert_same(computed.toarray() if scipy.sparse.issparse(computed) else computed, expected)
+
+    if scheduler == "cluster":
+        request.getfixturevalue("cluster")
+    darr, values = OWN_VALUES[name](tmp_path / "array")
+    check(darr, values)
+    check(darr[140:3:-7], values[140:3:-7])
+    coords = [np.array(ROWS) % length for length in values.shape]
+    check(take_points(darr, *coords, parallelism=2), values[tuple(coords)])
+    for axis, rows in enumerate(coords):
+        sample = take(darr, rows, axis=axis, parallelism=2)
+        check(sample, values.take(rows, axis))
+        check(take(darr, [], axis=axis), values.take([], axis))
+        plan = explain(sample, analyze=True)
+        assert (plan.path, plan.reason) == ("direct", None)
+        assert 0 < plan.chunks_touched <= plan.chunks_total
+        assert sum(task.num_rows for task in plan.tasks) == len(set(rows))

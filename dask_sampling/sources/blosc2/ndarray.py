@@ -15,6 +15,7 @@ from dask_sampling.errors import FormatError, StorageError
 from dask_sampling.plan.layout import ChunkLayout
 from dask_sampling.plan.points import Ints, Shape, grid_shape
 from dask_sampling.sources.base import ArraySource
+from dask_sampling.sources.blosc2.batches import METALAYER, BatchSource
 from dask_sampling.sources.handle import HandleSource
 from dask_sampling.sources.library import LibraryAccess
 from dask_sampling.sources.raw import Access, ChunkedAccess
@@ -29,7 +30,7 @@ from dask_sampling.storage.meter import counting_native_reads
 from dask_sampling.storage.reader import Bytes, Reader
 
 # Metalayers that make blosc2.open evaluate an expression, or open other files and URLs.
-_RECIPES = frozenset({"b2o", "LazyArray", "proxy-source"})
+_RECIPES = frozenset({"b2o", "b2remote_store", "LazyArray", "proxy-source"})
 
 
 def refuse_recipe(header: FrameHeader, name: str) -> None:
@@ -46,6 +47,8 @@ def open_frame(reader: Reader, key: str) -> StoredSource:
     refuse_recipe(header, str(address))
     if header.frame_size > address.version.size:
         raise reader.truncated(key)
+    if METALAYER in header.metalayers:
+        return BatchSource.of(reader, address, header)
     return Blosc2Source.of(address, header)
 
 
