@@ -87,7 +87,8 @@ class ChunkedAccess:
             stored = self.stored.read(cells.reshape(-1, len(self.shape)), runs)
             slabs = slab.arrange(stored, self.stored_dtype)[(slice(None), *tiles.used)]
             if tiles.count == 1 and len(slabs) == len(offsets):
-                return slabs[(slice(None), *tiles.crop)]
+                # A small view would keep all of a large chunk alive.
+                return slabs.copy() if 2 * slabs.nbytes < stored.nbytes else slabs
             if out is None:
                 out = np.empty((len(offsets), *tiles.padded), self.stored_dtype)
             index: Any = (*places, span)
@@ -129,7 +130,8 @@ class _Tiles:
 
     first: Shape
     counts: Shape
-    size: Shape
+    #: The part of each chunk that is kept.
+    used: Box
     #: The box, within the tiles laid side by side.
     crop: Box
 
@@ -140,16 +142,22 @@ class _Tiles:
             slice(part.start - tile * chunk, part.stop - tile * chunk)
             for part, tile, chunk in zip(box, first, chunks, strict=True)
         )
-        stops = tuple(part.stop for part in crop)
-        return cls(first, grid_shape(stops, chunks), tuple(map(min, chunks, stops)), crop)
+        counts = grid_shape(tuple(part.stop for part in crop), chunks)
+        # An axis with one tile is cropped at once, as its chunk may dwarf the box.
+        used = tuple(
+            part if count == 1 else slice(0, chunk)
+            for part, count, chunk in zip(crop, counts, chunks, strict=True)
+        )
+        crop = tuple(slice(None) if n == 1 else part for part, n in zip(crop, counts, strict=True))
+        return cls(first, counts, used, crop)
 
     @property
     def count(self) -> int:
         return math.prod(self.counts)
 
     @property
-    def used(self) -> Box:
-        return tuple(slice(0, size) for size in self.size)
+    def size(self) -> Shape:
+        return box_shape(self.used)
 
     @property
     def padded(self) -> Shape:
@@ -182,13 +190,15 @@ class FlatAccess:
             last = len(self.shape) - 1
             mirrored = Points(tuple(last - axis for axis in points.axes[::-1]), points.coords[::-1])
             return np.moveaxis(self._transposed().points(mirrored).T, -1, 0)
+        if points.axes == (0,) and len(points) * _ADDRESS_BYTES <= _PASS_BYTES:
+            rows = self._fetch(points.coords[0] * self._row_bytes, self._row_bytes)
+            return rows.view(self.dtype).reshape(len(points), *self.shape[1:])
         # Each row is read as a chunk of its own.
         layout = ChunkLayout((1, *self.shape[1:]), self.dtype.itemsize)
         return ChunkedAccess(self.shape, self.dtype, layout, self, divisible=True).points(points)
 
     def read(self, cells: Ints, runs: Runs) -> Bytes:
-        row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
-        return self._fetch(cells[:, 0][runs.owner] * row_bytes + runs.offset, runs.length)
+        return self._fetch(cells[:, 0][runs.owner] * self._row_bytes + runs.offset, runs.length)
 
     def box(self, box: Box) -> np.ndarray:
         if self.fortran:
@@ -208,10 +218,13 @@ class FlatAccess:
         one_chunk = ChunkLayout(self.shape, self.dtype.itemsize)
         return ChunkedAccess(self.shape, self.dtype, one_chunk, self).spans(spans)
 
+    @property
+    def _row_bytes(self) -> int:
+        return math.prod(self.shape[1:]) * self.dtype.itemsize
+
     def _fetch(self, starts: Ints, length: int) -> Bytes:
-        return Extents.within(self.reader, self.key, self.offset + starts, length).fetch_equal(
-            length
-        )
+        ranges = Extents.within(self.reader, self.key, self.offset + starts, length)
+        return ranges.fetch_equal(length)
 
     def _transposed(self) -> FlatAccess:
         return FlatAccess(self.reader, self.key, self.offset, self.shape[::-1], self.dtype)

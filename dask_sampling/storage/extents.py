@@ -11,9 +11,10 @@ import numpy.typing as npt
 
 from dask_sampling.errors import StorageError
 from dask_sampling.plan.points import Ints, run_bounds
-from dask_sampling.storage.reader import Bytes, Reader, Request, Version
+from dask_sampling.storage.reader import Bytes, Ranges, Reader, Request, Version
 
 Which = slice | npt.NDArray[np.integer] | npt.NDArray[np.bool_]
+_SPARE_READS = 1.3
 
 
 @dataclass(frozen=True)
@@ -78,9 +79,12 @@ class Extents:
             return Fetched(np.empty(headroom, np.uint8), self.start)
         order = self._storage_order()
         ordered = self if order is None else self[order]
-        first, spans = ordered._merged(self.reader.gap if gap is None else gap)
+        gap = self.reader.gap if gap is None else gap
+        if order is None and self._apart(gap):
+            return self._read(headroom)
+        first, spans = ordered._merged(gap)
         fetched = spans._read(headroom)
-        counts = np.diff(first, append=len(self))
+        counts = np.append(first[1:], len(self)) - first
         position = np.repeat(fetched.position - spans.start, counts) + ordered.start
         if order is not None:
             position[order] = position.copy()
@@ -91,8 +95,11 @@ class Extents:
         order = self._storage_order()
         ordered = self if order is None else self[order]
         first, spans = ordered._merged(self.reader.gap)
-        if order is None and spans.size.sum() == self.size.sum() and ordered._disjoint():
-            return spans._read(0).buffer.reshape(len(self), length)
+        if order is None and self._apart(-1):
+            # Where merging saves few reads, reading straight into place saves more.
+            touching = self._merged(0)[1]
+            if len(touching) <= len(spans) * _SPARE_READS:
+                return touching._read(0).buffer.reshape(len(self), length)
         out = np.empty((len(self), length), np.uint8)
         bounds = np.append(first, len(self))
         # Gaps can outweigh the ranges a thousand times, so only a few spans are held at once.
@@ -128,8 +135,9 @@ class Extents:
             ascending = (step > 0) | ((step == 0) & ascending)
         return None if ascending.all() else np.lexsort((self.start, self.file))
 
-    def _disjoint(self) -> bool:
-        apart = self.start[1:] >= self.start[:-1] + self.size[:-1]
+    def _apart(self, gap: int) -> bool:
+        """Tell whether each of sorted ranges starts more than ``gap`` past the one before."""
+        apart = self.start[1:] > self.start[:-1] + self.size[:-1] + gap
         return bool((apart | (self.file[1:] != self.file[:-1])).all())
 
     def _merged(self, gap: int) -> tuple[Ints, Extents]:
@@ -148,13 +156,10 @@ class Extents:
 
     def _read(self, headroom: int) -> Fetched:
         ends = np.cumsum(self.size) + headroom
-        starts, sizes = self.start.tolist(), self.size.tolist()
-        requests = [
-            Request(self.keys[self.file[low]], starts[low:high], sizes[low:high])
-            for low, high in pairwise(run_bounds(self.file).tolist())
-        ]
         buffer = np.empty(ends[-1], np.uint8)
-        self.reader.read_into(requests, buffer[headroom:])
+        self.reader.read_ranges(
+            Ranges(self.keys, self.file, self.start, self.size), buffer[headroom:]
+        )
         return Fetched(buffer, ends - self.size)
 
 

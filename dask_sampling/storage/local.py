@@ -5,18 +5,21 @@ from __future__ import annotations
 import os
 import stat
 import time
-from collections.abc import Sequence
-from itertools import islice, repeat
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import islice
 
 import numpy as np
 
 from dask_sampling.errors import StorageError
-from dask_sampling.storage.reader import Bytes, Reader, Request, Version
+from dask_sampling.plan.points import run_bounds
+from dask_sampling.storage.pread import OpenRanges, read_range
+from dask_sampling.storage.reader import Bytes, Ranges, Reader, Request, Version
 
 _READ_ONLY = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 _ABSENT = (FileNotFoundError, NotADirectoryError)
-# Below this mean size a range costs less as a new bytes object than as a slice of the output.
-_SMALL_RANGE = 8192
+# Few, as every thread of the scheduler may hold this many.
+_FILES_AT_ONCE = 12
 _CLOCK_TICK_NS = 11_000_000
 
 
@@ -30,19 +33,32 @@ class LocalReader(Reader):
         return [self._whole(key) for key in keys]
 
     def read_into(self, requests: Sequence[Request], out: Bytes) -> None:
-        filled = 0
-        for request in requests:
-            size = sum(request.sizes)
-            try:
-                self._read_request(request, out[filled : filled + size])
-            except _ABSENT:
-                raise self.missing(request.key) from None
-            except StorageError:
-                raise
-            except OSError as error:
-                raise self._unreadable(request.key, error) from error
-            filled += size
-        self.meter.bytes_read += filled
+        self.read_ranges(Ranges.of(requests), out)
+
+    def read_ranges(self, ranges: Ranges, out: Bytes) -> None:
+        places, bounds = np.cumsum(ranges.size) - ranges.size, run_bounds(ranges.file)
+        for first in range(0, len(bounds) - 1, _FILES_AT_ONCE):
+            edges = bounds[first : first + _FILES_AT_ONCE + 1]
+            keys = [ranges.keys[file] for file in ranges.file[edges[:-1]].tolist()]
+            some = slice(edges[0], edges[-1])
+            with self._opened(keys) as descriptors:
+                each = np.repeat(descriptors, edges[1:] - edges[:-1])
+                short = OpenRanges(each, ranges.start[some], ranges.size[some], places[some]).read(
+                    out
+                )
+            if short is not None:
+                raise self.truncated(keys[descriptors.index(short)])
+        self.meter.bytes_read += out.size
+
+    def read(self, key: str, start: int, size: int) -> bytes:
+        end = (self.pinned.get(key) or self.require(key)).size
+        content = bytearray(max(0, min(size, end - start)))
+        with self._opened([key]) as (descriptor,):
+            complete = read_range(descriptor, start, memoryview(content))
+        if not complete:
+            raise self.truncated(key)
+        self.meter.bytes_read += len(content)
+        return bytes(content)
 
     def names(self, key: str, limit: int) -> list[str]:
         try:
@@ -75,19 +91,25 @@ class LocalReader(Reader):
         self.meter.bytes_read += len(content)
         return content
 
-    def _read_request(self, request: Request, out: Bytes) -> None:
-        descriptor = os.open(self._path(request.key), _READ_ONLY)
+    @contextmanager
+    def _opened(self, keys: list[str]) -> Iterator[list[int]]:
+        descriptors: list[int] = []
+        key = keys[0]
         try:
-            if len(request.starts) > 1 and _is_cold(descriptor, request.starts):
-                for start, size in zip(request.starts, request.sizes, strict=True):
-                    os.posix_fadvise(descriptor, start, size, os.POSIX_FADV_WILLNEED)
-            complete = _read_ranges(descriptor, request, out)
+            for key in keys:
+                descriptors.append(os.open(self._path(key), _READ_ONLY))
+            yield descriptors
             # Checked afterwards, so that a write during the reads shows too.
-            self.pin(request.key, _version_of(os.fstat(descriptor)))
+            versions = [_version_of(os.fstat(descriptor)) for descriptor in descriptors]
+        except _ABSENT:
+            raise self.missing(key) from None
+        except (OSError, OverflowError) as error:
+            raise self._unreadable(key, error) from error
         finally:
-            os.close(descriptor)
-        if not complete:
-            raise self.truncated(request.key)
+            for descriptor in descriptors:
+                os.close(descriptor)
+        for key, version in zip(keys, versions, strict=True):
+            self.pin(key, version)
 
     def _unreadable(self, key: str, error: Exception) -> StorageError:
         cause = getattr(error, "strerror", None) or error
@@ -108,45 +130,3 @@ def _version_of(status: os.stat_result) -> Version:
     # The change time gives away a copy that restored the modification time. The inode number is
     # left out, as machines that mount one file system need not agree on it.
     return Version(status.st_size, (status.st_mtime_ns, status.st_ctime_ns))
-
-
-def _is_cold(descriptor: int, starts: list[int]) -> bool:
-    """Tell from a few probes whether the ranges are worth announcing to the kernel."""
-    if not hasattr(os, "posix_fadvise"):
-        return False
-    if not hasattr(os, "RWF_NOWAIT"):
-        return True
-    probe = [bytearray(1)]
-    try:
-        for start in starts[:: -max(32, len(starts) // 8)]:
-            os.preadv(descriptor, probe, start, os.RWF_NOWAIT)
-    except OSError:
-        return True
-    return False
-
-
-def _read_ranges(descriptor: int, request: Request, out: Bytes) -> bool:
-    """Fill ``out``; return false if the file ends first."""
-    if out.size < _SMALL_RANGE * len(request.sizes) and hasattr(os, "pread"):
-        content = b"".join(map(os.pread, repeat(descriptor), request.sizes, request.starts))
-        if len(content) == out.size:
-            out[:] = np.frombuffer(content, np.uint8)
-            return True
-    room = out.data
-    for start, size in zip(request.starts, request.sizes, strict=True):
-        # One call may give less than was asked: Linux stops at 2 GiB.
-        while size:
-            count = _read_at(descriptor, room[:size], start)
-            if not count:
-                return False
-            room, start, size = room[count:], start + count, size - count
-    return True
-
-
-def _read_at(descriptor: int, room: memoryview, start: int) -> int:
-    if hasattr(os, "preadv"):
-        return os.preadv(descriptor, [room], start)
-    os.lseek(descriptor, start, os.SEEK_SET)
-    content = os.read(descriptor, min(len(room), 1 << 30))
-    room[: len(content)] = content
-    return len(content)

@@ -5,12 +5,14 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Self
 
 import numpy as np
 import numpy.typing as npt
 
 from dask_sampling.errors import MissingFileError, StorageError
+from dask_sampling.plan.points import Ints, run_bounds
 from dask_sampling.storage.location import Location
 from dask_sampling.storage.meter import current_meter
 
@@ -36,6 +38,30 @@ class Request:
     key: str
     starts: list[int]
     sizes: list[int]
+
+
+@dataclass(frozen=True)
+class Ranges:
+    """Range ``i`` is ``size[i]`` bytes at ``start[i]`` of the object ``keys[file[i]]``."""
+
+    keys: Sequence[str]
+    file: Ints
+    start: Ints
+    size: Ints
+
+    @classmethod
+    def of(cls, requests: Sequence[Request]) -> Ranges:
+        file = np.repeat(np.arange(len(requests)), [len(each.starts) for each in requests])
+        start = np.array([at for each in requests for at in each.starts], np.int64)
+        size = np.array([at for each in requests for at in each.sizes], np.int64)
+        return cls([each.key for each in requests], file, start, size)
+
+    def requests(self) -> list[Request]:
+        starts, sizes = self.start.tolist(), self.size.tolist()
+        return [
+            Request(self.keys[self.file[low]], starts[low:high], sizes[low:high])
+            for low, high in pairwise(run_bounds(self.file).tolist())
+        ]
 
 
 class Reader(ABC):
@@ -71,6 +97,9 @@ class Reader(ABC):
     @abstractmethod
     def names(self, key: str, limit: int) -> list[str]:
         """Return at most ``limit`` names directly below ``key``; none if it cannot be listed."""
+
+    def read_ranges(self, ranges: Ranges, out: Bytes) -> None:
+        self.read_into(ranges.requests(), out)
 
     def confirm(self, keys: Iterable[str]) -> None:
         """Raise unless these pinned objects, and all that were read in ranges, are unchanged."""

@@ -1,4 +1,6 @@
+import itertools
 import os
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -6,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dask_sampling import SamplingError
-from dask_sampling.storage import local
+from dask_sampling.storage import pread, submit
 from dask_sampling.storage.cache import IndexCache
 from dask_sampling.storage.extents import Extents
 from dask_sampling.storage.local import LocalReader
@@ -57,20 +59,56 @@ def test_a_short_read_is_an_error(reader, size):
         Extents.within(reader, "a", [0, 2_999_995], size).fetch()
 
 
+SCATTERED = np.arange(600) * 4999
+
+
+def assert_reads_scattered(reader):
+    extents = Extents(reader, "ab", np.arange(600) // 300, SCATTERED, np.full(600, 5))
+    expected = CONTENT[extents.file[:, None], SCATTERED[:, None] + np.arange(5)]
+    np.testing.assert_array_equal(extents.fetch_equal(5), expected)
+
+
+def test_batches_leave_few_ranges_to_read_one_by_one(reader, monkeypatch):
+    if not submit._call_numbers() or submit._take_context(submit._call_numbers()) is None:
+        pytest.skip("this system has no io_submit")
+    calls, preadv = [], os.preadv
+    monkeypatch.setattr(os, "preadv", lambda *args: calls.append(args) or preadv(*args))
+    assert_reads_scattered(reader)
+    assert len(calls) < 20
+
+
+def test_a_short_read_in_a_batch_is_an_error(reader):
+    with pytest.raises(SamplingError, match="b ends before"):
+        Extents.within(reader, "b", SCATTERED + 5600, 5).fetch()
+
+
+@pytest.mark.parametrize("refused", ["setup", "submit"])
+def test_a_kernel_that_refuses_batches_reads_the_same(reader, monkeypatch, refused):
+    numbers = submit._call_numbers()
+    monkeypatch.setattr(submit, "_idle_contexts", [])
+    monkeypatch.setattr(
+        submit, "_call_numbers", lambda: numbers and replace(numbers, **{refused: -1})
+    )
+    assert_reads_scattered(reader)
+
+
 def test_a_platform_without_pread_reads_the_same(reader, monkeypatch):
-    for name in ("pread", "preadv", "posix_fadvise"):
+    monkeypatch.setattr(submit, "_call_numbers", lambda: None)
+    for name in ("preadv", "posix_fadvise"):
         monkeypatch.delattr(os, name, raising=False)
-    rows = Extents.within(reader, "b", [7, 900_000], 5).fetch_equal(5)
-    np.testing.assert_array_equal(rows, [CONTENT[1, 7:12], CONTENT[1, 900_000:900_005]])
+    assert_reads_scattered(reader)
 
 
 @pytest.mark.skipif(not hasattr(os, "posix_fadvise"), reason="the platform takes no advice")
-def test_cold_ranges_are_announced(reader, monkeypatch):
-    announced = []
-    monkeypatch.setattr(local, "_is_cold", lambda *_: True)
-    monkeypatch.setattr(os, "posix_fadvise", lambda _, *advice: announced.append(advice))
-    Extents.within(reader, "a", [0, 900_000], 5).fetch()
-    assert announced == [(0, 5, os.POSIX_FADV_WILLNEED), (900_000, 5, os.POSIX_FADV_WILLNEED)]
+@pytest.mark.parametrize(("blocks_a_read", "expected"), [(0, []), (1, SCATTERED[12:].tolist())])
+def test_ranges_are_announced_once_a_read_goes_to_disk(
+    reader, monkeypatch, blocks_a_read, expected
+):
+    announced, counter = [], itertools.chain([0, 0], itertools.count(blocks_a_read, blocks_a_read))
+    monkeypatch.setattr(pread, "_blocks_from_disk", lambda: next(counter))
+    monkeypatch.setattr(os, "posix_fadvise", lambda _, start, *advice: announced.append(start))
+    assert_reads_scattered(reader)
+    assert announced == expected
 
 
 def test_the_index_cache_forgets_what_was_used_least_recently():

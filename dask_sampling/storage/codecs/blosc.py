@@ -150,7 +150,7 @@ class _WholeChunks(StreamDecoder):
     failures = (ValueError, RuntimeError)
 
     def decode(self, payload: memoryview, nbytes: int, needed: int) -> Any:
-        with _without_gil():
+        with without_gil():
             return blosc2.decompress2(payload, nthreads=1)
 
 
@@ -176,7 +176,7 @@ class _Blocks:
         sizes = np.minimum(blocksize, nbytes - wanted % per_chunk * blocksize)
         position = (np.cumsum(sizes) - sizes)[slot] + within
         rows = runs.empty()
-        with _without_gil():
+        with without_gil():
             for group, offset, decoded in self._decode(blocks, sizes, continued):
                 place = slice(*slot.searchsorted((group.start, group.stop)))
                 target = place if order is None else order[place]
@@ -281,4 +281,4 @@ class _GilSwitch:
                     blosc2.set_releasegil(self._before)
 
 
-_without_gil = _GilSwitch()
+without_gil = _GilSwitch()

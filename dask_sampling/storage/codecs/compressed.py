@@ -69,7 +69,7 @@ class StreamDecoder(ABC):
 
 def _step(nbytes: int) -> int:
     """Return how much to decode in one step. Small chunks are joined, so keep them in cache."""
-    return 512 << 10 if nbytes <= _ZSTD_BLOCK else 1 << 62
+    return 1 << 20 if nbytes <= _ZSTD_BLOCK else 1 << 62
 
 
 def require_size(actual: int, expected: int) -> None:

@@ -1,0 +1,100 @@
+"""Reads byte ranges of open files into one buffer, as fast as the platform allows."""
+
+from __future__ import annotations
+
+import os
+import sys
+from dataclasses import dataclass
+
+import numpy as np
+
+from dask_sampling.plan.points import Ints
+from dask_sampling.storage.reader import Bytes
+from dask_sampling.storage.submit import BATCH, read_batch
+
+# So few ranges are quicker one by one. So many show whether the page cache is cold.
+_FEW = 12
+
+
+@dataclass(frozen=True)
+class OpenRanges:
+    """Range ``i`` is ``sizes[i]`` bytes at ``starts[i]`` of a file, bound for ``places[i]``."""
+
+    descriptors: Ints
+    starts: Ints
+    sizes: Ints
+    places: Ints
+
+    def __getitem__(self, which: slice | np.ndarray) -> OpenRanges:
+        return OpenRanges(
+            self.descriptors[which], self.starts[which], self.sizes[which], self.places[which]
+        )
+
+    def read(self, out: Bytes) -> int | None:
+        """Fill ``out``, and return the descriptor of any file that ends too early."""
+        count, from_disk = len(self.starts), _blocks_from_disk()
+        announced, low, high = False, 0, _FEW
+        while low < count:
+            if not announced and _blocks_from_disk() > from_disk:
+                announced = True
+                self[low:]._announce()
+            if (short := self[low:high]._read_some(out)) is not None:
+                return short
+            low, high = high, high + BATCH
+        return None
+
+    def _read_some(self, out: Bytes) -> int | None:
+        left = self
+        if len(self.starts) > _FEW:
+            # A range that did not arrive whole is read again, which names the failure, if any.
+            missed = (
+                read_batch(self.descriptors, self.starts, self.sizes, self.places, out)
+                != self.sizes
+            )
+            if not missed.any():
+                return None
+            left = self[missed]
+        whole = out.data
+        for (descriptor, start, size), place in zip(
+            left._listed(), left.places.tolist(), strict=True
+        ):
+            if not read_range(descriptor, start, whole[place : place + size]):
+                return descriptor
+        return None
+
+    def _announce(self) -> None:
+        """Tell the kernel what is coming, so that the disk works on many ranges at once."""
+        for descriptor, start, size in self._listed():
+            if size:  # a size of 0 would mean the rest of the file
+                os.posix_fadvise(descriptor, start, size, os.POSIX_FADV_WILLNEED)
+
+    def _listed(self) -> zip[tuple[int, int, int]]:
+        return zip(
+            self.descriptors.tolist(), self.starts.tolist(), self.sizes.tolist(), strict=True
+        )
+
+
+def read_range(descriptor: int, start: int, room: memoryview) -> bool:
+    """Fill ``room``; return false if the file ends first."""
+    # One call may give less than was asked: Linux stops at 2 GiB.
+    while len(room):
+        if hasattr(os, "preadv"):
+            count = os.preadv(descriptor, [room], start)
+        else:
+            os.lseek(descriptor, start, os.SEEK_SET)
+            content = os.read(descriptor, min(len(room), 1 << 30))
+            count = len(content)
+            room[:count] = content
+        if not count:
+            return False
+        room, start = room[count:], start + count
+    return True
+
+
+def _blocks_from_disk() -> int:
+    """Return how much this thread has read past the page cache, or 0 where no advice is taken."""
+    if sys.platform == "win32" or not hasattr(os, "posix_fadvise"):
+        return 0
+    import resource
+
+    return resource.getrusage(getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)).ru_inblock
