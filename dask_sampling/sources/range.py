@@ -9,7 +9,7 @@ from dask_sampling.plan.tasks import ReadCost
 from dask_sampling.sources.base import ArraySource
 from dask_sampling.sources.flat import row_chunks
 
-# Dask lists every block's length, so a longer array gets larger blocks instead of more.
+# Dask lists every block's length, so a longer array gets longer and narrower blocks.
 _MOST_BLOCKS = 1 << 17
 
 
@@ -38,7 +38,7 @@ class RangeSource(ArraySource):
         return out
 
     def block_unit(self) -> Shape:
-        return (max(1, -(-self.shape[0] // _MOST_BLOCKS)), *self.chunks[1:])
+        return (max(1, -(-self.shape[0] // _MOST_BLOCKS)), *(1 for _ in self.shape[1:]))
 
     def cost(self, points: Points) -> ReadCost:
         return ReadCost(0, self.copy_seconds(points), divisible=True)

@@ -11,8 +11,7 @@ import scipy.sparse
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dask_sampling import Source, explain, open_array, take, take_points
-from dask_sampling.graph.special import range_array
+from dask_sampling import Source, explain, open_array, range_array, take, take_points
 from dask_sampling.sources.opening import open_source
 from tests.arrays import assert_same, positional
 from tests.formats import COMPOSED, LAYOUTS, Layout, write_batches

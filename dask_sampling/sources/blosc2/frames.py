@@ -128,7 +128,10 @@ class _FrameAccess:
             box = [slice(0, length) for length in self.frame.shape]
             for axis, at in zip(within.axes, within.coords, strict=True):
                 box[axis] = slice(int(at[low]), int(at[low]) + 1)
-            out[low] = frame.box(tuple(box)).reshape(out.shape[1:])
+            values = frame.box(tuple(box)).reshape(1, *out.shape[1:])
+            if len(out) == 1:
+                return values  # a frame may be too large to copy lightly
+            out[low:high] = values
         return out
 
     def box(self, box: Box) -> np.ndarray:
