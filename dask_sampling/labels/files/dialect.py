@@ -15,7 +15,7 @@ Row = list[str]
 NO_DELIMITER = "\x1f"
 # The rarer inside a cell, the earlier: "1,5;a" has a decimal comma.
 _DELIMITERS = "\t;,|"
-_DECLARED = re.compile(r'"?sep=(.)"?[,;\t]*', re.IGNORECASE)
+_DECLARED = re.compile(r'"?sep=([^"])"?[,;\t]*', re.IGNORECASE)
 _NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)(e[+-]?\d+)?", re.IGNORECASE)
 
 

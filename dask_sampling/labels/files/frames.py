@@ -29,6 +29,8 @@ class StoredColumn:
     categories: Labels | None = None
     ordered: bool = False
     mask: ArraySource | None = None
+    #: How pandas shows masked text: ``"NA"`` or ``"NaN"``, if the file says.
+    na_value: str = ""
     #: What its table calls it.
     title: str = ""
 
@@ -96,7 +98,7 @@ def column_at(node: Node, parent: Node) -> StoredColumn | None:
     if (values := node.child("values")) and (mask := node.child("mask")):
         column = StoredColumn(str(node), _with_rows(values), mask=_with_rows(mask))
         if column.mask is not None and column.mask.shape == column.source.shape:
-            return column
+            return replace(column, na_value=text_attribute(node, "na-value"))
     return None
 
 

@@ -69,7 +69,7 @@ SAVED = {
     "trailing blank lines": table() + "\n \n\n",
     "trailing empty rows": table() + ",,\n" * 600,
     "footnote": table() + "\nSource: a survey\n",
-    "trailing delimiters": table(lineterminator=",\n"),
+    "trailing delimiters": table().replace("\n", ",\n"),
     "header in capitals": table([["CELL", " Score", " Kind "], *ROWS]),
     "spaces round cells": table(delimiter="\t").replace("\t", " \t "),
     "R row names": table([HEADER[1:], *ROWS]),
@@ -89,7 +89,7 @@ def test_a_table_gives_the_same_labels_however_it_was_saved(read, way):
     [
         (table(ROWS), -1, LABELS),
         ("Kinds,,\n,,\n" + table(ROWS), -1, LABELS),
-        (table(ROWS, lineterminator=",\n"), -1, LABELS),
+        (table(ROWS).replace("\n", ",\n"), -1, LABELS),
         ("3\n1\n2\n", None, [3, 1, 2]),
         ("7", None, [7]),
         ("cat\ndog\ncat\n", None, ["cat", "dog", "cat"]),

@@ -1,0 +1,191 @@
+"""The ``info`` command: a file's arrays, or one array with its layout and the cost of a sample."""
+
+from __future__ import annotations
+
+import json
+import math
+from typing import Any
+
+import click
+import numpy as np
+
+from dask_sampling.choose.census import count_labels
+from dask_sampling.choose.names import label_text
+from dask_sampling.cli.inputs import Inputs, check_one_each
+from dask_sampling.cli.messages import progress
+from dask_sampling.display import Table, format_bytes, printable
+from dask_sampling.errors import SamplingError
+from dask_sampling.graph.explain import explain
+from dask_sampling.graph.take import take
+from dask_sampling.labels.files.frames import inside_wrapper, obs_of
+from dask_sampling.labels.stream import open_blocks
+from dask_sampling.plan.points import Points
+from dask_sampling.sources.base import ArraySource
+from dask_sampling.sources.opening import source_of_node
+from dask_sampling.sources.tree import Node, holds_array, survey
+
+Json = dict[str, Any]
+
+_MOST_OBJECTS = 1000
+_MOST_CLUSTERS = 40
+
+
+def show_info(inputs: Inputs, n: int, *, as_json: bool) -> None:
+    with progress("Reading", measured=False):
+        listing = None if inputs.dataset is not None or inputs.has_labels else _listing(inputs)
+        facts = listing or _details(inputs, n)
+    if as_json:
+        click.echo(json.dumps(facts, indent=2))
+    else:
+        click.echo(_listing_text(facts) if listing else _details_text(facts))
+
+
+def _listing(inputs: Inputs) -> Json | None:
+    """List the arrays of a file, unless it has just one."""
+    with inputs.root() as root:
+        if holds_array(root):
+            return None
+        found = survey(root, _MOST_OBJECTS)
+        if found.complete and len(found.arrays) == 1 and "error" not in _entry(found.arrays[0]):
+            return None
+        obs = obs_of(inside_wrapper(root))
+        return {
+            "file": root.location.name(),
+            "arrays": [_entry(node) for node in sorted(found.arrays, key=lambda node: node.path)],
+            "complete": found.complete,
+            "obs_columns": obs.names if obs else None,
+        }
+
+
+def _entry(node: Node) -> Json:
+    try:
+        return {"dataset": node.path, **_size(source_of_node(node))}
+    except SamplingError as error:
+        return {"dataset": node.path, "error": str(error)}
+
+
+def _size(source: ArraySource) -> Json:
+    return {
+        "shape": list(map(int, source.shape)),
+        "dtype": str(source.dtype),
+        "sparse": not isinstance(source.empty((0,) * len(source.shape)), np.ndarray),
+        "nbytes": int(source.nbytes(source.shape)),
+    }
+
+
+def _details(inputs: Inputs, n: int) -> Json:
+    source = inputs.open_data()
+    facts = {
+        "file": inputs.data_files[0].name(),
+        "files": len(inputs.data_files),
+        "dataset": inputs.array_path,
+        **_size(source),
+        **_cost(source, min(n, source.shape[0])),
+    }
+    if inputs.has_labels:
+        labels = inputs.open_labels()
+        check_one_each(labels, source.shape[0], inputs)
+        tally = count_labels(open_blocks(labels), "labels")
+        facts["clusters"] = [
+            {"label": _as_json(label), "size": int(size)}
+            for label, size in zip(tally.values, tally.sizes, strict=True)
+        ]
+        facts["missing_labels"] = tally.missing
+    return facts
+
+
+def _cost(source: ArraySource, n: int) -> Json:
+    """Plan a sample of rows that are spread at random."""
+    rows = np.sort(np.random.default_rng(0).choice(source.shape[0], n, replace=False))
+    plan = explain(take(source, rows))
+    returned = sum(task.size_bytes for task in plan.tasks)
+    by_row = source.cost(Points.along(0, rows)).divisible
+    share = plan.chunks_touched / max(plan.chunks_total, 1)
+    return {
+        "layout": {
+            "chunks": list(map(int, source.chunks)),
+            "reads": "rows" if by_row else "chunks",
+            "reason": plan.reason,
+        },
+        "sample": {
+            "rows": n,
+            "nbytes": int(returned),
+            "chunks_touched": int(plan.chunks_touched),
+            "chunks_total": int(plan.chunks_total),
+            "nbytes_touched": int(returned if by_row else share * source.nbytes(source.shape)),
+            "hint": plan._hint,
+        },
+    }
+
+
+def _as_json(label: Any) -> Any:
+    if isinstance(label, tuple):
+        return list(map(_as_json, label))
+    value = label.item() if isinstance(label, np.integer | np.floating | np.bool_) else label
+    is_number = isinstance(value, int) or (isinstance(value, float) and math.isfinite(value))
+    return value if is_number else label_text(label)
+
+
+def _listing_text(facts: Json) -> str:
+    rows, notes = [], []
+    for entry in facts["arrays"]:
+        if "error" in entry:
+            notes.append(f"Cannot be read: {entry['error']}")
+        else:
+            dtype = "records" if entry["dtype"][0] in "[{" else _dtype_text(entry)
+            size = format_bytes(entry["nbytes"])
+            rows.append([entry["dataset"], tuple(entry["shape"]), dtype, size])
+    if not facts["complete"]:
+        notes.append("There may be more arrays: the list stops early in a large or damaged file.")
+    if facts["obs_columns"]:
+        notes.append(f"obs columns: {', '.join(facts['obs_columns'])}")
+    notes.append("For one array's layout, add --dataset." if rows else "No array was found.")
+    return Table(facts["file"], ["dataset", "shape", "dtype", "size"], rows, notes).text()
+
+
+def _dtype_text(facts: Json) -> str:
+    return f"sparse {facts['dtype']}" if facts["sparse"] else str(facts["dtype"])
+
+
+def _details_text(facts: Json) -> str:
+    layout, sample = facts["layout"], facts["sample"]
+    chunks = f"chunks of {tuple(layout['chunks'])}"
+    cost = f"{sample['rows']:,} rows ({format_bytes(sample['nbytes'])})"
+    if layout["reads"] == "rows":
+        chunks, cost = "uncompressed", f"{cost} are read by themselves"
+    else:
+        touched = f"{sample['chunks_touched']:,} of {sample['chunks_total']:,} chunks"
+        cost = f"{cost} touch {touched} ({format_bytes(sample['nbytes_touched'])})"
+    lines = {
+        "file": facts["file"] + (f" and {facts['files'] - 1:,} more" if facts["files"] > 1 else ""),
+        "dataset": facts["dataset"],
+        "shape": str(tuple(facts["shape"])),
+        "dtype": _dtype_text(facts),
+        "size": format_bytes(facts["nbytes"]),
+        "layout": chunks,
+        "note": layout["reason"],
+        "sample": cost,
+        "hint": sample["hint"],
+    }
+    text = "\n".join(f"{key:9}{printable(value)}" for key, value in lines.items() if value)
+    return f"{text}\n\n{_clusters_text(facts)}" if "clusters" in facts else text
+
+
+def _clusters_text(facts: Json) -> str:
+    clusters = sorted(facts["clusters"], key=lambda cluster: -cluster["size"])
+    total = sum(cluster["size"] for cluster in clusters)
+    rows = [
+        [
+            " / ".join(map(str, label)) if isinstance(label := each["label"], list) else label,
+            f"{each['size']:,}",
+            f"{each['size'] / total:.2%}",
+        ]
+        for each in clusters
+    ]
+    notes = [f"rows with no label: {facts['missing_labels']:,}"] if facts["missing_labels"] else []
+    if len(rows) > _MOST_CLUSTERS:
+        half = _MOST_CLUSTERS // 2
+        rows[half:-half] = [[f"({len(rows) - 2 * half:,} more)", "", ""]]
+        notes.append("For all of them, add --json.")
+    title = f"{len(clusters):,} cluster{'' if len(clusters) == 1 else 's'}, largest first"
+    return Table(title, ["cluster", "size", "share"], rows, notes).text()

@@ -1,0 +1,1 @@
+"""Saved samples: their layout, and the files that hold them."""

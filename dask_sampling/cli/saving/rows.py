@@ -1,0 +1,108 @@
+"""Streaming the sampled rows of one array into a sink, a block at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from dask.array.core import Array
+from dask.callbacks import Callback
+
+from dask_sampling.cli.messages import Advance
+from dask_sampling.cli.saving.dtypes import converted, stored_dtype, write_array
+from dask_sampling.cli.saving.sinks import Sink
+from dask_sampling.graph.open import block_bytes
+from dask_sampling.graph.parallelism import default_parallelism
+from dask_sampling.graph.take import take
+from dask_sampling.plan.points import Ints, Shape
+from dask_sampling.sources.base import ArraySource, Block
+
+# Enough tasks for a progress bar to move.
+_FEWEST_TASKS = 16
+
+
+def _ignore(share: float) -> None:
+    pass
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Ascending rows of a source."""
+
+    source: ArraySource
+    indices: Ints
+
+    @property
+    def shape(self) -> Shape:
+        return (len(self.indices), *self.source.shape[1:])
+
+    @property
+    def is_sparse(self) -> bool:
+        return not isinstance(self.source.empty((0,) * len(self.shape)), np.ndarray)
+
+    def lazy(self, part: slice = slice(None)) -> Array:
+        tasks = max(_FEWEST_TASKS, default_parallelism())
+        return take(self.source, self.indices[part], parallelism=tasks)
+
+    def blocks(self, advance: Advance = _ignore) -> Iterator[Block]:
+        """Yield the rows in order, about ``array.chunk-size`` at a time."""
+        count = len(self.indices)
+        step = max(1, block_bytes() // max(1, self.source.nbytes(self.shape[1:])))
+        for start in range(0, count, step):
+            share = min(step, count - start) / count
+            yield _computed(self.lazy(slice(start, start + step)), share, advance)
+
+
+def _computed(sample: Array, share: float, advance: Advance) -> Block:
+    """Compute a sample, and advance by ``share``: task by task here, at once on a cluster."""
+    done = 0.0
+
+    def after_task(key: object, result: object, graph: object, state: Any, worker: object) -> None:
+        nonlocal done
+        left = sum(len(state[stage]) for stage in ("ready", "waiting", "running"))
+        step = (share - done) / (left + 1)
+        done += step
+        advance(step)
+
+    with Callback(posttask=after_task):
+        block = sample.compute()
+    advance(share - done)
+    return block
+
+
+def write_rows(sink: Sink, name: str, rows: Rows, advance: Advance) -> None:
+    """Store dense rows as an array, and sparse ones as a CSR group."""
+    if rows.is_sparse:
+        _write_sparse(sink, name, rows, advance)
+    else:
+        _write_dense(sink, name, rows, advance)
+
+
+def _write_dense(sink: Sink, name: str, rows: Rows, advance: Advance) -> None:
+    dtype = stored_dtype(sink, rows.source.dtype, rows.blocks)
+    put, start = sink.create(name, rows.shape, dtype), 0
+    for block in rows.blocks(advance):
+        if block.size:
+            put(slice(start, start + len(block)), converted(block, dtype))
+        start += len(block)
+
+
+def _write_sparse(sink: Sink, name: str, rows: Rows, advance: Advance) -> None:
+    encoding = {"encoding-type": "csr_matrix", "encoding-version": "0.1.0"}
+    sink.describe(name, {**encoding, "shape": list(rows.shape)})
+    add_data = sink.appender(f"{name}/data", rows.source.dtype)
+    add_indices = sink.appender(f"{name}/indices", _index_dtype(rows.shape[1]))
+    lengths = [np.zeros(1, np.int64)]
+    for block in rows.blocks(advance):
+        matrix = block.tocsr()
+        add_data(matrix.data)
+        add_indices(matrix.indices)
+        lengths.append(np.diff(matrix.indptr))
+    indptr = np.concatenate(lengths).cumsum()
+    write_array(sink, f"{name}/indptr", indptr.astype(_index_dtype(indptr[-1])))
+
+
+def _index_dtype(largest: int) -> np.dtype:
+    return np.dtype(np.int32 if largest < 2**31 else np.int64)
