@@ -44,6 +44,9 @@ def split_tasks(groups: Ints, cost: ReadCost, limits: TaskLimits) -> Ints:
     No group is split unless it is divisible, and a task passes ``max_points`` only with one group.
     """
     count = len(groups)
+    is_little = count * (cost.per_group + cost.per_point) < 2 * _SHORT_TASK
+    if is_little and 0 < count <= limits.max_points and not limits.exact:
+        return np.array([0, count])
     edges = np.arange(count + 1) if cost.divisible else run_bounds(groups)
     if not count:
         return edges

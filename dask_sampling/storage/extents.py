@@ -189,7 +189,7 @@ class _BufferReader(Reader):
         return []
 
 
-def gather(buffer: Bytes | bytes, position: Ints, length: int) -> Bytes:
+def gather(buffer: Bytes | memoryview, position: Ints, length: int) -> Bytes:
     """Copy ``length`` bytes from each position of a flat buffer into the rows of a new array."""
     if length > 1 << 20:
         return np.stack([np.frombuffer(buffer, np.uint8, length, start) for start in position])

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import os
-import sys
 from dataclasses import dataclass
 
 import numpy as np
 
 from dask_sampling.plan.points import Ints
 from dask_sampling.storage.reader import Bytes
-from dask_sampling.storage.submit import BATCH, read_batch
+from dask_sampling.storage.submit import read_batch
 
-# So few ranges are quicker one by one. So many show whether the page cache is cold.
+# So few ranges are quicker one by one.
 _FEW = 12
+_RANGES_A_PROBE = 128
 
 
 @dataclass(frozen=True)
@@ -32,28 +32,13 @@ class OpenRanges:
 
     def read(self, out: Bytes) -> int | None:
         """Fill ``out``, and return the descriptor of any file that ends too early."""
-        count, from_disk = len(self.starts), _blocks_from_disk()
-        announced, low, high = False, 0, _FEW
-        while low < count:
-            if not announced and _blocks_from_disk() > from_disk:
-                announced = True
-                self[low:]._announce()
-            if (short := self[low:high]._read_some(out)) is not None:
-                return short
-            low, high = high, high + BATCH
-        return None
-
-    def _read_some(self, out: Bytes) -> int | None:
         left = self
         if len(self.starts) > _FEW:
+            if self._is_cold():
+                self._announce()
             # A range that did not arrive whole is read again, which names the failure, if any.
-            missed = (
-                read_batch(self.descriptors, self.starts, self.sizes, self.places, out)
-                != self.sizes
-            )
-            if not missed.any():
-                return None
-            left = self[missed]
+            counts = read_batch(self.descriptors, self.starts, self.sizes, self.places, out)
+            left = self[counts != self.sizes]
         whole = out.data
         for (descriptor, start, size), place in zip(
             left._listed(), left.places.tolist(), strict=True
@@ -61,6 +46,17 @@ class OpenRanges:
             if not read_range(descriptor, start, whole[place : place + size]):
                 return descriptor
         return None
+
+    def _is_cold(self) -> bool:
+        """Tell whether reading a byte of a few ranges goes to the disk."""
+        if not hasattr(os, "posix_fadvise"):
+            return False
+        before = _blocks_from_disk()
+        for descriptor, start, _ in self[
+            :: -max(_RANGES_A_PROBE, len(self.starts) // 16)
+        ]._listed():
+            os.pread(descriptor, 1, start)
+        return _blocks_from_disk() > before
 
     def _announce(self) -> None:
         """Tell the kernel what is coming, so that the disk works on many ranges at once."""
@@ -92,9 +88,7 @@ def read_range(descriptor: int, start: int, room: memoryview) -> bool:
 
 
 def _blocks_from_disk() -> int:
-    """Return how much this thread has read past the page cache, or 0 where no advice is taken."""
-    if sys.platform == "win32" or not hasattr(os, "posix_fadvise"):
-        return 0
-    import resource
+    """Return how much this thread has read past the page cache."""
+    import resource  # not on Windows
 
     return resource.getrusage(getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)).ru_inblock

@@ -20,8 +20,8 @@ import numpy as np
 from dask_sampling.plan.points import Ints
 from dask_sampling.storage.reader import Bytes
 
-#: The most ranges in one call. A context reserves this much of the system's ``fs.aio-max-nr``.
-BATCH = 256
+# The most ranges in one call. A context reserves this much of the system's ``fs.aio-max-nr``.
+_AT_ONCE = 256
 
 # struct iocb of a little-endian kernel, in which the opcode 0 means pread.
 _REQUEST = np.dtype(
@@ -51,7 +51,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def read_batch(descriptors: Ints, starts: Ints, sizes: Ints, places: Ints, out: Bytes) -> Ints:
-    """Read up to ``BATCH`` ranges to their places in ``out``; return how much of each arrived."""
+    """Read ranges to their places in ``out``; return how much of each arrived."""
     counts = np.zeros(len(starts), np.int64)
     numbers = _call_numbers()
     context = _take_context(numbers) if numbers else None
@@ -67,22 +67,29 @@ def read_batch(descriptors: Ints, starts: Ints, sizes: Ints, places: Ints, out: 
     requests["address"], requests["size"], requests["start"] = _at(out) + places, sizes, starts
     pointers = _at(requests) + tags * _REQUEST.itemsize
     try:
-        submitted = max(0, _call(numbers.submit, context, len(starts), _at(pointers)))
-        _collect(numbers, context, events[:submitted])
+        events = events[: _submit(numbers, context, _at(pointers), _at(events), len(starts))]
     except BaseException:
         _call(numbers.destroy, context)  # waits until the kernel has let go of the buffer
         raise
     _idle_contexts.append(context)
-    counts[events["tag"][:submitted]] = np.maximum(events["result"][:submitted], 0)
+    counts[events["tag"]] = np.maximum(events["result"], 0)
     return counts
 
 
-def _collect(numbers: _CallNumbers, context: int, events: np.ndarray) -> None:
-    while len(events):
-        count = _call(numbers.get_events, context, len(events), len(events), _at(events), 0)
-        if count < 0 and (cause := ctypes.get_errno()) != errno.EINTR:
-            raise OSError(cause, os.strerror(cause))
-        events = events[max(count, 0) :]
+def _submit(numbers: _CallNumbers, context: int, pointers: int, events: int, count: int) -> int:
+    """Run requests until the kernel refuses one; return how many ran, and so left an event."""
+    done = 0
+    while done < count:
+        waiting = _call(numbers.submit, context, min(_AT_ONCE, count - done), pointers + 8 * done)
+        if waiting <= 0:
+            break
+        while waiting:
+            room = events + _EVENT.itemsize * done
+            finished = _call(numbers.get_events, context, waiting, waiting, room, 0)
+            if finished < 0 and (cause := ctypes.get_errno()) != errno.EINTR:
+                raise OSError(cause, os.strerror(cause))
+            done, waiting = done + max(finished, 0), waiting - max(finished, 0)
+    return done
 
 
 def _take_context(numbers: _CallNumbers) -> int | None:
@@ -90,7 +97,7 @@ def _take_context(numbers: _CallNumbers) -> int | None:
         return _idle_contexts.pop()
     except IndexError:
         context = ctypes.c_ulong(0)
-        return None if _call(numbers.setup, BATCH, ctypes.addressof(context)) else context.value
+        return None if _call(numbers.setup, _AT_ONCE, ctypes.addressof(context)) else context.value
 
 
 @cache

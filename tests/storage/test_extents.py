@@ -68,13 +68,13 @@ def assert_reads_scattered(reader):
     np.testing.assert_array_equal(extents.fetch_equal(5), expected)
 
 
-def test_batches_leave_few_ranges_to_read_one_by_one(reader, monkeypatch):
+def test_batches_leave_no_range_to_read_one_by_one(reader, monkeypatch):
     if not submit._call_numbers() or submit._take_context(submit._call_numbers()) is None:
         pytest.skip("this system has no io_submit")
     calls, preadv = [], os.preadv
     monkeypatch.setattr(os, "preadv", lambda *args: calls.append(args) or preadv(*args))
     assert_reads_scattered(reader)
-    assert len(calls) < 20
+    assert not calls
 
 
 def test_a_short_read_in_a_batch_is_an_error(reader):
@@ -100,11 +100,11 @@ def test_a_platform_without_pread_reads_the_same(reader, monkeypatch):
 
 
 @pytest.mark.skipif(not hasattr(os, "posix_fadvise"), reason="the platform takes no advice")
-@pytest.mark.parametrize(("blocks_a_read", "expected"), [(0, []), (1, SCATTERED[12:].tolist())])
+@pytest.mark.parametrize(("blocks_a_read", "expected"), [(0, []), (1, SCATTERED.tolist())])
 def test_ranges_are_announced_once_a_read_goes_to_disk(
     reader, monkeypatch, blocks_a_read, expected
 ):
-    announced, counter = [], itertools.chain([0, 0], itertools.count(blocks_a_read, blocks_a_read))
+    announced, counter = [], itertools.count(0, blocks_a_read)
     monkeypatch.setattr(pread, "_blocks_from_disk", lambda: next(counter))
     monkeypatch.setattr(os, "posix_fadvise", lambda _, start, *advice: announced.append(start))
     assert_reads_scattered(reader)

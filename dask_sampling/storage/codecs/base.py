@@ -13,7 +13,7 @@ from dask_sampling.storage.extents import Extents, batches, gather
 from dask_sampling.storage.reader import Bytes
 
 #: How much to decode at once: enough to spread the Python work, little enough to stay in cache.
-DECODE_BYTES = 4 << 20
+DECODE_BYTES = 2 << 20
 
 
 class NotOnAllowList(Exception):

@@ -5,7 +5,9 @@ from __future__ import annotations
 import threading
 import zlib
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise, repeat
 from typing import Any, ClassVar
 
 import deflate
@@ -13,12 +15,14 @@ import numpy as np
 import zstandard
 
 from dask_sampling.plan.points import run_bounds
-from dask_sampling.storage.codecs.base import NotOnAllowList, Runs
+from dask_sampling.storage.codecs.base import DECODE_BYTES, NotOnAllowList, Runs
 from dask_sampling.storage.extents import Extents, gather
 from dask_sampling.storage.reader import Bytes
 
 # Zstandard decodes a block of this size at a time, so smaller chunks cannot stop early.
 _ZSTD_BLOCK = 1 << 17
+# Up to this many runs are quicker to copy one by one than through NumPy.
+_FEW_RUNS = 6
 _per_thread = threading.local()
 
 
@@ -32,44 +36,33 @@ class StreamDecoder(ABC):
     def decode(self, payload: memoryview, nbytes: int, needed: int) -> Any:
         """Return a buffer of at least the first ``needed`` of a chunk's ``nbytes``."""
 
-    def decode_together(self, payloads: list[memoryview], nbytes: int) -> Bytes | None:
-        """Return whole chunks back to back, where that is quicker than one by one."""
-        return None
+    def decode_all(
+        self, payloads: list[memoryview], nbytes: int, needed: list[int]
+    ) -> Iterator[Any]:
+        return map(self.decode, payloads, repeat(nbytes), needed)
 
     def read(self, chunks: Extents, nbytes: int, runs: Runs) -> Bytes:
         out = runs.empty()
         for batch, place, own_runs in runs.by_batch(chunks.size, chunks.reader.batch_bytes):
-            stored, rows = chunks[batch], out[place]
-            payloads = stored.payloads()
-            for few, within, its_runs in own_runs.by_batch(
-                np.full(len(stored), nbytes), _step(nbytes)
-            ):
-                self._decode_runs(stored[few], payloads[few], nbytes, its_runs, rows[within])
+            self._read_batch(chunks[batch], nbytes, own_runs, out[place])
         chunks.reader.meter.chunks_decoded += len(chunks)
         return out
 
-    def _decode_runs(
-        self, chunks: Extents, payloads: list[memoryview], nbytes: int, runs: Runs, out: Bytes
-    ) -> None:
-        together = self.decode_together(payloads, nbytes)
-        if together is not None:
-            out[:] = gather(together, runs.owner * nbytes + runs.offset, runs.length)
-            return
-        bounds = run_bounds(runs.owner)
-        ends = (np.maximum.reduceat(runs.offset, bounds[:-1]) + runs.length).tolist()
-        for index, (low, high) in enumerate(
-            zip(bounds.tolist(), bounds[1:].tolist(), strict=False)
-        ):
+    def _read_batch(self, chunks: Extents, nbytes: int, runs: Runs, out: Bytes) -> None:
+        bounds, length, flat = run_bounds(runs.owner), runs.length, out.reshape(-1).data
+        needed = (np.maximum.reduceat(runs.offset, bounds[:-1]) + length).tolist()
+        decoding = self.decode_all(chunks.payloads(), nbytes, needed)
+        for index, (low, high) in enumerate(pairwise(bounds.tolist())):
             try:
-                decoded = self.decode(payloads[index], nbytes, ends[index])
+                decoded = memoryview(next(decoding))
             except self.failures as error:
                 raise chunks.corrupt(index, error) from error
-            out[low:high] = gather(decoded, runs.offset[low:high], runs.length)
-
-
-def _step(nbytes: int) -> int:
-    """Return how much to decode in one step. Small chunks are joined, so keep them in cache."""
-    return 1 << 20 if nbytes <= _ZSTD_BLOCK else 1 << 62
+            if high - low > _FEW_RUNS:
+                out[low:high] = gather(decoded, runs.offset[low:high], length)
+                continue
+            for run in range(low, high):
+                start = runs.offset.item(run)
+                flat[run * length : (run + 1) * length] = decoded[start : start + length]
 
 
 def require_size(actual: int, expected: int) -> None:
@@ -116,15 +109,23 @@ class Zstd(StreamDecoder):
             require_size(len(decoded), nbytes)
         return decoded
 
-    def decode_together(self, payloads: list[memoryview], nbytes: int) -> Bytes | None:
+    def decode_all(
+        self, payloads: list[memoryview], nbytes: int, needed: list[int]
+    ) -> Iterator[Any]:
         if nbytes > _ZSTD_BLOCK or "multi_decompress_to_buffer" not in zstandard.backend_features:
-            return None
-        sizes = np.full(len(payloads), nbytes, np.uint64).tobytes()
-        try:
-            decoded: Any = _decompressor().multi_decompress_to_buffer(payloads, sizes)  # type: ignore[arg-type]
-        except self.failures:
-            return None  # one by one finds the chunk at fault
-        return np.frombuffer(b"".join(decoded), np.uint8)
+            yield from super().decode_all(payloads, nbytes, needed)
+            return
+        decode_together: Any = _decompressor().multi_decompress_to_buffer
+        step = DECODE_BYTES // nbytes
+        for low in range(0, len(payloads), step):
+            some = payloads[low : low + step]
+            try:
+                decoded = decode_together(some, np.full(len(some), nbytes, np.uint64).tobytes())
+            except self.failures:
+                # One by one finds the chunk at fault.
+                yield from super().decode_all(some, nbytes, needed[low : low + step])
+            else:
+                yield from map(decoded.__getitem__, range(len(some)))
 
 
 def _decompressor() -> zstandard.ZstdDecompressor:
