@@ -74,18 +74,30 @@ def http_server(tmp_path, quick_retries):
         yield server
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _seaweedfs(request, tmp_path_factory):
+    # A new server holds uploads back for its first 15 s, so it starts while other tests run.
+    weed = servers.find_weed()
+    if weed and any("s3" in getattr(item, "fixturenames", ()) for item in request.session.items):
+        with servers.SeaweedFS(weed, tmp_path_factory.mktemp("seaweedfs")) as server:
+            yield server
+    else:
+        yield None
+
+
 @pytest.fixture(scope="session")
-def _seaweedfs(tmp_path_factory):
+def _bucket(_seaweedfs, tmp_path_factory):
     weed = servers.find_weed()
     if weed is None:
         reason = "SeaweedFS is not installed: run `make test`, or set DASK_SAMPLING_WEED"
         required = os.environ.get("DASK_SAMPLING_REQUIRE_S3") == "1"
         (pytest.fail if required else pytest.skip)(reason)
-    with servers.serve_s3(weed, tmp_path_factory.mktemp("seaweedfs")) as bucket:
-        yield bucket
+    # A test that asks for the fixture only as it runs was not foreseen.
+    with _seaweedfs or servers.SeaweedFS(weed, tmp_path_factory.mktemp("seaweedfs")) as server:
+        yield server.bucket()
 
 
 @pytest.fixture
-def s3(_seaweedfs):
+def s3(_bucket):
     """An empty folder on a real S3 server: see ``servers.Bucket``."""
-    return _seaweedfs.folder()
+    return _bucket.folder()

@@ -7,6 +7,7 @@ import shutil
 import socket
 import struct
 import subprocess
+import tempfile
 import threading
 import time
 import uuid
@@ -235,20 +236,29 @@ def find_weed():
     return next(filter(None, map(shutil.which, filter(None, candidates))), None)
 
 
-@contextmanager
-def serve_s3(weed, folder):
-    """Run SeaweedFS with its data in ``folder``, and give its one bucket."""
-    log = Path(folder) / "weed.log"
-    # Another process may take a free port before SeaweedFS does.
-    for attempt in range(3):
-        data = Path(folder) / str(attempt)
-        data.mkdir()
-        with _weed_process(weed, data, log) as (process, port):
-            bucket = Bucket(f"http://127.0.0.1:{port}", "arrays")
-            if _becomes_ready(process, port, bucket):
-                yield bucket
-                return
-    raise RuntimeError(f"SeaweedFS did not start:\n{log.read_text()[-3000:]}")
+class SeaweedFS(ExitStack):
+    """An S3 server with its data in ``folder``. It starts at once, and stops when it is closed."""
+
+    def __init__(self, weed, folder):
+        super().__init__()
+        self._weed, self._folder = weed, Path(folder)
+        self._start()
+
+    def _start(self):
+        data = Path(tempfile.mkdtemp(dir=self._folder))
+        self._log = data / "weed.log"
+        self._process, self._port = self.enter_context(_weed_process(self._weed, data, self._log))
+
+    def bucket(self):
+        """Wait until it takes uploads, and return its one bucket."""
+        # Another process may take a free port before SeaweedFS does.
+        for attempt in range(3):
+            if attempt:
+                self._start()
+            bucket = Bucket(f"http://127.0.0.1:{self._port}", "arrays")
+            if _becomes_ready(self._process, self._port, bucket):
+                return bucket
+        raise RuntimeError(f"SeaweedFS did not start:\n{self._log.read_text()[-3000:]}")
 
 
 @contextmanager
@@ -265,8 +275,9 @@ def _weed_process(weed, data, log):
         *(f"{flag}={port}" for flag, port in ports.items()),
     ]
     keys = {"AWS_ACCESS_KEY_ID": S3_KEY, "AWS_SECRET_ACCESS_KEY": S3_SECRET}
-    # A new master waits 15 s before it makes a second volume, and by default it wants seven.
-    keys["WEED_MASTER_VOLUME_GROWTH_COPY_1"] = "1"
+    if shutil.which("setpriv"):
+        # So that it does not outlive a test run that is killed. It keeps the process id.
+        command = ["setpriv", "--pdeathsig", "KILL", *command]
     with open(log, "wb") as output:
         process = subprocess.Popen(
             command, cwd=data, env=os.environ | keys, stdout=output, stderr=output

@@ -31,27 +31,31 @@ class Indices:
 
 @dataclass(frozen=True)
 class _Packed:
-    """The byte planes of the values, or of their steps if they ascend, entropy coded."""
+    """The byte planes of the values, or of their steps if those are smaller, entropy coded."""
 
     planes: tuple[bytes, ...]
-    ascending: bool
+    stepwise: bool
 
     @classmethod
     def of(cls, values: Ints) -> _Packed:
         steps = np.diff(values, prepend=0)
-        ascending = bool(steps.min() >= 0)
-        stored = np.ascontiguousarray(steps if ascending else values, "<i8")
-        width = max(1, -(-int(stored.max()).bit_length() // 8))
+        # Ascending rows take small steps, and so do rows by cluster, but for one jump back each.
+        stepwise = bool(np.abs(steps).mean() * 8 < values.max())
+        # The sign goes to the lowest bit, so that small steps back have no high bytes either.
+        stored = np.ascontiguousarray((steps << 1) ^ (steps >> 63) if stepwise else values, "<i8")
+        width = max(1, -(-int(stored.view("<u8").max()).bit_length() // 8))
         planes = []
         for plane in stored.view(np.uint8).reshape(-1, 8).T[:width]:
             coder = zlib.compressobj(strategy=zlib.Z_RLE)
             planes.append(coder.compress(plane.tobytes()) + coder.flush())
-        return cls(tuple(planes), ascending)
+        return cls(tuple(planes), stepwise)
 
     def unpack(self) -> Ints:
         planes = [np.frombuffer(zlib.decompress(plane), np.uint8) for plane in self.planes]
         stored = np.zeros((len(planes[0]), 8), np.uint8)
         for number, plane in enumerate(planes):
             stored[:, number] = plane
-        values = stored.view("<i8").ravel().astype(np.int64, copy=False)
-        return np.cumsum(values) if self.ascending else values
+        numbers = stored.view("<u8").ravel()
+        if not self.stepwise:
+            return numbers.astype(np.int64)
+        return np.cumsum((numbers >> 1).astype(np.int64) ^ -(numbers & 1).astype(np.int64))

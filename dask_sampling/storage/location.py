@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,6 +23,16 @@ def without_credentials(url: str) -> str:
     """Return a URL without its user, password and query."""
     links = (_ACCOUNT.sub("", link, count=1).partition("?")[0] for link in _CHAIN.split(url))
     return "::".join(links)
+
+
+def credentials_in(url: str) -> Iterator[str]:
+    """Give the parts of a URL that ``without_credentials`` leaves out."""
+    for link in _CHAIN.split(url):
+        if account := _ACCOUNT.search(link):
+            yield account[0].removesuffix("@").partition(":")[2]
+            yield from re.split("[:/?#@]", account[0])
+        for parameter in link.partition("?")[2].split("&"):
+            yield parameter.partition("=")[2] or parameter
 
 
 @dataclass(frozen=True, repr=False)

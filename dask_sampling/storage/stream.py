@@ -4,7 +4,11 @@ from __future__ import annotations
 
 import gc
 import io
+import os
+import threading
 from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from dask_sampling.errors import SamplingError
@@ -12,6 +16,7 @@ from dask_sampling.storage.reader import Reader
 
 _BLOCK = 1 << 16
 _BLOCKS_KEPT = 64
+_YOUNG_OBJECTS = 10_000
 
 
 class ReaderStream(io.RawIOBase):
@@ -68,16 +73,57 @@ class ReaderStream(io.RawIOBase):
         return self._blocks[number]
 
     def _fetch(self, start: int, size: int) -> bytes:
-        # h5py calls this under its lock. A collection on the network thread that frees an h5py
-        # object would wait for that lock, while this thread waits for the network thread.
-        pause = self._reader.location.remote and gc.isenabled()
-        if pause:
-            gc.disable()
         try:
-            return self._reader.read(self._key, start, size)
+            with collection_paused() if self._reader.location.remote else nullcontext():
+                return self._reader.read(self._key, start, size)
         except SamplingError as error:
             self.failure = self.failure or error
             raise
-        finally:
-            if pause:
+
+
+class _Pauses:
+    """Counts the threads that need the garbage collector off, as it is one for the process."""
+
+    def __init__(self) -> None:
+        self._lock, self._count, self._resume = threading.RLock(), 0, False
+
+    def begin(self) -> None:
+        with self._lock:
+            if not self._count:
+                self._resume = gc.isenabled()
+                gc.disable()
+            self._count += 1
+
+    def end(self) -> None:
+        with self._lock:
+            self._count = max(0, self._count - 1)
+            if self._resume and not self._count:
                 gc.enable()
+        # Pauses may overlap without end, so garbage is collected here, where it is safe.
+        if self._resume and self._count and gc.get_count()[0] > _YOUNG_OBJECTS:
+            gc.collect(1)
+
+    def end_all(self) -> None:
+        """Forget the pauses of threads that a forked child does not inherit."""
+        if self._resume and self._count:
+            gc.enable()
+        self._lock, self._count = threading.RLock(), 0
+
+
+_pauses = _Pauses()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_pauses.end_all)
+
+
+@contextmanager
+def collection_paused() -> Iterator[None]:
+    """Keep the garbage collector from running on the network thread.
+
+    h5py reads a stream under its lock. A collection on the network thread that frees an h5py object
+    would wait for that lock, while h5py waits for the network thread.
+    """
+    _pauses.begin()
+    try:
+        yield
+    finally:
+        _pauses.end()

@@ -80,7 +80,7 @@ class ConcurrentReader(Reader):
     def __init__(self, location: Location, link: Link) -> None:
         super().__init__(location)
         self.link, self.gap = link, link.gap()
-        self._gave_up = False
+        self._outage: StorageError | None = None
 
     def each(
         self, request: Callable[[Item], Awaitable[Result]], items: Sequence[Item]
@@ -137,14 +137,15 @@ class ConcurrentReader(Reader):
                 return await request(item)
             except Exception as error:
                 wait = attempts.wait_after(error, self._retries(error))
-                self._gave_up |= isinstance(wait, StorageError) and passes(error)
+                if isinstance(wait, StorageError) and passes(error):
+                    wait = self._outage = self._outage or wait
             if isinstance(wait, SamplingError):
                 raise wait
             await asyncio.sleep(wait)
 
     def _retries(self, error: Exception) -> int | None:
         # Callers ask for other keys after a failure, and should not sit out an outage for each.
-        if self._gave_up:
+        if self._outage is not None:
             return 0
         unknown = not (self.link.latencies or self.pinned) and is_unreachable(error)
         return _RETRIES_OF_UNKNOWN_HOST if unknown else None

@@ -126,7 +126,7 @@ def status_of(error: BaseException) -> int | None:
         found = [getattr(cause, name, None) for name in ("status", "status_code")]
         if isinstance(response, dict):
             found.append(response.get("ResponseMetadata", {}).get("HTTPStatusCode"))
-        elif not hasattr(cause, "status"):
+        elif type(cause).__name__ == "HttpError":  # the code of others is not the server's
             found.append(getattr(cause, "code", None))
         for status in found:
             if isinstance(status, int) and 300 <= status < 600:
@@ -150,8 +150,10 @@ def _caused_by(error: BaseException, *kinds: type[BaseException]) -> bool:
 
 
 def _telling_cause(error: BaseException) -> BaseException:
-    misleading = isinstance(error, FileNotFoundError) and not is_absent(error)
-    return error.__cause__ or error if misleading else error
+    if isinstance(error, FileNotFoundError) and not is_absent(error):
+        others = (cause for cause in _causes(error) if not isinstance(cause, FileNotFoundError))
+        return next(others, error)
+    return error
 
 
 def _is_refusal(error: BaseException) -> bool:

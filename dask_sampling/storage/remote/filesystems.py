@@ -25,7 +25,10 @@ def filesystem_of(location: Location) -> tuple[Any, str]:
     Its errors may hold secrets: call it through ``retried``.
     """
     options = options_of(location)
-    return retried(location, lambda: fsspec.url_to_fs(location.url, **options), verb="opened")
+    filesystem, path = retried(
+        location, lambda: fsspec.url_to_fs(location.url, **options), verb="opened"
+    )
+    return filesystem, path
 
 
 def options_of(location: Location) -> dict[str, Any]:

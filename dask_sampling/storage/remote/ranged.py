@@ -123,9 +123,10 @@ class RangeReader(ConcurrentReader):
             if usable_range or answer.status in (200, _NOT_FOUND):
                 return await self._accept(answer, own, piece)
         if answer.status == _BEYOND_THE_END:
-            # Either it has been replaced by a shorter one, which this raises, or it is too short.
-            await self._version(piece.key)
-            raise self.truncated(piece.key)
+            # This raises if it has been replaced by a shorter one.
+            version = await self._version(piece.key)
+            if version is not None and version.size < piece.end:
+                raise self.truncated(piece.key)
         # The range is of a compressed body, or the server does not say what it is a range of.
         async with self._get(piece.key, None) as answer:
             return await self._accept(answer, own, piece)

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Mapping
 from urllib.parse import quote, unquote
 
-from dask_sampling.storage.location import Location, without_credentials
+from dask_sampling.storage.location import Location, credentials_in, without_credentials
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://\S+")
 _PUBLIC_OPTIONS = {"endpoint_url", "region_name", "host", "profile"}
@@ -16,34 +16,28 @@ _SHORTEST = 4
 
 def scrub(text: str, location: Location) -> str:
     """Return ``text`` without the credentials of any URL, or any value of the options."""
-    found = {*_in_url(location.url), *_in_options(location.options)}
+    found = {*credentials_in(location.url), *_in_options(location.options)}
     spellings = {
         spelling
         for secret in found
         for spelling in (secret, unquote(secret), quote(secret, safe=""), repr(secret)[1:-1])
         if len(spelling) >= _SHORTEST
     }
+    # A redirect may have led to a signed URL that the location knows nothing of.
+    text = _URL.sub(lambda url: without_credentials(url[0]), text)
     for secret in sorted(spellings, key=len, reverse=True):
         text = text.replace(secret, "***")
-    # A redirect may have led to a signed URL that the location knows nothing of.
-    return _URL.sub(lambda url: without_credentials(url[0]), text)
-
-
-def _in_url(url: str) -> Iterator[str]:
-    for account in re.findall(r"://([^/]*|[^/]*:.*)@", url):
-        yield from (account, *account.split(":", 1), *re.split("[:/?#]", account))
-    for field in url.partition("?")[2].split("&"):
-        yield field.partition("=")[2] or field
+    return text
 
 
 def _in_options(value: object) -> Iterator[str]:
     if isinstance(value, bytes):
         yield value.decode("latin-1")
     elif isinstance(value, str):
-        yield from (value, *value.split(), *_in_url(value))
+        yield from (value, *value.split(), *credentials_in(value))
     elif isinstance(value, Mapping):
         for name, item in value.items():
-            yield from _in_url(str(item)) if name in _PUBLIC_OPTIONS else _in_options(item)
+            yield from credentials_in(str(item)) if name in _PUBLIC_OPTIONS else _in_options(item)
     elif isinstance(value, list | tuple | set):
         for item in value:
             yield from _in_options(item)

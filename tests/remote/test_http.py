@@ -1,0 +1,378 @@
+"""Reads from a real HTTP server, well behaved and not."""
+
+import gc
+import multiprocessing
+import shutil
+import socket
+import sys
+import threading
+import time
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import dask.array as da
+import h5py
+import numpy as np
+import pytest
+import zarr
+
+from dask_sampling import SamplingError, explain, open_array, take
+from dask_sampling.storage.connect import connect
+from dask_sampling.storage.location import Location
+from dask_sampling.storage.reader import Request
+from dask_sampling.storage.remote import concurrent, failures
+from dask_sampling.storage.stream import collection_paused
+from tests.arrays import assert_same, positional
+from tests.formats import LAYOUTS
+from tests.remote.stores import FILES, ROWS, VALUES, WRITERS, ZARRS, sample, write
+
+IN_SEVERAL_FILES = {"hdf5-virtual", "hdf5-linked", "blosc2-folder"}
+
+
+@pytest.mark.parametrize("name", sorted(set(LAYOUTS) - IN_SEVERAL_FILES))
+def test_every_layout_reads_as_it_does_locally(name, http_server, tmp_path):
+    layout = LAYOUTS[name]
+    values = layout.write(tmp_path / "a b#1", positional((150, 9, 11)), (40, 5, 8))
+    darr = open_array(http_server.url("a b#1"), layout.dataset)
+    assert_same(take(darr, [149, 0, 41, 41], parallelism=2).compute(), values[[149, 0, 41, 41]])
+    assert_same(darr.compute(), values)
+    assert {request.method for request in http_server.requests} == {"GET"}
+
+
+@pytest.mark.parametrize("name", sorted(IN_SEVERAL_FILES))
+def test_an_array_that_needs_files_beside_it_is_refused(name, http_server, tmp_path):
+    layout = LAYOUTS[name]
+    layout.write(tmp_path / "a", positional((150, 9)), (40, 5))
+    with pytest.raises(SamplingError, match=http_server.url("a")):
+        open_array(http_server.url("a"), layout.dataset)
+
+
+@pytest.mark.parametrize("name", ["npy", "hdf5"])
+def test_a_flat_file_costs_one_request_to_open_and_then_its_rows(name, http_server, tmp_path):
+    darr = open_array(http_server.url(write(tmp_path, name)))
+    assert len(http_server.requests) == 1
+    http_server.reset_counts()
+    (task,) = explain(take(darr, [1000, 4000, 7000]), analyze=True).tasks
+    assert len(http_server.requests) == 3
+    assert task.exec_stats.bytes_read == http_server.bytes_sent == 3 * 400
+
+
+def test_ranges_merge_across_wider_gaps_when_the_server_is_further(http_server, tmp_path):
+    url, rows = http_server.url(write(tmp_path, "npy")), np.arange(2700, 5000, 200)
+
+    def requests_at(delay):
+        http_server.delay = delay
+        darr = open_array(url, storage_options={"headers": {"X-Own-Connections": str(delay)}})
+        http_server.reset_counts()
+        assert_same(take(darr, rows, parallelism=1).compute(), VALUES[rows])
+        return len(http_server.requests)
+
+    assert (requests_at(0), requests_at(0.1)) == (len(rows), 1)
+
+
+def test_requests_run_together_up_to_one_bound_for_all_tasks(http_server, tmp_path, monkeypatch):
+    monkeypatch.setattr(concurrent, "IN_FLIGHT", 6)
+    monkeypatch.setattr(concurrent, "_slots", {})
+    darr, rows = open_array(http_server.url(write(tmp_path, "npy"))), np.arange(0, 8000, 250)
+    monkeypatch.setattr(concurrent.Link, "gap", lambda link: 0)
+    http_server.delay = 0.05
+    assert_same(take(darr, rows, parallelism=4).compute(num_workers=4), VALUES[rows])
+    assert http_server.most_at_once == 6
+    assert http_server.connections <= 6
+
+
+def test_a_long_range_arrives_in_pieces(http_server, tmp_path, monkeypatch):
+    monkeypatch.setattr(concurrent, "_PIECE_BYTES", 300_001)
+    assert_same(open_array(http_server.url(write(tmp_path, "npy"))).compute(), VALUES)
+    assert len(http_server.requests) == 1 + 11
+
+
+def test_a_chunk_index_is_looked_up_once_whatever_the_tasks(http_server, tmp_path):
+    darr = open_array(http_server.url(write(tmp_path, "hdf5-gzip")))
+    rows = np.arange(50, 8000, 1000)
+    planned = take(darr, rows, parallelism=8)
+    http_server.reset_counts()
+    assert_same(planned.compute(), VALUES[rows])
+    with h5py.File(tmp_path / "hdf5-gzip") as file:
+        chunks = [file["x"].id.get_chunk_info(row // 100) for row in rows.tolist()]
+    assert http_server.bytes_sent == sum(chunk.size for chunk in chunks)
+
+
+@pytest.mark.parametrize("fault", [429, 500, 503, "reset", "cut", "short", "shifted"])
+@pytest.mark.parametrize("name", ["hdf5-gzip", "zarr-shards"])
+def test_a_passing_fault_is_retried(name, fault, http_server, tmp_path):
+    url, asked = http_server.url(write(tmp_path, name)), set()
+
+    def at_first(request):
+        wanted = (request.path, request.headers.get("Range"))
+        # Without a range, only its format can show that a well-formed response is wrong.
+        if wanted in asked or (fault in ("short", "shifted") and wanted[1] is None):
+            return None
+        asked.add(wanted)
+        return fault
+
+    http_server.fault = at_first
+    assert_same(sample(url), VALUES[ROWS])
+    assert len(http_server.requests) > len(asked) > 2
+
+
+def test_a_silent_server_times_out_and_is_asked_again(http_server, tmp_path):
+    http_server.fault = lambda request: "stall" if request.number == 2 else None
+    began = time.monotonic()
+    assert_same(sample(http_server.url(write(tmp_path, "npy")), {"timeout": 0.5}), VALUES[ROWS])
+    assert time.monotonic() - began < 9
+
+
+def test_retries_end_and_the_error_counts_them(http_server, tmp_path):
+    darr = open_array(http_server.url(write(tmp_path, "npy")))
+    http_server.reset_counts()
+    http_server.fault = lambda request: 503
+    with pytest.raises(OSError, match=r"/npy cannot be read after 7 attempts.*503") as caught:
+        take(darr, [5000]).compute()
+    assert isinstance(caught.value, SamplingError)
+    # The one more asks whether the file has changed.
+    assert len(http_server.requests) == 7 + 1
+
+
+def test_waits_grow_and_follow_retry_after():
+    attempts = failures.Attempts(Location.of("http://127.0.0.1/a"), "")
+    waits = [attempts.wait_after(failures.BadStatus(503)) for _ in failures.BACKOFF]
+    assert waits == sorted(waits)
+    assert waits[-1] > 50 * waits[0]
+    for asked, least, most in [("2", 2, 3), ("86400", 30, 31), ("soon", 0, 1)]:
+        attempts = failures.Attempts(Location.of("http://127.0.0.1/a"), "")
+        assert least <= attempts.wait_after(failures.BadStatus(429, retry_after=asked)) < most
+
+
+@pytest.mark.parametrize("fault", [401, 403, 410, 500, "cut", "short", "reset"])
+@pytest.mark.parametrize("name", ZARRS)
+def test_a_failing_chunk_is_an_error_and_never_fill_values(name, fault, http_server, tmp_path):
+    darr = open_array(http_server.url(write(tmp_path, name)))
+    http_server.fault = lambda request: fault if request.path.endswith("c/0/0") else None
+    with pytest.raises(OSError, match=name) as caught:
+        take(darr, [0, 999, 5000]).compute()
+    assert isinstance(caught.value, SamplingError)
+    assert not isinstance(caught.value, FileNotFoundError)
+
+
+@pytest.mark.parametrize("name", ZARRS)
+def test_a_chunk_that_is_not_found_is_fill_values(name, http_server, tmp_path):
+    path = write(tmp_path, name)
+    (path / "c/0/0").unlink()
+    expected = zarr.open_array(path)[...][ROWS]
+    assert not expected[1].any()
+    assert_same(sample(http_server.url(path)), expected)
+
+
+@pytest.mark.parametrize("name", ["npy", "hdf5-scaleoffset", *ZARRS])
+def test_an_array_that_has_gone_is_an_error(name, http_server, tmp_path):
+    darr = open_array(http_server.url(write(tmp_path, name)))
+    shutil.move(tmp_path / name, tmp_path / "elsewhere")
+    with pytest.raises(FileNotFoundError, match=name):
+        take(darr, ROWS).compute()
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_a_server_that_ignores_ranges_gives_the_right_rows(name, http_server, tmp_path):
+    http_server.ranges = False
+    assert_same(sample(http_server.url(write(tmp_path, name))), VALUES[ROWS])
+
+
+@pytest.mark.parametrize("fault", [None, "cut"])
+def test_an_ignored_range_costs_one_pass_for_all_rows(fault, http_server, tmp_path):
+    http_server.ranges = False
+    darr, rows = open_array(http_server.url(write(tmp_path, "npy"))), np.arange(0, 8000, 400)
+    http_server.reset_counts()
+    http_server.fault = lambda request: fault if request.number == 1 else None
+    assert_same(take(darr, rows, parallelism=1).compute(), VALUES[rows])
+    assert len(http_server.requests) == (2 if fault else 1)
+
+
+def test_a_server_may_stop_and_start_honouring_ranges(http_server, tmp_path):
+    darr = open_array(http_server.url(write(tmp_path, "npy")))
+    for http_server.ranges in (False, True, True):
+        assert_same(take(darr, ROWS).compute(), VALUES[ROWS])
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+@pytest.mark.parametrize("encoding", ["chunked", "gzip"])
+@pytest.mark.parametrize("name", ["npy", "zarr-shards"])
+def test_bodies_may_come_without_a_length_or_compressed(
+    name, encoding, ranges, http_server, tmp_path
+):
+    http_server.encoding, http_server.ranges = encoding, ranges
+    values = VALUES % 7 + np.arange(8000, dtype="i4")[:, None]
+    assert_same(sample(http_server.url(write(tmp_path, name, values))), values[ROWS])
+
+
+@pytest.mark.parametrize("folders", [404, 403, 405, "page"])
+@pytest.mark.parametrize("zarr_format", [2, 3])
+def test_a_store_opens_whatever_its_folder_answers(folders, zarr_format, http_server, tmp_path):
+    group = zarr.open_group(tmp_path / "store", mode="w", zarr_format=zarr_format)
+    group.create_array("a b/x%", data=VALUES[:50], chunks=(20, 100))
+    http_server.folders = folders
+    darr = open_array(http_server.url("store") + "/?sig=abcd", "a b/x%")
+    assert_same(darr.compute(), VALUES[:50])
+    assert {request.query for request in http_server.requests} == {"sig=abcd"}
+    if folders == "page":
+        assert_same(open_array(http_server.url("store")).compute(), VALUES[:50])
+    else:
+        with pytest.raises(SamplingError, match="store"):
+            open_array(http_server.url("store"))
+
+
+@pytest.mark.parametrize("validator", ["ETag", "Last-Modified", None])
+def test_any_validator_will_do(validator, http_server, tmp_path):
+    http_server.validator = validator
+    assert_same(sample(http_server.url(write(tmp_path, "hdf5-gzip"))), VALUES[ROWS])
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_a_file_replaced_in_mid_sample_gives_rows_of_one_version(name, http_server, tmp_path):
+    newer = VALUES[::-1] * 3
+    planned = take(open_array(http_server.url(write(tmp_path, name))), ROWS, parallelism=1)
+    (tmp_path / "next").mkdir()
+    replacement = write(tmp_path / "next", name, newer)
+
+    def replace(request):
+        if request.number == 2:
+            time.sleep(0.02)  # the first is answered from the old file
+            replacement.replace(tmp_path / name)
+
+    http_server.reset_counts()
+    http_server.fault = replace
+    assert_same(planned.compute(), newer[ROWS])
+
+
+def test_tasks_that_met_different_versions_are_an_error(http_server, tmp_path):
+    planned = take(open_array(http_server.url(write(tmp_path, "npy"))), [0, 7000], parallelism=2)
+
+    def replace(request):
+        if request.number == 2:
+            write(tmp_path, "npy", -VALUES)
+
+    http_server.reset_counts()
+    http_server.fault = replace
+    with pytest.raises(OSError, match="replaced in the middle"):
+        planned.compute(scheduler="sync")
+
+
+def test_a_shard_replaced_after_its_index_was_read_is_read_again(http_server, tmp_path):
+    darr = open_array(http_server.url(write(tmp_path, "zarr-shards")))
+
+    def replace(request):
+        if request.number == 3:  # after the shard's size and its index
+            write(tmp_path, "zarr-shards", VALUES // 9)
+
+    http_server.reset_counts()
+    http_server.fault = replace
+    assert_same(take(darr, [1500]).compute(), VALUES[[1500]] // 9)
+
+
+def test_a_file_replaced_by_a_shorter_one_is_an_error(http_server, tmp_path):
+    darr = open_array(http_server.url(write(tmp_path, "npy")))
+    write(tmp_path, "npy", VALUES[:10])
+    with pytest.raises(OSError, match="has changed since it was opened"):
+        take(darr, [7000]).compute()
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+@pytest.mark.parametrize("start", [90, 100])
+def test_a_range_past_the_end_is_an_error(start, ranges, http_server, tmp_path):
+    (tmp_path / "a").write_bytes(bytes(100))
+    http_server.ranges = ranges
+    reader = connect(Location.of(http_server.url("a")))
+    with pytest.raises(OSError, match="truncated"):
+        reader.read_into([Request("", [start], [20])], np.empty(20, "u1"))
+
+
+def test_a_bad_address_says_what_is_wrong(http_server, tmp_path):
+    (tmp_path / "empty").touch()
+    with pytest.raises(ValueError, match="empty is empty"):
+        open_array(http_server.url("empty"))
+    with pytest.raises(FileNotFoundError, match="absent does not exist"):
+        open_array(http_server.url("absent"))
+    http_server.fault = lambda request: 403
+    with pytest.raises(OSError, match=r"403 Forbidden.*credentials"):
+        open_array(http_server.url("empty"))
+    with pytest.raises(ValueError, match="'htp', which fsspec does not know"):
+        open_array("htp://127.0.0.1/a")
+    with pytest.raises(TypeError, match="storage_options must be a dict"):
+        open_array(http_server.url("empty"), storage_options="anon")
+
+
+def test_a_wrong_port_is_given_up_on_early():
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        with pytest.raises(OSError, match=r"after 3 attempts.*server is up"):
+            open_array(f"http://127.0.0.1:{closed.getsockname()[1]}/a.h5")
+
+
+def test_a_missing_library_names_the_extra(http_server, monkeypatch):
+    monkeypatch.setitem(sys.modules, "aiohttp", None)
+    monkeypatch.setitem(sys.modules, "s3fs", None)
+    with pytest.raises(ImportError, match=r"dask-sampling\[http\]"):
+        open_array(http_server.url("a"), storage_options={"headers": {"X-First": "use"}})
+    with pytest.raises(ImportError, match=r"dask-sampling\[s3\]"):
+        open_array("s3://a/b", storage_options={"endpoint_url": http_server.url(), "anon": True})
+
+
+def test_storage_options_reach_the_server(http_server, tmp_path):
+    http_server.fault = lambda request: None if request.headers.get("X-Key") == "open" else 401
+    options = {"headers": {"X-Key": "open"}}
+    url = http_server.url(write(tmp_path, "zarr"))
+    assert_same(sample(url, options), VALUES[ROWS])
+    assert_same(sample(url, {"http": {"client_kwargs": options}}), VALUES[ROWS])
+    planned = take(da.from_zarr(url, storage_options=options), ROWS)
+    assert explain(planned).reason is None
+    assert_same(planned.compute(), VALUES[ROWS])
+
+
+@pytest.mark.parametrize("name", ["hdf5-gzip", "hdf5-scaleoffset", "zarr-library"])
+def test_many_threads_sample_one_url(name, http_server, tmp_path):
+    url = http_server.url(write(tmp_path, name))
+    draws = [[row, row + 4000] for row in range(0, 4000, 500)]
+    with ThreadPoolExecutor(8) as pool:
+        found = list(pool.map(lambda rows: sample(url, rows=rows), draws))
+    assert_same(np.array(found), VALUES[draws])
+    assert gc.isenabled()
+
+
+def test_collection_resumes_only_when_the_last_pause_ends():
+    begun, may_end = threading.Event(), threading.Event()
+
+    def pause():
+        with collection_paused():
+            begun.set()
+            may_end.wait()
+
+    other = threading.Thread(target=pause)
+    with collection_paused():
+        other.start()
+        begun.wait()
+    enabled_meanwhile = gc.isenabled()
+    may_end.set()
+    other.join()
+    assert (enabled_meanwhile, gc.isenabled()) == (False, True)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks safely")
+def test_a_forked_child_and_its_parent_both_go_on_reading(http_server, tmp_path):
+    planned = take(open_array(http_server.url(write(tmp_path, "npy"))), ROWS)
+
+    def check():
+        assert_same(planned.compute(scheduler="sync"), VALUES[ROWS])
+        gc.collect()
+
+    check()
+    child = multiprocessing.get_context("fork").Process(target=check, daemon=True)
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        child.start()
+    child.join(20)
+    assert child.exitcode == 0
+    http_server.reset_counts()
+    check()
+    # A request on a connection that the child had spoiled would time out, and be sent again.
+    assert len({request.headers["Range"] for request in http_server.requests}) == len(
+        http_server.requests
+    )
