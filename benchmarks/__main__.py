@@ -55,11 +55,12 @@ def main() -> None:
         parser.error(f"no benchmark called {', '.join(sorted(unknown))}")
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch) if options.quick else options.folder
-        settings = Settings(folder, options.quick, options.full_size)
+        docs = None if options.quick or options.no_write else PAGE.parent
+        settings = Settings(folder, options.quick, options.full_size, docs)
         for name in options.names or known:
             sections = importlib.import_module(f"benchmarks.bench_{name}").run(settings)
             print("\n".join(section.markdown() for section in sections), flush=True)
-            if not (options.quick or options.no_write):
+            if docs:
                 rewrite(name, sections)
                 rewrite("machine", [machine()])
 

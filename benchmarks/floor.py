@@ -82,7 +82,7 @@ def _grouped(rows: np.ndarray, length: int) -> list[tuple[int, np.ndarray]]:
 
 
 def _plain(path: Path, starts: np.ndarray) -> list[Job]:
-    # One job: threads that make such short calls only contend for the GIL.
+    # One job: threads that loop over such short calls only contend for the GIL.
     return [Job(path, starts.tolist(), [ROW_BYTES] * len(starts), lambda parts: sum(map(len, parts)))]
 
 

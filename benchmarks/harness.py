@@ -29,6 +29,8 @@ class Settings:
     folder: Path
     quick: bool
     full_size: bool = False
+    #: The folder of the performance page, if this run rewrites it.
+    docs: Path | None = None
 
     def pick(self, full: Input, *, quick: Input) -> Input:
         return quick if self.quick else full

@@ -29,7 +29,7 @@ def ours(path: Path, layout: Layout) -> Contestant:
 
 
 def peers(path: Path, layout: Layout) -> dict[str, Contestant]:
-    """Return the peers that read a layout, by name. All are given ascending rows."""
+    """Return the peers that read a layout. After a comma, a name has any expert setting."""
     readers = {"hdf5": _hdf5_peers, "zarr": _zarr_peers, "blosc2": _blosc2_peers, "npy": _npy_peers}
     before = (slice(None),) * layout.axis
     return {
@@ -64,6 +64,12 @@ def _hdf5_peers(path: Path) -> dict[str, Any]:
         with tables.open_file(path, chunk_cache_size=cache) as file:
             return _row_loop(file.root.x, before, rows)
 
+    def without_sieve(read: Any, path: Path, before: Any, rows: np.ndarray) -> np.ndarray:
+        access = h5py.h5p.create(h5py.h5p.FILE_ACCESS)
+        access.set_sieve_buf_size(0)
+        with h5py.File(h5py.h5f.open(bytes(path), h5py.h5f.ACC_RDONLY, access)) as file:
+            return read(file["x"], before, rows)
+
     with h5py.File(path) as file:
         dataset = file["x"]
         filters = dataset.id.get_create_plist().get_nfilters()
@@ -78,7 +84,11 @@ def _hdf5_peers(path: Path) -> dict[str, Any]:
     }
     if for_pytables:  # it has no zstd filter
         found["PyTables loop"] = partial(with_pytables, cache)
-    if chunked and not filters:
+    if not chunked:
+        # HDF5 reads 64 kB around each row, unless told otherwise through the low-level API.
+        found["h5py index, no sieve"] = partial(without_sieve, _indexed)
+        found["h5py loop, no sieve"] = partial(without_sieve, _row_loop)
+    elif not filters:
         # Without a chunk cache, HDF5 reads just the wanted bytes of an uncompressed chunk.
         found["h5py index, no cache"] = partial(with_h5py, _indexed, 0)
         found["h5py loop, no cache"] = partial(with_h5py, _row_loop, 0)
@@ -94,7 +104,9 @@ def _zarr_peers(path: Path) -> dict[str, Any]:
     mapped = {"context": {"file_io_mode": {"mode": "memmap"}}, "recheck_cached_data": False}
     return {
         STOCK_DASK: lambda path, *index: _stock_dask(zarr.open_array(path, mode="r"), *index),
-        "zarr oindex": lambda path, *index: _indexed(zarr.open_array(path, mode="r").oindex, *index),
+        "zarr oindex": lambda path, *index: _indexed(
+            zarr.open_array(path, mode="r").oindex, *index
+        ),
         "TensorStore": partial(with_tensorstore, {}),
         "TensorStore, mmap": partial(with_tensorstore, mapped),
     }

@@ -10,10 +10,11 @@ import numpy as np
 
 from benchmarks import floor
 from benchmarks.arrays import LAYOUTS, MAIN, standard, stored, warm
-from benchmarks.harness import OURS, Settings, race
+from benchmarks.harness import OURS, Settings, duration, race, ratio
 from benchmarks.peers import Contestant, ours, peers
 
 FLOOR = "floor"
+COLUMNS = ["layout", OURS, "fastest peer", "speed-up", "without expert settings"]
 _rng = np.random.default_rng()
 
 
@@ -30,6 +31,20 @@ class Times:
     @property
     def speedup(self) -> float:
         return self.peers[self.best_peer] / self.ours
+
+    @property
+    def untuned_speedup(self) -> float:
+        """The ratio to the fastest peer that uses no expert setting."""
+        return min(time for peer, time in self.peers.items() if "," not in peer) / self.ours
+
+    def cells(self) -> list[str]:
+        peer = f"{duration(self.peers[self.best_peer])} ({self.best_peer})"
+        return [
+            duration(self.ours),
+            peer,
+            f"**{ratio(self.speedup)}**",
+            ratio(self.untuned_speedup),
+        ]
 
 
 @dataclass(frozen=True)
@@ -74,7 +89,9 @@ def time_layout(
             raise AssertionError("the floor decoded less than the rows")
 
     readers = {peer: read for peer, read in peers(path, layout).items() if runs(peer)}
-    contestants = {key: _on_rows(read) for key, read in {OURS: ours(path, layout), **readers}.items()}
+    contestants = {
+        key: _on_rows(read) for key, read in {OURS: ours(path, layout), **readers}.items()
+    }
     if with_floor:
         contestants[FLOOR] = lambda given: floor.run(given.jobs)
     if before_each is None:
