@@ -41,7 +41,7 @@ def convert(origin: Origin, target: Target, options: Options, *, verify: bool) -
     fold_case = not target.location.remote and sys.platform in ("darwin", "win32")
     with origin.open() as top:
         found = take_inventory(top, zarr_format=options.zarr_format, fold_case=fold_case)
-        files = origin.files(array.contents.values for array in found.arrays)
+    files = origin.files(array.contents.values for array in found.arrays)
     target.refuse_to_hold(files.locations())
     designs = _design_arrays(found, options)
     nodes = {

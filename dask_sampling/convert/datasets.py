@@ -10,7 +10,7 @@ import h5py
 import numpy as np
 
 from dask_sampling.convert import elements, plan
-from dask_sampling.convert.values import Values
+from dask_sampling.convert.values import Gaps, Values
 from dask_sampling.errors import FormatError, StorageError
 from dask_sampling.plan.points import Ints, Shape, grid_shape
 from dask_sampling.sources.hdf5.index import ChunkTable
@@ -71,7 +71,11 @@ def read_contents(node: Hdf5Node) -> Contents:
     fill = _fill(dataset, blank)
     if fill is None:
         return Contents(values, chunks, blank, None)
-    return Contents(values, chunks, fill, _written(dataset, len(values.shape)))
+    written = _written(dataset, len(values.shape))
+    if dtype.hasobject and written is not None and fill is not blank:
+        # HDF5 cannot make a string's fill value in a file that is open only for reading.
+        values = replace(values, gaps=Gaps(frozenset(map(tuple, written.tolist())), fill))
+    return Contents(values, chunks, fill, written)
 
 
 def _fill(dataset: h5py.Dataset, blank: np.ndarray) -> np.ndarray | None:

@@ -47,12 +47,11 @@ def design(array: Array, measures: elements.Measures, options: Options, *, netcd
     blank = elements.converted(elements.blank(values.dtype), dtype)
     mask = _mask(array.attributes.get(_FILL), dtype)
     fill: np.ndarray | None = _plain_nan(unwritten)
-    if options.zarr_format == 2:
-        # xarray reads format 2's fill value as "missing", so it is set only where that is meant.
-        meant = dtype.names or not (netcdf or elements.identical(unwritten, blank))
-        fill = mask if mask is not None else fill if meant else None
-    # Without a fill value zarr reads zeros, but for dates, which it reads as NaT.
-    absent = blank if fill is None and dtype.kind not in "mM" else fill
+    # xarray reads format 2's fill value as "missing", so it is set only where that is meant.
+    unmeant = netcdf or dtype.kind == "V" or elements.identical(unwritten, blank)
+    if options.zarr_format == 2 and (unmeant or mask is not None):
+        fill = mask
+    absent = blank if fill is None and _reads_as_blank(dtype) else fill
     objects = None
     if absent is not None and elements.identical(absent, unwritten):
         objects = contents.objects_written(grid)
@@ -61,6 +60,13 @@ def design(array: Array, measures: elements.Measures, options: Options, *, netcd
     changes += _changes_of_type(measures)
     notes = [Note(array.origin, change) for change in changes]
     return Design(array, form, array_documents(form, attributes, array.dimensions), objects, notes)
+
+
+def _reads_as_blank(dtype: np.dtype) -> bool:
+    """Tell whether zarr gives zeros for no fill value. It gives NaT, and "0" in a text field."""
+    if dtype.names:
+        return all(dtype[name].kind in "biufc" for name in dtype.names)
+    return dtype.kind not in "mM"
 
 
 def _mask(attribute: Any, dtype: np.dtype) -> np.ndarray | None:

@@ -17,6 +17,7 @@ from dask_sampling.convert.compression import Json
 from dask_sampling.convert.datasets import Contents, read_contents
 from dask_sampling.convert.dimensions import (
     NON_COORDINATE,
+    Declared,
     Dimensions,
     declared_names,
     is_bare_dimension,
@@ -109,7 +110,7 @@ class _Walk:
                 raise
             self.found.skipped.append(Note(origin, str(error).rstrip(".")))
 
-    def _array(self, array: Array, declared: list[str | None], dimensions: Dimensions) -> None:
+    def _array(self, array: Array, declared: list[Declared | None], dimensions: Dimensions) -> None:
         values = array.contents.values
         dtype = values.dtype
         nesting = self._zarr_format == 3 and not dtype.hasobject
@@ -120,11 +121,11 @@ class _Walk:
             raise FormatError(refusal)
         names = dimensions.name(declared, values.shape)
         for given, name in zip(declared, names, strict=False):
-            if given not in (None, name):
-                self._change(array.origin, f"{given!r} has another length here, so it is {name!r}")
+            if given and given.name != name:
+                self._change(array.origin, f"{given.name!r} has another length here: {name!r}")
         self.found.arrays.append(replace(array, dimensions=names))
 
-    def _split(self, array: Array, declared: list[str | None]) -> None:
+    def _split(self, array: Array, declared: list[Declared | None]) -> None:
         self._change(array.origin, "Zarr has no such compound type, so each field is an array")
         self.found.groups[array.path] = array.attributes
         dimensions, fields = Dimensions(), array.contents.values.dtype.names or ()
@@ -145,6 +146,8 @@ class _Walk:
         for name in filter(wanted.get, names):
             origin, child = f"/{key_in(node.path, name)}", None
             with self.skipping(origin):
+                if name.encode(errors="replace").decode() != name:
+                    raise FormatError("its name is no UTF-8")
                 child = node.child(name)
                 if child is None:
                     raise FormatError(_why_no_child(node.item, name))

@@ -102,8 +102,8 @@ class Options:
         self, path: str, shape: Shape, dtype: np.dtype, source_chunks: Shape | None
     ) -> plan.Grid:
         """Return how to store an array. ``source_chunks`` is ``None`` if it is contiguous."""
-        # zarr 3.1 cannot read a compound type from a shard.
-        can_shard = self.zarr_format == 3 and not dtype.names
+        # zarr 3.1 cannot read compound or opaque items from a shard.
+        can_shard = self.zarr_format == 3 and dtype.kind != "V"
         sharded, itemsize = can_shard and self.layout == "sampling", item_bytes(dtype)
         chunks = self.chunks.for_array(path, shape)
         if chunks is None and self.layout == "keep":

@@ -78,7 +78,11 @@ class Origin:
         others = [self.location]
         for source in (values.source for values in arrays):
             if isinstance(source, Hdf5Source):
-                versions.setdefault(source.address.location, source.address.version)
+                location = source.address.location
+                if location not in versions:
+                    # Opening a file that this process is writing has made HDF5 flush it.
+                    flushed = source.in_process()
+                    versions[location] = _version(location) if flushed else source.address.version
                 others += map(Location.of, source.other_files or ())
         for location in others:
             if location not in versions:

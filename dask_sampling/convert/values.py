@@ -16,12 +16,25 @@ _READ_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
+class Gaps:
+    """Which chunks were written, and the item of the others, for a reader that must skip those."""
+
+    written: frozenset[Shape]
+    fill: np.ndarray
+
+    def hold(self, box: Box, chunks: Shape) -> bool:
+        cell = tuple(part.start // chunk for part, chunk in zip(box, chunks, strict=True))
+        return cell not in self.written
+
+
+@dataclass(frozen=True)
 class Values:
     """The values of one array to be. A scalar's, or an empty dataset's, are at hand."""
 
     source: ArraySource | np.ndarray
     #: The way to a field of a compound type. A field that is an array adds its axes.
     fields: tuple[str, ...] = ()
+    gaps: Gaps | None = None
 
     @property
     def dtype(self) -> np.dtype:
@@ -67,14 +80,16 @@ class Values:
         ndim = len(source.shape)
         outer, inner = box[:ndim], (slice(None),) * ndim + box[ndim:]
         # A source decodes all the chunks that a box touches, which can be far more than the box.
-        parts = list(
-            plan.reads(outer, source.block_unit(), _READ_BYTES // item_bytes(source.dtype))
-        )
-        if len(parts) == 1:
+        room = 0 if self.gaps else _READ_BYTES // item_bytes(source.dtype)
+        parts = list(plan.reads(outer, source.block_unit(), room))
+        if len(parts) == 1 and not self.gaps:
             return self.pick(source.read_box(outer))[inner]
         out = np.empty(box_shape(box), self.dtype)
         for part in parts:
-            out[plan.within(part, outer)] = self.pick(source.read_box(part))[inner]
+            if self.gaps and self.gaps.hold(part, source.chunks):
+                out[plan.within(part, outer)] = self.gaps.fill
+            else:
+                out[plan.within(part, outer)] = self.pick(source.read_box(part))[inner]
         return out
 
     def _sample(self) -> np.ndarray:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from dask_sampling.convert import elements, plan
 from dask_sampling.convert.metadata import ArrayFormat
 from dask_sampling.convert.workspace import MARKER
 from dask_sampling.errors import StorageError
-from dask_sampling.plan.points import Box
+from dask_sampling.plan.points import Box, grid_shape
 from dask_sampling.sources.base import item_bytes
 from dask_sampling.sources.zarr.node import ZarrNode
 from dask_sampling.sources.zarr.source import ZarrSource
@@ -16,6 +18,7 @@ from dask_sampling.storage.connect import connect
 from dask_sampling.storage.location import Location
 
 _READ_BYTES = 8 << 20
+_CHUNKS_FOR_ZARR = 4
 
 
 def verify_box(store: Location, path: str, form: ArrayFormat, box: Box, values: np.ndarray) -> None:
@@ -25,7 +28,9 @@ def verify_box(store: Location, path: str, form: ArrayFormat, box: Box, values: 
         stored = ZarrSource.of(ZarrNode(reader, path, MARKER, form.document()))
 
         def compare(part: Box, found: np.ndarray) -> None:
-            found = found.astype(object) if found.dtype == elements.TEXT else found
+            if form.dtype.kind in "TO" or not found.ndim:
+                # zarr gives a scalar's text in the shortest type that holds it.
+                found = found.astype(values.dtype)
             if not elements.identical(found, plan.part_of(values, plan.within(part, box))):
                 where = ", ".join(f"{span.start}:{span.stop}" for span in part)
                 raise StorageError(
@@ -33,10 +38,12 @@ def verify_box(store: Location, path: str, form: ArrayFormat, box: Box, values: 
                     "Check the storage, then run the same call again."
                 )
 
-        for part in plan.reads(box, form.grid.chunks, _READ_BYTES // item_bytes(values.dtype)):
-            compare(part, stored.read_box(part))
-        if form.grid.shards is not None and stored.reason is None:
-            # zarr itself is too slow to read every inner chunk, but it must accept the shards.
-            last = tuple(slice(span.stop - 1, span.stop) for span in box)
-            with stored.library(reader) as zarr_itself:
-                compare(last, zarr_itself.box(last))
+        chunks, by_zarr = form.grid.chunks, box
+        count = math.prod(grid_shape(values.shape, chunks))
+        # zarr is too slow for many small chunks. It still reads one, to show that it accepts them.
+        if count > _CHUNKS_FOR_ZARR or values.nbytes > _READ_BYTES:
+            by_zarr = tuple(slice(span.stop - 1, span.stop) for span in box)
+            for part in plan.reads(box, chunks, _READ_BYTES // item_bytes(values.dtype)):
+                compare(part, stored.read_box(part))
+        with stored.library(reader) as zarr_itself:
+            compare(by_zarr, zarr_itself.box(by_zarr))

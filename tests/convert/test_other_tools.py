@@ -1,0 +1,173 @@
+"""anndata, xarray and TensorStore open the result, and every real file converts."""
+
+import warnings
+
+import anndata
+import h5py
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.sparse
+import xarray as xr
+import zarr
+
+from dask_sampling import SamplingError, hdf5_to_zarr
+from tests.arrays import assert_same
+from tests.convert.stores import assert_copy_of, read_with_tensorstore
+
+pytestmark = pytest.mark.filterwarnings("ignore:Skipped")
+
+
+def assert_same_matrix(found, expected):
+    assert type(found) is type(expected)
+    if scipy.sparse.issparse(expected):
+        assert found.shape == expected.shape
+        for name in ("data", "indices", "indptr"):
+            assert_same(getattr(found, name), getattr(expected, name))
+    elif expected is not None:
+        assert_same(found, expected)
+
+
+def assert_anndata_converts(path, target, zarr_format):
+    assert not hdf5_to_zarr(path, target, zarr_format=zarr_format, verify=False).skipped
+    with warnings.catch_warnings(action="ignore"):
+        found, expected = anndata.read_zarr(target), anndata.read_h5ad(path)
+    assert_same_matrix(found.X, expected.X)
+    pd.testing.assert_frame_equal(found.obs, expected.obs, check_exact=True)
+    pd.testing.assert_frame_equal(found.var, expected.var, check_exact=True)
+    assert (set(found.obsm), set(found.uns)) == (set(expected.obsm), set(expected.uns))
+    if expected.raw is not None:
+        assert_same_matrix(found.raw.X, expected.raw.X)
+
+
+def test_anndata_reads_what_it_wrote(tmp_path, target, zarr_format):
+    obs = pd.DataFrame({"kind": pd.Categorical(["a", None, "é"])}, index=["x", "y", "z"])
+    data = anndata.AnnData(scipy.sparse.csr_matrix(np.eye(3, dtype="f4")), obs, uns={"n": None})
+    data.raw = data.copy()
+    data.write_h5ad(tmp_path / "in.h5ad")
+    assert_anndata_converts(tmp_path / "in.h5ad", target, zarr_format)
+
+
+def test_anndata_reads_the_real_files(corpus, tmp_path):
+    paths = sorted(corpus.rglob("*.h5ad"))
+    assert paths
+    for number, path in enumerate(paths):
+        assert_anndata_converts(path, tmp_path / f"{number}.zarr", 3)
+
+
+def assert_netcdf_converts(path, target, zarr_format, group=None):
+    with warnings.catch_warnings(action="error"):
+        assert not hdf5_to_zarr(path, target, zarr_format=zarr_format).skipped
+    options = {"decode_times": False, "group": group}
+    with xr.open_dataset(path, engine="h5netcdf", **options) as expected:
+        found = xr.open_zarr(target, chunks=None, consolidated=True, **options)
+        assert set(found.coords) == set(expected.coords)
+        assert set(found.variables) == set(expected.variables)
+        assert set(found.attrs) == set(expected.attrs)
+        for name, variable in expected.variables.items():
+            assert found[name].dims == variable.dims
+            assert set(found[name].attrs) == set(variable.attrs)
+            if "scale_factor" in variable.encoding:
+                # JSON has no float32, so xarray unpacks to float64.
+                np.testing.assert_allclose(found[name], variable, rtol=1e-6, atol=1e-7)
+            else:
+                np.testing.assert_array_equal(found[name], variable)
+                assert variable.dtype.kind in "OU" or found[name].dtype == variable.dtype
+
+
+def test_xarray_reads_netcdf_with_zeros_gaps_and_dimensions(tmp_path, target, zarr_format):
+    import h5netcdf
+
+    with h5netcdf.File(tmp_path / "in.nc", "w") as file:
+        file.dimensions = {"t": 2, "bare": 3, "y": 2, "wide": 2}
+        file.attrs["title"] = "test"
+        file.create_variable("t", ("t",), "i4")[:] = [0, 1]
+        file.create_variable("zeros", ("t", "bare"), "i2")[:] = 0
+        file.create_variable("gaps", ("bare",), "f4", fillvalue=-9)[:2] = [0, 1]
+        file.create_variable("nans", ("bare",), "f8", fillvalue=np.nan)[:2] = [0, 1]
+        file.create_variable("counts", ("bare",), "i2", fillvalue=-1)[1:] = [0, 1]
+        file.create_variable("y", ("bare",), "i4")[:] = [3, 0, 5]
+        file.create_variable("wide", ("wide", "bare"), "i4")[:] = 4
+        file.create_variable("names", ("t",), h5py.string_dtype())[:] = ["a", "é"]
+        file.create_group("g").create_variable("inner", ("bare", "t"), "f4")[:] = 0
+    assert_netcdf_converts(tmp_path / "in.nc", target, zarr_format)
+    assert_netcdf_converts(tmp_path / "in.nc", tmp_path / "g.zarr", zarr_format, group="g")
+
+
+def test_xarray_reads_the_real_files(corpus, tmp_path, zarr_format):
+    paths = [path for path in corpus.rglob("*.nc") if h5py.is_hdf5(path)]
+    assert paths
+    for number, path in enumerate(paths):
+        assert_netcdf_converts(path, tmp_path / f"{number}.zarr", zarr_format)
+
+
+def test_xarray_opens_plain_hdf5_by_scales_labels_and_made_up_names(tmp_path, target, zarr_format):
+    with h5py.File(tmp_path / "in.h5", "w") as file:
+        file["time"], file["square"], file["short"] = [0, 1, 2], np.zeros((3, 3), "i2"), [0, 0]
+        file["x"], file["scalar"], file["text"] = np.zeros((3, 4)), 0, np.array([b"", b"a"])
+        file["table"] = np.zeros(2, [("a", "i4"), ("b", "f4")])
+        file["text"].attrs["_FillValue"] = np.bytes_(b"?")
+        file["time"].make_scale()
+        file["x"].dims[0].attach_scale(file["time"])
+        file["short"].dims[0].attach_scale(file["time"])
+        file["x"].dims[1].label = "channel"
+    hdf5_to_zarr(tmp_path / "in.h5", target, zarr_format=zarr_format)
+    found = xr.open_zarr(target, chunks=None).load()
+    assert found["x"].dims == ("time", "channel")
+    assert found["square"].dims == ("dim0_3", "dim1_3")
+    assert found["short"].dims == ("time_2",)
+    assert list(found.coords) == ["time"]
+    assert not found.attrs
+    assert_same(found["square"].values, np.zeros((3, 3), "i2"))
+
+
+def datasets_of(file):
+    found = []
+    file.visit(found.append)
+    return [name for name in found if isinstance(file.get(name), h5py.Dataset)]
+
+
+def test_every_real_file_converts_or_reports_what_it_could_not(corpus, tmp_path):
+    pytest.importorskip("hdf5plugin")
+    paths = [path for path in sorted(corpus.rglob("*")) if path.is_file() and h5py.is_hdf5(path)]
+    compared = 0
+    for number, path in enumerate(p for p in paths if p.suffix not in (".h5ad", ".nc")):
+        target = tmp_path / f"{number}.zarr"
+        try:
+            file = h5py.File(path)
+        except OSError:
+            with pytest.raises(SamplingError, match=path.name):
+                hdf5_to_zarr(path, target)
+            continue
+        with file:
+            compared += compare_file(file, target)
+    assert compared > len(paths)
+
+
+def compare_file(file, target):
+    names = datasets_of(file)
+    # One file holds two billion values, which take too long for a test.
+    if any((file[name].size or 0) > 10**8 for name in names):
+        return 0
+    skipped = {note.path for note in hdf5_to_zarr(file.filename, target).skipped}
+    root = zarr.open_group(target, mode="r")
+    for name in names:
+        if f"/{name}" in skipped:
+            assert name not in root
+            assert not is_plain_and_readable(file[name])
+        elif file[name].shape is None:
+            assert root[name].size == 0
+        else:
+            expected = file[name][...]
+            numeric = expected.dtype.kind in "biufc"
+            found = read_with_tensorstore(target / name) if numeric else root[name]
+            assert_copy_of(found, expected)
+    return len(names)
+
+
+def is_plain_and_readable(dataset):
+    try:
+        dtype = dataset[...].dtype
+    except (OSError, TypeError, ValueError):
+        return False
+    return dtype.char not in "gG" and (not dtype.hasobject or h5py.check_string_dtype(dtype))

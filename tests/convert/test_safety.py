@@ -1,0 +1,248 @@
+"""Nothing is lost: refusing, replacing, resuming and verifying."""
+
+import contextlib
+import itertools
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import dask
+import h5py
+import pytest
+import zarr
+
+from dask_sampling import SamplingError, hdf5_to_zarr, open_array
+from dask_sampling.convert import encoding, tasks
+from dask_sampling.convert.folders import LocalFolder
+from tests.arrays import assert_same, positional
+from tests.convert.stores import (
+    SMALL,
+    VALUES,
+    assert_nothing_opens,
+    failing,
+    read,
+    read_with_tensorstore,
+    snapshot,
+    source_in,
+)
+
+
+@pytest.fixture
+def interrupted(source, target, six_tasks):
+    """A target of which four shards in six have been written."""
+    with failing(tasks, "encode_object", after=4):
+        hdf5_to_zarr(source, target, **SMALL)
+    return sorted(target.glob("x/c/*/0"))
+
+
+def test_a_store_is_replaced_only_with_overwrite(source, target, tmp_path):
+    zarr.open_group(target, zarr_format=2).create_array("old", data=VALUES)
+    before, original = snapshot(target), source.read_bytes()
+    with pytest.raises(FileExistsError, match="overwrite"):
+        hdf5_to_zarr(source, target)
+    assert snapshot(target) == before
+    (tmp_path / "link").symlink_to(target)
+    hdf5_to_zarr(source, tmp_path / "link", overwrite=True)
+    assert sorted(os.listdir(target)) == ["x", "zarr.json"]
+    assert sorted(os.listdir(tmp_path)) == ["in.h5", "link", "out.zarr"]
+    assert source.read_bytes() == original
+
+
+@pytest.mark.parametrize("overwrite", [False, True])
+@pytest.mark.parametrize("name", ["in.h5", "notes.txt", "photos", ".", "store", "blocked"])
+def test_nothing_but_a_store_is_ever_replaced(tmp_path, name, overwrite):
+    for store in ("store", "blocked", "blocked.converting"):
+        zarr.open_group(tmp_path / store)
+    source = source_in(tmp_path, name="store/in.h5" if name == "store" else "in.h5")
+    (tmp_path / "photos").mkdir()
+    for path in ("notes.txt", "photos/cat.jpg"):
+        (tmp_path / path).write_text("precious")
+    before = snapshot(tmp_path)
+    with pytest.raises(FileExistsError, match="overwrite"):
+        hdf5_to_zarr(source, tmp_path / name, overwrite=overwrite)
+    assert snapshot(tmp_path) == before
+
+
+def test_an_empty_folder_and_missing_parents_are_fine(source, tmp_path):
+    (tmp_path / "empty").mkdir()
+    for name in ("empty", "a/b/c.zarr"):
+        hdf5_to_zarr(source, tmp_path / name)
+        assert_same(read(tmp_path / name), VALUES)
+
+
+@pytest.mark.parametrize("verify", [False, True])
+def test_the_same_call_resumes_and_rewrites_nothing(source, target, interrupted, verify):
+    assert_nothing_opens(target)
+    with pytest.raises(SamplingError):
+        open_array(target, "x")
+    written = {path: path.stat() for path in interrupted}
+    report = hdf5_to_zarr(source, target, verify=verify, **SMALL)
+    assert len(written) == 4
+    assert report.resumed_bytes == sum(status.st_size for status in written.values())
+    assert all(path.stat().st_ino == status.st_ino for path, status in written.items())
+    hdf5_to_zarr(source, target.with_name("direct"), **SMALL)
+    assert snapshot(target) == snapshot(target.with_name("direct"))
+
+
+@pytest.mark.parametrize("damage", ["deleted", "cut", "swapped"])
+def test_resuming_repairs_shards_damaged_meanwhile(source, target, interrupted, damage):
+    shard = interrupted[1]
+    content = shard.read_bytes()
+    shard.unlink()
+    if damage != "deleted":
+        shard.write_bytes(content[:9] if damage == "cut" else content[:40] + b"junk" + content[44:])
+    hdf5_to_zarr(source, target, verify=damage == "swapped", **SMALL)
+    assert_same(read(target), VALUES)
+
+
+@pytest.mark.parametrize("change", ["source", "options"])
+def test_after_a_change_it_starts_again_only_with_overwrite(source, target, interrupted, change):
+    options, expected = {"zarr_format": 2}, VALUES
+    if change == "source":
+        options, expected = SMALL, VALUES * 0
+        source_in(source.parent, expected)
+    with pytest.raises(FileExistsError, match=r"have changed.*overwrite"):
+        hdf5_to_zarr(source, target, **options)
+    assert not hdf5_to_zarr(source, target, overwrite=True, **options).resumed_bytes
+    assert_same(read(target), expected)
+    assert not (target / "x/c").exists()
+
+
+def test_a_source_that_changes_midway_gives_no_store(source, target, six_tasks, monkeypatch):
+    real = tasks.verify_box
+
+    def verify_then_edit(*args):
+        real(*args)
+        with h5py.File(source, "r+") as file:
+            file["x"][:] += 1
+
+    monkeypatch.setattr(tasks, "verify_box", verify_then_edit)
+    with dask.config.set(scheduler="sync"), pytest.raises(OSError, match="changed while"):
+        hdf5_to_zarr(source, target, **SMALL)
+    assert_nothing_opens(target)
+
+
+@pytest.mark.parametrize("replacing", [False, True])
+def test_an_interruption_at_any_step_loses_nothing(source, tmp_path, zarr_format, replacing):
+    """Each change to the file system is, in turn, the last one before the process stops."""
+    old, target = tmp_path / "old", tmp_path / "run/out.zarr"
+    zarr.open_group(old).create_array("x", data=-VALUES)
+    options = {"overwrite": replacing, "zarr_format": zarr_format, "verify": False}
+    for allowed in itertools.count():
+        shutil.rmtree(target.parent, ignore_errors=True)
+        if replacing:
+            shutil.copytree(old, target)
+        with stopping_after(allowed) as steps, contextlib.suppress(KeyboardInterrupt):
+            hdf5_to_zarr(source, target, **options)
+        if len(steps) <= allowed:
+            break
+        if replacing:
+            wholes = [target, target.with_name("out.zarr.converting")]
+            assert (abs(read(next(filter(os.path.exists, wholes)))) == VALUES).all()
+        else:
+            with contextlib.suppress(FileNotFoundError):
+                assert_same(read(target), VALUES)
+        hdf5_to_zarr(source, target, **options)
+        assert_same(read(target), VALUES)
+        assert os.listdir(target.parent) == ["out.zarr"]
+        assert not (target / ".unfinished").exists()
+    assert allowed >= 8
+
+
+@contextlib.contextmanager
+def stopping_after(allowed):
+    steps = []
+
+    def counted(real):
+        def step(*args, **kwargs):
+            steps.append(real)
+            if len(steps) > allowed:
+                raise KeyboardInterrupt
+            return real(*args, **kwargs)
+
+        return step
+
+    with pytest.MonkeyPatch.context() as patch, dask.config.set(scheduler="sync"):
+        for owner, name in [(os, "replace"), (os, "rename"), (LocalFolder, "delete")]:
+            patch.setattr(owner, name, counted(getattr(owner, name)))
+        yield steps
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs a limit on the size of files")
+def test_a_disk_that_refuses_more_leaves_the_old_store_and_resumes(source, target):
+    import resource
+
+    zarr.open_group(target).create_array("x", data=-VALUES)
+    before, limits = snapshot(target), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
+    try:
+        with pytest.raises(SamplingError, match=r"cannot be written.*resumes"):
+            hdf5_to_zarr(source, target, overwrite=True)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert snapshot(target) == before
+    hdf5_to_zarr(source, target, overwrite=True)
+    assert_same(read(target), VALUES)
+
+
+# Each shard is slowed, so that the signal is sure to arrive in the middle.
+SLOW_CONVERSION = """
+import signal, sys, time, dask
+from dask_sampling.convert import api, tasks
+signal.signal(signal.SIGINT, signal.default_int_handler)
+encode = tasks.encode_object
+tasks.encode_object = lambda *args: time.sleep(0.2) or encode(*args)
+tasks._MOST_PARTS_IN_TASK = 1
+dask.config.set({"array.chunk-size": 2800, "num_workers": 2})
+api.hdf5_to_zarr(*sys.argv[1:], chunks=10, shards=100)
+"""
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs signals")
+@pytest.mark.parametrize("name", ["SIGKILL", "SIGINT"])
+def test_a_process_that_is_stopped_midway_is_resumed(tmp_path, target, six_tasks, name):
+    expected = positional((6000, 7), "f4")
+    source = source_in(tmp_path, expected)
+    command = [sys.executable, "-c", SLOW_CONVERSION, source, target]
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
+        while not list(target.glob(".unfinished/*/*.json")):
+            assert process.poll() is None
+            time.sleep(0.01)
+        process.send_signal(getattr(signal, name))
+    assert process.returncode == -getattr(signal, name)
+    assert_nothing_opens(target)
+    report = hdf5_to_zarr(source, target, **SMALL)
+    assert 0 < report.resumed_bytes < report.target_bytes
+    assert_same(read_with_tensorstore(target / "x"), expected)
+    assert sorted(os.listdir(target)) == ["x", "zarr.json"]
+
+
+FAULTS = {
+    "index": ("_shard_index", lambda real: lambda data, slots, n: real(data, slots[::-1], n)),
+    "checksum": ("_shard_index", lambda real: lambda *args: real(*args)[:-4] + bytes(4)),
+    "dropped chunk": ("_not_all_fill", lambda real: lambda *args: real(*args)[1:]),
+    "one value": ("_one_chunk_a_row", lambda real: lambda *a: real(*a) + (real(*a) == 2222)),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_verifying_catches_a_fault_in_the_writer(source, target, monkeypatch, fault):
+    name, broken = FAULTS[fault]
+    monkeypatch.setattr(encoding, name, broken(getattr(encoding, name)))
+    with pytest.raises(SamplingError, match=r"does not read back|checksum"):
+        hdf5_to_zarr(source, target, **SMALL)
+    assert_nothing_opens(target)
+    monkeypatch.undo()
+    hdf5_to_zarr(source, target, **SMALL)
+    assert_same(read(target), VALUES)
+
+
+def test_a_corrupt_chunk_of_the_source_is_an_error_not_a_gap(source, target):
+    with h5py.File(source, "r+") as file:
+        file["x"].id.write_direct_chunk((300, 0), b"not deflate")
+    with pytest.raises(SamplingError, match=r"in\.h5"):
+        hdf5_to_zarr(source, target)
+    assert_nothing_opens(target)
