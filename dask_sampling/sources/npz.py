@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import lzma
 import math
 import zipfile
-import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -29,7 +27,6 @@ from dask_sampling.storage.reader import Bytes, Reader, Request, Version
 from dask_sampling.storage.stream import ReaderStream
 
 _STEP_BYTES = 1 << 20
-_ZIP_FAILURES = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, OSError, RuntimeError)
 # What scipy.sparse.save_npz writes for a CSR or CSC matrix.
 _SCIPY_MEMBERS = {"data.npy", "indices.npy", "indptr.npy", "format.npy", "shape.npy"}
 
@@ -122,9 +119,10 @@ def _inflating(archive: ArchiveReader, address: Address) -> Iterator[IO[bytes]]:
     try:
         with zipfile.ZipFile(outer) as file, file.open(address.key) as stream:
             yield stream
-    except SamplingError:
+    except (SamplingError, MemoryError):
         raise
-    except _ZIP_FAILURES as error:
+    except Exception as error:
+        # zipfile and each of its codecs have errors of their own.
         raise outer.failure or StorageError(
             f"{address} is corrupt or unreadable: {error}. Copy or write it again."
         ) from error

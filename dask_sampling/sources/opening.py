@@ -31,6 +31,9 @@ def open_source(
     if dataset is not None and not isinstance(dataset, str):
         raise ArgumentTypeError(f"dataset must be a name, not {dataset!r}.")
     entries = _entries(source, storage_options)
+    if len(entries) == 1:
+        with _root_of(entries[0]) as root:
+            return _open(entries[0], root, dataset).source
     arrays, named = [], False
     for number, entry in enumerate(entries, 1):
         with _root_of(entry) as root:

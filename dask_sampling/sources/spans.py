@@ -87,7 +87,7 @@ class Windows:
 
     def wanted(self, values: np.ndarray) -> np.ndarray:
         """Return the spans' values, given those of the windows, one window a row."""
-        places = np.arange(self.width, dtype=np.int16)
-        low, high = (edge.astype(np.int16)[:, None] for edge in (self.low, self.high))
-        picked: np.ndarray = values[(places >= low) & (places < high)]
+        stretches = np.column_stack([self.low, self.high - self.low, self.width - self.high])
+        is_wanted = np.repeat(np.tile([False, True, False], len(self.low)), stretches.ravel())
+        picked: np.ndarray = values.ravel()[is_wanted]
         return picked

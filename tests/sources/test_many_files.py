@@ -66,6 +66,8 @@ def test_a_query_and_an_ipv6_host_are_no_glob():
 
 def test_urls_can_be_listed_and_globbed(paths, http_server):
     assert_same(take([http_server.url(path) for path in paths], ROWS).compute(), VALUES[ROWS])
+    http_server.folders = "page"
+    assert_same(take(http_server.url() + "part*.npy", ROWS).compute(), VALUES[ROWS])
     memory, folder = fsspec.filesystem("memory"), f"memory://{paths[0].parent.name}"
     try:
         for path in paths:
