@@ -36,12 +36,12 @@ def balanced_take(
 ) -> Array:
     """Draw a cluster-balanced sample of rows. They are chosen now, and read when it is computed.
 
-    To keep the rows' indices, labels and weights too, draw with :func:`balanced_indices` and pass
+    To keep the rows' indices, labels and weights too, draw with `balanced_indices` and pass
     its result as ``labels``.
 
     Parameters
     ----------
-    darr : dask array, NumPy array, xarray.DataArray, or whatever :func:`open_array` accepts
+    darr : dask array, NumPy array, xarray.DataArray, or whatever `open_array` accepts
         The array to read.
     labels : array-like, Strata or Selection
         One label for each position along ``axis``.
@@ -51,9 +51,9 @@ def balanced_take(
         The axis of ``darr`` for each dimension of ``labels``. With ``axis=(1, 2)`` the sample is
         ``darr[:, y, x]``. If both are DataArrays, their dimensions match by name instead.
     parallelism : int, optional
-        As for :func:`take`.
+        As for `take`.
     per_cluster, strategy, clusters, exclude, where, order, rng
-        As for :func:`balanced_indices`.
+        As for `balanced_indices`.
 
     Returns
     -------

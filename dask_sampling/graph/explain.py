@@ -38,7 +38,7 @@ def explain(sample: Array, *, analyze: bool = False) -> ReadPlan:
     Parameters
     ----------
     sample : dask.array.Array
-        As :func:`take`, :func:`take_points` or :func:`balanced_take` returned it.
+        As `take`, `take_points` or `balanced_take` returned it.
     analyze : bool
         Also run the read tasks, on the scheduler in use, and record what each one cost.
 

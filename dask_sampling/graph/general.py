@@ -24,6 +24,9 @@ from dask_sampling.plan.routing import route_blocks
 from dask_sampling.sources.base import Block, item_bytes, join_rows
 from dask_sampling.storage.meter import metered
 
+# vindex indexes with Python lists, and puts 8 bytes or more for each point into the graph.
+_MOST_FOR_VINDEX = 20_000
+
 
 @dataclass(frozen=True)
 class GeneralSample:
@@ -45,7 +48,10 @@ class GeneralSample:
             wanted = self.points if self.inverse is None else self.points[self.inverse]
             indexed: Array = self.darr[_index(wanted, self.darr.ndim)]
             return indexed
-        rows = self.darr.vindex[_index(self.points, self.darr.ndim)]
+        if len(self.points) <= _MOST_FOR_VINDEX:
+            rows = self.darr.vindex[_index(self.points, self.darr.ndim)]
+        else:
+            rows = _picked_from_blocks(self.darr, self.points)
         if self.inverse is not None:
             rows = _reorder(rows, self.inverse)
         if axis:
@@ -101,6 +107,31 @@ def _block_groups(darr: Array, points: Points) -> Ints:
     ]
     counts = [darr.numblocks[axis] for axis in points.axes]
     return np.asarray(np.ravel_multi_index(places, counts), np.int64)
+
+
+def _picked_from_blocks(darr: Any, points: Points) -> Array:
+    """Return what ``vindex`` does, as one block for each block touched."""
+    bounds = run_bounds(_block_groups(darr, points))
+    edges = [np.cumsum((0, *darr.chunks[axis])) for axis in points.axes]
+    name = f"pick-rows-{tokenize(darr.name, points.axes, *points.coords)}"
+    graph: dict[Any, Task] = {}
+    for row, (low, high) in enumerate(pairwise(bounds.tolist())):
+        places, inside = {}, []
+        for axis, starts, at in zip(points.axes, edges, points[low:high].coords, strict=True):
+            places[axis] = int(starts.searchsorted(at[0], side="right")) - 1
+            inside.append(Indices(at - starts[places[axis]]))
+        for tile in product(*map(range, points.others(darr.numblocks))):
+            rest = iter(tile)
+            block = [places[axis] if axis in places else next(rest) for axis in range(darr.ndim)]
+            key = (name, row, *tile)
+            graph[key] = Task(key, _pick_points, TaskRef((darr.name, *block)), points.axes, *inside)
+    chunks = (tuple(np.diff(bounds).tolist()), *points.others(darr.chunks))
+    layers = HighLevelGraph.from_collections(name, graph, dependencies=[darr])
+    return Array(layers, name, chunks, meta=meta_from_array(darr, ndim=len(chunks)))
+
+
+def _pick_points(block: Block, axes: tuple[int, ...], *coords: Indices) -> Block:
+    return Points(axes, tuple(at.array() for at in coords)).pick(block)
 
 
 def _reorder(rows: Any, inverse: Ints) -> Array:

@@ -36,7 +36,7 @@ def open_array(
     ----------
     source : path, URL, list or glob of those, array, or Source
         An HDF5, Zarr, Blosc2, ``.npy`` or ``.npz`` file, told by its content; several such files,
-        joined along axis 0; an open h5py, zarr, blosc2 or NumPy array; or a :class:`Source`.
+        joined along axis 0; an open h5py, zarr, blosc2 or NumPy array; or a `Source`.
     dataset : str, optional
         The array's path inside the file. It may be left out when the file holds one array.
     chunks : optional

@@ -76,7 +76,7 @@ def take(darr: Any, indices: Any, *, axis: int = 0, parallelism: int | None = No
 
     Parameters
     ----------
-    darr : dask array, NumPy array, xarray.DataArray, or whatever :func:`open_array` accepts
+    darr : dask array, NumPy array, xarray.DataArray, or whatever `open_array` accepts
         The array to read.
     indices : 1-D integers, boolean mask, or Selection
         In any order, and repeated, negative or empty, as for ``np.take``. A mask selects.
@@ -110,13 +110,13 @@ def take_points(darr: Any, *coords: Any, parallelism: int | None = None) -> Arra
 
     Parameters
     ----------
-    darr : dask array, NumPy array, xarray.DataArray, or whatever :func:`open_array` accepts
+    darr : dask array, NumPy array, xarray.DataArray, or whatever `open_array` accepts
         The array to read.
     *coords : integer arrays or slices
         One for each leading axis. The arrays are broadcast together, and their axes come first
         in the result. ``slice(None)`` keeps an axis whole.
     parallelism : int, optional
-        As for :func:`take`.
+        As for `take`.
 
     Returns
     -------

@@ -5,11 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 import numpy.typing as npt
 
 Ints = npt.NDArray[np.int64]
+Entry = TypeVar("Entry")
 Shape = tuple[int, ...]
 #: One slice with a start and a stop, and no step, for each axis.
 Box = tuple[slice, ...]
@@ -36,7 +38,7 @@ class Points:
     def __getitem__(self, which: slice | np.ndarray) -> Points:
         return Points(self.axes, tuple(positions[which] for positions in self.coords))
 
-    def others(self, per_axis: Shape) -> Shape:
+    def others(self, per_axis: tuple[Entry, ...]) -> tuple[Entry, ...]:
         """Return the entries of the axes that are taken whole."""
         return tuple(entry for axis, entry in enumerate(per_axis) if axis not in self.axes)
 
@@ -106,8 +108,9 @@ def run_bounds(values: npt.NDArray[np.integer]) -> Ints:
 def concatenated_ranges(starts: Ints, counts: Ints) -> Ints:
     """Return ``arange(start, start + count)`` for each pair, end to end."""
     ends = np.cumsum(counts)
-    steps: Ints = np.arange(ends[-1] if len(ends) else 0)
-    return steps + np.repeat(starts - ends + counts, counts)
+    positions: Ints = np.repeat(starts - ends + counts, counts)
+    positions += np.arange(len(positions))
+    return positions
 
 
 def box_shape(box: Box) -> Shape:

@@ -49,7 +49,7 @@ class PlannedTask:
 
 @dataclass(frozen=True, repr=False)
 class ReadPlan:
-    """How a sample is read, as returned by :func:`explain`. It prints as a short table.
+    """How a sample is read, as returned by `explain`. It prints as a short table.
 
     Attributes
     ----------

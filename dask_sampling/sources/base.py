@@ -24,7 +24,7 @@ _OBJECT_BYTES = 100
 
 @runtime_checkable
 class Source(Protocol):
-    """What :func:`open_array` needs of a format: any object with these five members.
+    """What `open_array` needs of a format: any object with these five members.
 
     It should be a small picklable address that holds no open file and no data, as every read task
     carries a copy, and several threads may call ``read`` at once.

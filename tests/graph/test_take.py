@@ -29,11 +29,15 @@ def dataset(tmp_path_factory):
         yield file["x"]
 
 
-@pytest.fixture(scope="module", params=["direct", "general", "memory"])
+@pytest.fixture(scope="module", params=["direct", "general", "general-many-rows", "memory"])
 def array(request, dataset):
-    if request.param == "general":
-        return da.from_array(VALUES, chunks=((10, 0, 23, 27), 4, 3))
-    return open_array(dataset) if request.param == "direct" else VALUES
+    with pytest.MonkeyPatch.context() as patch:
+        if request.param == "general-many-rows":
+            patch.setattr("dask_sampling.graph.general._MOST_FOR_VINDEX", 0)
+        if request.param.startswith("general"):
+            yield da.from_array(VALUES, chunks=((10, 0, 23, 27), 4, 3))
+        else:
+            yield open_array(dataset) if request.param == "direct" else VALUES
 
 
 @given(data=st.data())

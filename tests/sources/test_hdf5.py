@@ -4,6 +4,7 @@ import ctypes
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import dask.array as da
@@ -288,6 +289,25 @@ def test_a_virtual_source_that_has_gone_is_an_error_and_not_fill_values(path):
     part.unlink()
     with pytest.raises(SamplingError, match=r"part\.h5"):
         sample.compute()
+
+
+def test_threads_share_structs_with_a_variable_length_field(path):
+    values = np.array(
+        [(row, str(row)) for row in range(400)], [("a", "i4"), ("b", h5py.string_dtype())]
+    )
+    write(path, values, chunks=(10,))
+    expected = [(row, str(row).encode()) for row in range(0, 400, 21)]
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            samples = pool.map(
+                lambda _: take(path, range(0, 400, 21), parallelism=8).compute(), range(20)
+            )
+            assert all(sample.tolist() == expected for sample in samples)
+    finally:
+        sys.setswitchinterval(interval)
+    write(path)  # refused if a handle were left open
 
 
 def test_a_missing_plugin_names_the_extra(path):

@@ -3,34 +3,81 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import threading
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 
 import h5py
 
 from dask_sampling.errors import FormatError, StorageError, import_extra
 from dask_sampling.storage.reader import Reader
-from dask_sampling.storage.stream import ReaderStream
+from dask_sampling.storage.stream import ReaderStream, collection_paused
 
 #: What h5py raises for a damaged file, or for a feature that it lacks.
 H5PY_FAILURES = (OSError, RuntimeError, ValueError, TypeError, KeyError)
 
 
+def open_file(reader: Reader) -> AbstractContextManager[h5py.File]:
+    """Open the reader's file for reading, for the length of a ``with`` block."""
+    return _open_remote(reader) if reader.location.remote else _shared_files.borrow(reader)
+
+
 @contextmanager
-def open_file(reader: Reader) -> Iterator[h5py.File]:
-    """Open the reader's file for reading, and close it afterwards."""
-    stream = ReaderStream(reader) if reader.location.remote else None
+def _open_remote(reader: Reader) -> Iterator[h5py.File]:
+    stream = ReaderStream(reader)
     try:
-        try:
-            file = _open_local(reader.location.url) if stream is None else h5py.File(stream, "r")
-        except H5PY_FAILURES as error:
-            raise _refusal(reader, error) from error
-        with file:
+        with collection_paused(), _opened(reader, lambda: h5py.File(stream, "r")) as file:
             yield file
     finally:
         # HDF5 reports a failed request as a missing object, or as damage.
-        if stream is not None and stream.failure is not None:
+        if stream.failure is not None:
             raise stream.failure
+
+
+class _SharedFiles:
+    """One handle for all the threads that have a local file open, closed by the last to leave.
+
+    With two handles, HDF5 crashes on a struct with a variable-length field once the first closes.
+    """
+
+    def __init__(self) -> None:
+        self._forget()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._forget)
+
+    def _forget(self) -> None:
+        self._lock = threading.RLock()
+        self._files: dict[Hashable, h5py.File] = {}
+        self._borrowers: Counter[Hashable] = Counter()
+
+    @contextmanager
+    def borrow(self, reader: Reader) -> Iterator[h5py.File]:
+        path = reader.location.url
+        key = (os.path.realpath(path), reader.require(""))
+        with self._lock:
+            if key not in self._files:
+                self._files[key] = _opened(reader, lambda: _open_local(path))
+            lock, files, borrowers = self._lock, self._files, self._borrowers
+            borrowers[key] += 1
+        try:
+            yield files[key]
+        finally:
+            with lock:
+                borrowers[key] -= 1
+                if not borrowers[key]:
+                    del borrowers[key]
+                    files.pop(key).close()
+
+
+_shared_files = _SharedFiles()
+
+
+def _opened(reader: Reader, open_it: Callable[[], h5py.File]) -> h5py.File:
+    try:
+        return open_it()
+    except H5PY_FAILURES as error:
+        raise _refusal(reader, error) from error
 
 
 def _open_local(path: str) -> h5py.File:

@@ -90,7 +90,6 @@ class Hdf5Source(StoredSource):
             )
 
     def look_up(self, reader: Reader) -> StoredSource:
-        reader.require("")
         with open_file(reader) as file:
             return self.of(reader, self._dataset(file), file)
 
