@@ -4,14 +4,21 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 CONDA := $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))))
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
+PARALLEL := --numprocesses auto --maxprocesses 4 --dist loadfile
 
-.PHONY: demo test lint docs bench bench-quick notebooks seaweedfs
+.PHONY: demo test test-lowest lint docs bench bench-quick notebooks wheel-check seaweedfs
 
 demo: $(VENV)/.package
 	$(BIN)/dask-sampling demo
 
 test: $(VENV)/.development seaweedfs
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
+	$(BIN)/pytest $(PARALLEL) $(ARGS)
+
+test-lowest: seaweedfs | $(BIN)/uv
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv-lowest
+	$(BIN)/uv pip install --quiet --compile-bytecode --python .venv-lowest --group test \
+		--resolution lowest-direct --all-extras --requirements pyproject.toml --editable .
+	.venv-lowest/bin/pytest $(PARALLEL) $(ARGS)
 
 lint: $(VENV)/.development
 	$(BIN)/ruff check .
@@ -30,6 +37,11 @@ bench-quick: $(VENV)/.development
 
 notebooks: $(VENV)/.development
 	PATH="$(abspath $(BIN)):$$PATH" jupyter execute --inplace notebooks/*.ipynb
+
+# The wheel is built from the sdist, so this checks both.
+wheel-check: | $(BIN)/uv
+	$(BIN)/uv build --quiet --clear --python $(BIN)/python
+	.ci/check-install $(BIN)/uv $(BIN)/python dist/*.whl
 
 # The S3 server of the tests, which skip without it.
 seaweedfs:

@@ -1,0 +1,113 @@
+"""What programs rely on. A line here may be added, and never changed or removed."""
+
+import inspect
+import subprocess
+import sys
+from operator import attrgetter
+from pathlib import Path
+
+import pytest
+
+import dask_sampling
+from dask_sampling.cli import main
+
+SIGNATURES = {
+    "allocate": "(sizes, N=1000, *, strategy='blend')",
+    "balanced_indices": (
+        "(labels, N=None, *, per_cluster=None, strategy='blend', clusters=None, exclude=None, "
+        "where=None, order='row', rng=None)"
+    ),
+    "balanced_split": (
+        "(labels, parts, *, groups=None, strategy='blend', clusters=None, exclude=None, "
+        "where=None, order='row', rng=None)"
+    ),
+    "balanced_take": (
+        "(darr, labels, N=None, *, axis=0, parallelism=None, per_cluster=None, "
+        "strategy='blend', clusters=None, exclude=None, where=None, order='row', rng=None)"
+    ),
+    "explain": "(sample, *, analyze=False)",
+    "hdf5_to_zarr": (
+        "(source, target, *, dataset=None, layout='sampling', chunks=None, shards=None, "
+        "compressors='auto', zarr_format=3, overwrite=False, verify=True, storage_options=None)"
+    ),
+    "iter_batches": (
+        "(darr, labels, batch_size, *, n_batches=None, strategy='equal', clusters=None, "
+        "exclude=None, where=None, format='numpy', rank=0, world_size=1, rng=None)"
+    ),
+    "open_array": "(source, dataset=None, *, chunks='auto', storage_options=None)",
+    "open_frames": "(source, *, storage_options=None)",
+    "range_array": "(n, *, row_shape=(), chunks='auto')",
+    "read_labels": "(source, column=None, *, storage_options=None)",
+    "take": "(darr, indices, *, axis=0, parallelism=None)",
+    "take_points": "(darr, *coords, parallelism=None)",
+    "Strata": "(labels, *, exclude=None, where=None)",
+    "Strata.draw": (
+        "(N=None, *, per_cluster=None, strategy='blend', clusters=None, order='row', rng=None)"
+    ),
+    "Selection.estimate_mean": "(values)",
+    "Selection.plot": "(*, ax=None)",
+    "ReadPlan.plot": "(*, ax=None)",
+    "Source.read": "(rows)",
+    "Source.token": "()",
+}
+MEMBERS = {
+    "ReadPlan": "chunks_total chunks_touched path plot reason tasks",
+    "Selection": (
+        "clusters coords counts estimate_mean indices labels plot seed shape sizes weights"
+    ),
+    "Source": "chunks dtype read shape token",
+    "Strata": "clusters draw shape sizes",
+}
+FLAGS = {
+    "demo": "--rows",
+    "info": "file --dataset -d --labels -l --column -c -n --json --storage-option",
+    "sample": (
+        "file --dataset -d --labels -l --column -c -n -N --per-cluster --strategy --exclude "
+        "--seed --output -o --overwrite --dry-run --scheduler --storage-option"
+    ),
+    "convert": (
+        "source target --dataset -d --layout --chunks --shards --compressors --zarr-format "
+        "--verify --no-verify --overwrite --scheduler --storage-option"
+    ),
+}
+
+
+def without_types(function):
+    signature = inspect.signature(function)
+    parameters = [each.replace(annotation=each.empty) for each in signature.parameters.values()]
+    return str(inspect.Signature([each for each in parameters if each.name != "self"]))
+
+
+def test_the_public_names_are_these():
+    names = {name.partition(".")[0] for name in [*SIGNATURES, *MEMBERS]}
+    assert sorted(dask_sampling.__all__) == sorted({*names, "SamplingError"})
+
+
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_a_signature_is_as_released(name):
+    assert without_types(attrgetter(name)(dask_sampling)) == SIGNATURES[name]
+
+
+@pytest.mark.parametrize("name", MEMBERS)
+def test_a_class_has_its_released_members(name):
+    kind = getattr(dask_sampling, name)
+    members = {*dir(kind), *inspect.get_annotations(kind)}
+    assert sorted(each for each in members if not each.startswith("_")) == MEMBERS[name].split()
+
+
+@pytest.mark.parametrize("name", FLAGS)
+def test_a_command_has_its_released_flags(name):
+    parameters = main.cli.commands[name].params
+    assert [flag for each in parameters for flag in each.opts + each.secondary_opts] == FLAGS[
+        name
+    ].split()
+
+
+def test_importing_loads_no_heavy_library_that_dask_array_does_not():
+    program = (
+        "import sys, dask.array; before = set(sys.modules); import dask_sampling\n"
+        "print(*{name.partition('.')[0] for name in set(sys.modules) - before})"
+    )
+    root = Path(__file__).parents[1]
+    loaded = subprocess.check_output([sys.executable, "-c", program], text=True, cwd=root).split()
+    assert set(loaded) - sys.stdlib_module_names - {"dask"} == {"dask_sampling"}
