@@ -43,10 +43,11 @@ class Costs:
 
 
 @contextmanager
-def two_workers() -> Iterator[Client]:
-    settings = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "silence_logs": 40}
+def two_workers(settings: Settings) -> Iterator[Client]:
+    loopback = {"protocol": "tcp://", "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+    processes = not settings.quick  # they take seconds to start
     with (
-        LocalCluster(n_workers=2, threads_per_worker=1, **settings) as cluster,
+        LocalCluster(n_workers=2, threads_per_worker=1, processes=processes, **loopback) as cluster,
         Client(cluster) as client,
     ):
         yield client
@@ -56,7 +57,9 @@ def draw(settings: Settings, rng: np.random.Generator, count: int) -> np.ndarray
     return np.sort(rng.choice(arrays.length(settings), count, replace=False))
 
 
-def on_workers(client: Client, darr: da.Array, workers: int, tasks: int, rows: np.ndarray):
+def on_workers(
+    client: Client, darr: da.Array, workers: int, tasks: int, rows: np.ndarray
+) -> np.ndarray:
     names = sorted(client.nthreads())[:workers]
     return client.compute(take(darr, rows, parallelism=tasks), workers=names).result()
 
@@ -170,7 +173,7 @@ def projection(costs: Costs) -> Section:
 
 
 def run(settings: Settings) -> list[Section]:
-    with two_workers() as client:
+    with two_workers(settings) as client:
         workers, per_chunk = scaling(settings, client)
         tasks, per_task = task_cost(settings, client)
         in_a_row = endurance(settings, client)

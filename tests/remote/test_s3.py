@@ -2,6 +2,7 @@
 
 import dask.array as da
 import pytest
+import s3fs
 import zarr
 
 from dask_sampling import SamplingError, explain, open_array, take
@@ -16,6 +17,12 @@ from tests.servers import S3_KEY, S3_SECRET
 def test_rows_are_those_of_the_local_file(name, s3, tmp_path):
     url = s3.upload(write(tmp_path, name), f"a b+{name}")
     assert_same(sample(url, s3.options), VALUES[ROWS])
+
+
+def test_a_presigned_url_is_read_over_http(s3, tmp_path):
+    url = s3.upload(write(tmp_path, "hdf5-gzip"), "a b.h5")
+    signer = s3fs.S3FileSystem(**s3.options, config_kwargs={"signature_version": "s3v4"})
+    assert_same(sample(signer.url(url)), VALUES[ROWS])
 
 
 def test_only_the_rows_are_fetched(s3, tmp_path):

@@ -166,5 +166,10 @@ def _advice(error: BaseException) -> str:
     if passes(error):
         return "Check that the server is up and that this machine reaches it, then try again."
     if status_of(error) in (401, 403) or isinstance(error, PermissionError):
-        return "Check the credentials in storage_options or in the URL, and what they permit."
+        return (
+            "Check the credentials in storage_options or in the URL. A store that may not be "
+            "listed can also answer so for an object that does not exist."
+        )
+    if type(error).__name__ == "NoCredentialsError":
+        return "Give keys in storage_options, or {'anon': True} for a public bucket."
     return "Check the URL and storage_options."
