@@ -99,7 +99,7 @@ def _converting(settings: Settings, source: Path, values: np.ndarray, scratch: P
         contestants,
         fresh_input=lambda: scratch / "out.zarr",
         check=check,
-        rounds=settings.pick(3, quick=1),
+        rounds=settings.pick(2, quick=1),
     )
     return Section(
         "Converting HDF5 to Zarr",

@@ -80,13 +80,13 @@ def _design_arrays(found: Inventory, options: Options) -> list[Design]:
     options.chunks.check_applies(shapes)
     options.shards.check_applies(shapes)
     measures = {
-        array.path: dict(elements.measure(array.contents.fill, strings_to_measure(array)))
+        array.path: elements.measure(array.contents.fill, strings_to_measure(array))
         for array in found.arrays
     }
     tasks = list(in_tasks(part for array in found.arrays for part in _measured_parts(array)))
     for task in run_tasks("measure-strings", measure_parts, tasks):
         for path, more in task:
-            measures[path] = {name: measures[path][name] | more[name] for name in more}
+            measures[path] = elements.merged(measures[path], more)
     return [
         design(array, measures[array.path], options, netcdf=found.netcdf) for array in found.arrays
     ]
@@ -97,20 +97,20 @@ def _measured_parts(array: Array) -> Iterator[MeasuredPart]:
         return
     contents, values = array.contents, array.contents.values
     grid = plan.clipped(values.shape, values.block, None)
-    room = plan.TASK_BYTES // item_bytes(values.dtype) // math.prod(grid.chunks)
+    itemsize = item_bytes(values.dtype)
+    room = plan.TASK_BYTES // itemsize // math.prod(grid.chunks)
     counts = plan.fitted(grid_shape(grid.shape, grid.chunks), room)
     grid = plan.Grid(grid.shape, plan.times(counts, grid.chunks))
     for tile in plan.tiles(grid, grid.chunks, contents.objects_written(grid)):
-        yield MeasuredPart(array.path, values, tile.box, fields)
+        yield MeasuredPart(array.path, values, tile.box, itemsize, fields)
 
 
 def _copied_parts(each: Design) -> Iterator[CopiedPart]:
     values, form = each.array.contents.values, each.form
-    itemsize = item_bytes(elements.in_memory(form.dtype))
-    tile_shape = plan.tile_shape(form.grid, itemsize, values.block, block_bytes())
+    tile_shape = plan.tile_shape(form.grid, each.itemsize, values.block, block_bytes())
     tiles = plan.tiles(form.grid, tile_shape, each.objects)
     for tile, own in zip(tiles, values.for_boxes([tile.box for tile in tiles]), strict=True):
-        yield CopiedPart(each.array.path, own, tile.box, form, tile)
+        yield CopiedPart(each.array.path, own, tile.box, each.itemsize, form, tile)
 
 
 def _fingerprint(source: str, documents: Mapping[str, bytes]) -> str:

@@ -24,6 +24,8 @@ _FILL = "_FillValue"
 class Design:
     array: Array
     form: ArrayFormat
+    #: About how much memory an item takes.
+    itemsize: int
     documents: Json
     #: The objects to write, one a row, or ``None`` for all.
     objects: Ints | None
@@ -42,7 +44,8 @@ def strings_to_measure(array: Array) -> list[str | None]:
 def design(array: Array, measures: elements.Measures, options: Options, *, netcdf: bool) -> Design:
     contents, values = array.contents, array.contents.values
     dtype = elements.stored_dtype(values.dtype, measures)
-    grid = options.grid(array.path, values.shape, elements.in_memory(dtype), contents.chunks)
+    itemsize = elements.item_weight(dtype, measures)
+    grid = options.grid(array.path, values.shape, dtype, itemsize, contents.chunks)
     unwritten = elements.converted(contents.fill, dtype)
     blank = elements.converted(elements.blank(values.dtype), dtype)
     mask = _mask(array.attributes.get(_FILL), dtype)
@@ -59,7 +62,8 @@ def design(array: Array, measures: elements.Measures, options: Options, *, netcd
     attributes, changes = _attributes(array, form, mask)
     changes += _changes_of_type(measures)
     notes = [Note(array.origin, change) for change in changes]
-    return Design(array, form, array_documents(form, attributes, array.dimensions), objects, notes)
+    documents = array_documents(form, attributes, array.dimensions)
+    return Design(array, form, itemsize, documents, objects, notes)
 
 
 def _reads_as_blank(dtype: np.dtype) -> bool:

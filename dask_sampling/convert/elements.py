@@ -12,6 +12,8 @@ from dataclasses import dataclass
 import h5py
 import numpy as np
 
+from dask_sampling.sources.base import item_bytes
+
 TEXT = np.dtypes.StringDType()
 #: What measuring found, by field; ``None`` stands for an array that has no fields.
 Measures = Mapping[str | None, "Strings"]
@@ -19,23 +21,31 @@ Measures = Mapping[str | None, "Strings"]
 
 @dataclass(frozen=True)
 class Strings:
-    """What must be known of some byte strings to choose their type."""
+    """What must be known of some byte strings to choose their type and their chunks."""
 
-    longest: int = 1
-    are_utf8: bool = True
+    count: int
+    nbytes: int
+    longest: int
+    are_utf8: bool
 
     @classmethod
     def of(cls, values: np.ndarray) -> Strings:
         items = values.ravel().tolist()
-        longest = max(map(len, items), default=0)
+        lengths = list(map(len, items))
+        sizes = len(items), sum(lengths), max(lengths, default=0)
         try:
             b"\n".join(items).decode()
         except UnicodeDecodeError:
-            return cls(longest, are_utf8=False)
-        return cls(longest)
+            return cls(*sizes, are_utf8=False)
+        return cls(*sizes, are_utf8=True)
 
     def __or__(self, other: Strings) -> Strings:
-        return Strings(max(self.longest, other.longest), self.are_utf8 and other.are_utf8)
+        return Strings(
+            self.count + other.count,
+            self.nbytes + other.nbytes,
+            max(self.longest, other.longest),
+            self.are_utf8 and other.are_utf8,
+        )
 
 
 def refusal(dtype: np.dtype) -> str | None:
@@ -69,6 +79,16 @@ def string_fields(dtype: np.dtype) -> list[str | None]:
 
 def measure(values: np.ndarray, fields: Iterable[str | None]) -> Measures:
     return {name: Strings.of(values if name is None else values[name]) for name in fields}
+
+
+def merged(one: Measures, other: Measures) -> Measures:
+    return {name: one[name] | other[name] for name in one}
+
+
+def item_weight(stored: np.dtype, measures: Measures) -> int:
+    """Return about how much memory an item takes."""
+    strings = measures.get(None)
+    return item_bytes(in_memory(stored)) + (strings.nbytes // strings.count if strings else 0)
 
 
 def stored_dtype(dtype: np.dtype, measures: Measures) -> np.dtype:

@@ -13,7 +13,6 @@ from dask_sampling.convert import plan
 from dask_sampling.convert.compression import Json, parse_compressors
 from dask_sampling.errors import ArgumentError, ArgumentTypeError, UnknownNameError, list_nearest
 from dask_sampling.plan.points import Shape
-from dask_sampling.sources.base import item_bytes
 from dask_sampling.storage.location import Location
 
 Layout = Literal["sampling", "keep"]
@@ -99,12 +98,12 @@ class Options:
         )
 
     def grid(
-        self, path: str, shape: Shape, dtype: np.dtype, source_chunks: Shape | None
+        self, path: str, shape: Shape, dtype: np.dtype, itemsize: int, source_chunks: Shape | None
     ) -> plan.Grid:
         """Return how to store an array. ``source_chunks`` is ``None`` if it is contiguous."""
         # zarr 3.1 cannot read compound or opaque items from a shard.
         can_shard = self.zarr_format == 3 and dtype.kind != "V"
-        sharded, itemsize = can_shard and self.layout == "sampling", item_bytes(dtype)
+        sharded = can_shard and self.layout == "sampling"
         chunks = self.chunks.for_array(path, shape)
         if chunks is None and self.layout == "keep":
             chunks = source_chunks

@@ -14,7 +14,7 @@ from dask_sampling.convert.folders import Folder, LocalFolder, RemoteFolder, fol
 from dask_sampling.convert.metadata import in_turns
 from dask_sampling.convert.names import ROOT_DOCUMENTS, UNFINISHED
 from dask_sampling.convert.workspace import MARKER, Workspace, marker_of
-from dask_sampling.errors import ArgumentError, ArgumentTypeError, TargetExistsError
+from dask_sampling.errors import ArgumentError, ArgumentTypeError, StorageError, TargetExistsError
 from dask_sampling.storage.connect import connect
 from dask_sampling.storage.location import Location
 
@@ -111,8 +111,8 @@ class Target:
             workspace.write({key: documents[key] for key in batch})
         if workspace.location != self.location:
             self._replace_with(workspace.location)
-        if self.beside is not None and _marker_at(self.beside) is not None:
-            _discard(self.beside)
+        if (left_over := self._replacement()) is not None:
+            _discard(left_over)
         folder = folder_at(self.location)
         # While the marker is there, a later call finishes the tidying.
         for key in (f"{UNFINISHED}/replaced", workspace.scratch, UNFINISHED):
@@ -137,12 +137,25 @@ class Target:
 
     def _finish_replacing(self) -> None:
         """Complete a replacement that was interrupted after the old store had been touched."""
-        if self.beside is None or _marker_at(self.beside) is None:
+        if (new := self._replacement()) is None:
             return
         old = _State.at(self.location)
         touched = old.marker is not None or not (old.is_store or old.is_foreign)
-        if touched and _State.at(self.beside).is_store:
-            self._replace_with(self.beside)
+        if touched and _State.at(new).is_store:
+            self._replace_with(new)
+
+    def _replacement(self) -> Location | None:
+        """Return where a replacement of this store has been begun, if one has."""
+        if self.beside is None:
+            return None
+        try:
+            with connect(self.beside) as reader:
+                return self.beside if reader.versions([MARKER])[0] else None
+        except StorageError:
+            # Credentials may reach no further than the target itself.
+            if self.overwrite:
+                raise
+            return None
 
     def _replace_with(self, new: Location) -> None:
         if not new.remote:
@@ -160,11 +173,6 @@ class Target:
 
 def _keys(folder: Folder) -> list[str]:
     return [key for key in folder.keys("") if not key.startswith(f"{UNFINISHED}/")]
-
-
-def _marker_at(location: Location) -> bytes | None:
-    with connect(location) as reader:
-        return reader.read_whole([MARKER])[0]
 
 
 def _open(location: Location, state: _State, fingerprint: str) -> Workspace:

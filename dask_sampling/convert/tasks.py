@@ -8,6 +8,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import TypeVar
 
 import numpy as np
@@ -20,11 +21,11 @@ from dask_sampling.convert.verify import verify_box
 from dask_sampling.convert.workspace import Workspace
 from dask_sampling.errors import StorageError
 from dask_sampling.plan.points import Box, box_shape
-from dask_sampling.sources.base import item_bytes
 from dask_sampling.sources.zarr.node import key_in
 
 _MOST_PARTS_IN_TASK = 64
 _HELD_BYTES = 8 << 20
+_STRINGS_AT_ONCE = 4096
 
 
 @dataclass(frozen=True)
@@ -34,10 +35,11 @@ class Part:
     path: str
     values: Values
     box: Box
+    itemsize: int
 
     @property
     def nbytes(self) -> int:
-        return math.prod(box_shape(self.box)) * item_bytes(self.values.dtype)
+        return math.prod(box_shape(self.box)) * self.itemsize
 
 
 @dataclass(frozen=True)
@@ -77,9 +79,13 @@ def in_tasks(parts: Iterable[AnyPart]) -> Iterator[list[AnyPart]]:
 
 
 def measure_parts(parts: Sequence[MeasuredPart]) -> list[tuple[str, elements.Measures]]:
-    return [
-        (part.path, elements.measure(part.values.read(part.box), part.fields)) for part in parts
-    ]
+    return [(part.path, reduce(elements.merged, _measures(part))) for part in parts]
+
+
+def _measures(part: MeasuredPart) -> Iterator[elements.Measures]:
+    # Few at a time, as nothing yet tells how long the strings are.
+    for box in plan.reads(part.box, part.values.block, _STRINGS_AT_ONCE):
+        yield elements.measure(part.values.read(box), part.fields)
 
 
 def copy_parts(workspace: Workspace, verify: bool, parts: Sequence[CopiedPart]) -> Written:

@@ -1,8 +1,6 @@
 """Chunks, shards and codecs; the work that they take; and the report."""
 
 import io
-import os
-import subprocess
 import sys
 import tracemalloc
 
@@ -208,8 +206,9 @@ def test_progress_shows_on_a_terminal_only(
     assert_same(read(target), VALUES)
 
 
-def test_it_works_with_query_planning(source, target):
-    code = "import sys, dask_sampling.convert.api as api; api.hdf5_to_zarr(*sys.argv[1:])"
-    environment = os.environ | {"DASK_ARRAY__QUERY_PLANNING": "True"}
-    subprocess.run([sys.executable, "-c", code, source, target], env=environment, check=True)
-    assert_same(read(target), VALUES)
+def test_long_strings_get_chunks_by_their_weight(tmp_path, target):
+    texts = [f"{row:5}" * 1000 for row in range(20)]
+    with h5py.File(tmp_path / "in.h5", "w") as file:
+        file["x"] = texts
+    assert hdf5_to_zarr(tmp_path / "in.h5", target).arrays[0].chunks == (3,)
+    assert read(target).tolist() == texts

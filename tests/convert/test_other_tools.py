@@ -28,13 +28,20 @@ def assert_same_matrix(found, expected):
         assert_same(found, expected)
 
 
+def assert_same_frame(found, expected):
+    # Under pandas 3, anndata gives a column of text as "str" from HDF5, and as objects from Zarr.
+    text = {name: expected[name].dtype for name in found if found[name].dtype == object}
+    assert all(map(pd.api.types.is_string_dtype, text.values()))
+    pd.testing.assert_frame_equal(found.astype(text), expected, check_exact=True)
+
+
 def assert_anndata_converts(path, target, zarr_format):
     assert not hdf5_to_zarr(path, target, zarr_format=zarr_format, verify=False).skipped
     with warnings.catch_warnings(action="ignore"):
         found, expected = anndata.read_zarr(target), anndata.read_h5ad(path)
     assert_same_matrix(found.X, expected.X)
-    pd.testing.assert_frame_equal(found.obs, expected.obs, check_exact=True)
-    pd.testing.assert_frame_equal(found.var, expected.var, check_exact=True)
+    assert_same_frame(found.obs, expected.obs)
+    assert_same_frame(found.var, expected.var)
     assert (set(found.obsm), set(found.uns)) == (set(expected.obsm), set(expected.uns))
     if expected.raw is not None:
         assert_same_matrix(found.raw.X, expected.raw.X)

@@ -202,12 +202,15 @@ api.hdf5_to_zarr(*sys.argv[1:], chunks=10, shards=100)
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs signals")
-@pytest.mark.parametrize("name", ["SIGKILL", "SIGINT"])
-def test_a_process_that_is_stopped_midway_is_resumed(tmp_path, target, six_tasks, name):
+@pytest.mark.parametrize(("name", "query_planning"), [("SIGKILL", False), ("SIGINT", True)])
+def test_a_process_that_is_stopped_midway_is_resumed(
+    tmp_path, target, six_tasks, name, query_planning
+):
     expected = positional((6000, 7), "f4")
     source = source_in(tmp_path, expected)
     command = [sys.executable, "-c", SLOW_CONVERSION, source, target]
-    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
+    environment = os.environ | {"DASK_ARRAY__QUERY_PLANNING": str(query_planning)}
+    with subprocess.Popen(command, env=environment, stderr=subprocess.DEVNULL) as process:
         while not list(target.glob(".unfinished/*/*.json")):
             assert process.poll() is None
             time.sleep(0.01)
