@@ -159,6 +159,14 @@ def test_text_of_any_length_is_saved_without_pickling(run, source, suffix):
     assert plain(load(f"out{suffix}")["rows"]) == (plain(records) if "records" in source else TEXT)
 
 
+@pytest.mark.skipif(np.finfo(np.longdouble).bits == 64, reason="long double is double here")
+def test_long_doubles_are_refused_by_zarr_alone(run):
+    np.save("x.npy", np.ones(4, np.longdouble) / 3)
+    assert "as .h5" in save_all_rows(run, "x.npy", ".zarr", status=1).stderr
+    save_all_rows(run, "x.npy", ".h5")
+    assert load("out.h5")["rows"].tolist() == np.load("x.npy").tolist()
+
+
 def test_rows_that_a_format_cannot_hold_name_one_that_can(run):
     with h5py.File("x.h5", "w") as file:
         ragged = file.create_dataset("ragged", (4,), h5py.vlen_dtype("i4"))

@@ -44,7 +44,7 @@ def converted(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
     if dtype.kind in "Mm":
         return values.view(dtype)  # h5py knows times by a mark on the dtype.
     # HDF5's own items of variable length, which need not be UTF-8 or text, go back as they came.
-    item_type = (dtype.metadata or {}).get("vlen")
+    item_type = dtype.metadata.get("vlen") if dtype.metadata else None
     if values.dtype.kind not in "OTU" or isinstance(item_type, np.dtype):
         return values if item_type is None else values.view(dtype)
     keep = () if item_type is None else bytes

@@ -6,6 +6,7 @@ import math
 import zipfile
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -141,6 +142,14 @@ class ZarrSink(Sink):
         import zarr
 
         self._root = zarr.open_group(path, mode="w", zarr_format=2)
+        # zarr goes on writing after Ctrl-C. This thread lets `close` wait for that.
+        self._writer = ThreadPoolExecutor(1)
+
+    def _run(self, write: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        return self._writer.submit(write, *arguments, **options).result()
+
+    def close(self) -> None:
+        self._writer.shutdown()
 
     def create(self, name: str, shape: Shape, dtype: np.dtype) -> Put:
         if any(dtype[field].shape or dtype[field].names for field in dtype.names or ()):
@@ -151,19 +160,16 @@ class ZarrSink(Sink):
         for length in reversed(shape):
             chunks.append(max(1, min(length, room)))
             room //= chunks[-1]
-        put: Put = self._array(name, shape, dtype, tuple(reversed(chunks))).__setitem__
-        return put
+        array = self._array(name, shape, dtype, tuple(reversed(chunks)))
+        return lambda rows, values: self._run(array.__setitem__, rows, values)
 
     def appender(self, name: str, dtype: np.dtype) -> Callable[[np.ndarray], None]:
         array = self._array(name, (0,), dtype, (_GROWING_CHUNK,))
-
-        def append(values: np.ndarray) -> None:
-            array.append(values.astype(dtype))
-
-        return append
+        return lambda values: self._run(array.append, values.astype(dtype))
 
     def _array(self, name: str, shape: Shape, dtype: np.dtype, chunks: Shape) -> Any:
-        return self._root.create_array(
+        return self._run(
+            self._root.create_array,
             name,
             shape=shape,
             dtype=str if dtype.kind == "O" else dtype,
@@ -174,13 +180,15 @@ class ZarrSink(Sink):
         )
 
     def holder(self, dtype: np.dtype, *, is_field: bool) -> np.dtype | None:
+        if dtype.char in "gG" and np.finfo(dtype).bits > 64:
+            raise ArgumentError(f"Zarr cannot hold {dtype} values. Save them as .h5.")
         if dtype.kind in "OT":
             return None if is_field else np.dtype(object)
         return np.dtype(dtype.str)
 
     def describe(self, name: str, attributes: Mapping[str, Any]) -> None:
-        item = self._root[name] if name in self._root else self._root.create_group(name)
-        item.attrs.update(attributes)
+        item = self._root[name] if name in self._root else self._run(self._root.create_group, name)
+        self._run(item.update_attributes, dict(attributes))
 
 
 SINKS: dict[str, Callable[[Path], Sink]] = {

@@ -6,6 +6,7 @@ import bz2
 import codecs
 import gzip
 import io
+import itertools
 import lzma
 import re
 import unicodedata
@@ -17,6 +18,7 @@ from typing import Any
 from dask_sampling.errors import FormatError, SamplingError
 
 _HEAD_BYTES = 1 << 16
+_BLOCK_CHARACTERS = 1 << 18
 _UNPACKERS: dict[tuple[bytes, ...], Callable[[Any], Any]] = {
     (b"\x1f\x8b",): gzip.open,
     tuple(b"BZh%d1AY" % level for level in range(1, 10)): bz2.open,
@@ -62,8 +64,10 @@ def open_text(stream: io.RawIOBase, name: str) -> Iterator[Iterator[str]]:
         # Python's csv module on Windows writes "\r\r\n", which is one line end and not two.
         newline = "\n" if "\r\r\n" in head.decode(encoding, "ignore") else None
         errors = "surrogateescape" if encoding == "utf-8-sig" else "strict"
-        with io.TextIOWrapper(content, encoding, errors, newline) as lines:
-            yield lines
+        with io.TextIOWrapper(content, encoding, errors, newline) as text:
+            # Over a stream written in Python, lines are several times quicker to cut from blocks.
+            blocks = iter(lambda: text.read(_BLOCK_CHARACTERS) + text.readline(), "")
+            yield itertools.chain.from_iterable(map(io.StringIO, blocks))
     except SamplingError:
         raise
     except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError) as error:

@@ -12,8 +12,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dask_sampling import SamplingError, balanced_indices
-from dask_sampling.labels.files.read import read_labels
+from dask_sampling import SamplingError, balanced_indices, read_labels
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -175,6 +174,12 @@ def test_a_series_without_a_name_keeps_its_last_missing_label(read, index):
 def test_what_the_csv_module_writes_is_read_back(read, labels, delimiter, repeats):
     rows = [["id", "y"], *enumerate(labels * repeats)]
     assert read(table(rows, delimiter=delimiter), "y") == [x or None for x in labels] * repeats
+
+
+def test_faults_that_cancel_out_in_a_long_file_are_still_seen(read):
+    rows = "1,x\n" * 2000
+    with pytest.raises(SamplingError, match=r"Line 2002 .* 3 cells"):
+        read(f"a,b\n{rows}1,x,y\n1\n{rows}", "b")
 
 
 def test_a_file_that_two_programs_wrote_has_one_cluster_for_each_name(read):

@@ -13,8 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 import zarr
 
-from dask_sampling import SamplingError, balanced_indices, balanced_take, open_array
-from dask_sampling.labels.files.read import read_labels
+from dask_sampling import SamplingError, balanced_indices, balanced_take, open_array, read_labels
 from tests.arrays import assert_same
 from tests.labels.files.cells import KINDS, LAYOUTS, write_cells
 
@@ -217,7 +216,7 @@ def test_no_extra_is_needed_but_for_parquet_and_lists(tmp_path):
     script = """if True:
         import sys
         sys.modules.update(dict.fromkeys(["pandas", "pyarrow", "anndata", "scipy"]))
-        from dask_sampling.labels.files.read import read_labels
+        from dask_sampling import read_labels
         for call in [("cells.h5ad", "kind"), ("a.csv",), ("a.parquet",), ("a.csv", ["y"])]:
             try:
                 print(read_labels(*call)[0])
