@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import bz2
 import codecs
-import gzip
+import importlib
 import io
 import itertools
-import lzma
 import re
 import unicodedata
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -19,10 +17,11 @@ from dask_sampling.errors import FormatError, SamplingError
 
 _HEAD_BYTES = 1 << 16
 _BLOCK_CHARACTERS = 1 << 18
-_UNPACKERS: dict[tuple[bytes, ...], Callable[[Any], Any]] = {
-    (b"\x1f\x8b",): gzip.open,
-    tuple(b"BZh%d1AY" % level for level in range(1, 10)): bz2.open,
-    (b"\xfd7zXZ",): lzma.open,
+# Imported when needed, as Python can be built without the last two.
+_UNPACKERS = {
+    (b"\x1f\x8b",): "gzip",
+    tuple(b"BZh%d1AY" % level for level in range(1, 10)): "bz2",
+    (b"\xfd7zXZ",): "lzma",
 }
 # UTF-32 comes first, as its little-endian mark starts like that of UTF-16.
 _MARKS = {
@@ -52,11 +51,14 @@ _NO_TABLES = {
 @contextmanager
 def open_text(stream: io.RawIOBase, name: str) -> Iterator[Iterator[str]]:
     """Yield the lines of a stream. Pass cells through `repaired` before they are used."""
+    damage: tuple[type[Exception], ...] = (OSError, EOFError, UnicodeError, zlib.error)
     try:
         content: Any = io.BufferedReader(stream, 4 << 20)
-        for magics, unpack in _UNPACKERS.items():
+        for magics, library in _UNPACKERS.items():
             if content.peek(8).startswith(magics):
-                content = unpack(content)
+                module = importlib.import_module(library)
+                damage += (getattr(module, "LZMAError", OSError),)
+                content = module.open(content)
                 break
         head = content.read(_HEAD_BYTES)
         content.seek(0)
@@ -70,7 +72,7 @@ def open_text(stream: io.RawIOBase, name: str) -> Iterator[Iterator[str]]:
             yield itertools.chain.from_iterable(map(io.StringIO, blocks))
     except SamplingError:
         raise
-    except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError) as error:
+    except damage as error:
         raise FormatError(
             f"{name} is truncated or corrupt: {error}. Copy or save it again."
         ) from error

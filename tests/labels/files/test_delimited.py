@@ -223,6 +223,7 @@ REFUSED = [
     ("a,b\n1,x\n" * 2, "b", "Line 3 .* repeats the header"),
     ("", None, "empty"),
     (gzip.compress(table().encode())[:-12], "kind", "truncated"),
+    (lzma.compress(table().encode())[:12] + bytes(range(99)), "kind", "corrupt"),
     (bytes(range(256)), None, "not HDF5"),
     (pickle.dumps([1, 2, 3]), None, "pickle"),
     (workbook(), "kind", "Excel"),
