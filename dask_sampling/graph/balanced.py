@@ -64,7 +64,7 @@ def balanced_take(
     >>> import numpy as np
     >>> from dask_sampling import balanced_take
     >>> labels = np.repeat([0, 1], [9997, 3])
-    >>> balanced_take(np.arange(10_000), labels, N=8, rng=0).compute()[-3:]
+    >>> balanced_take(np.arange(10_000), labels, N=20, rng=0).compute()[-3:]
     array([9997, 9998, 9999])
     """
     target = Target.of(darr)

@@ -12,6 +12,7 @@ import dask
 import numpy as np
 from dask.array.core import Array
 from dask.array.utils import meta_from_array
+from dask.base import get_scheduler
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import Task, TaskRef
 from dask.tokenize import tokenize
@@ -88,7 +89,8 @@ class GeneralSample:
         rows = replace(self, points=points, inverse=None).array(0)
         wall, cpu = time.perf_counter(), time.process_time()
         with metered() as meter:
-            dask.compute(rows)
+            # Older thread pools of dask do not pass the meter on.
+            dask.compute(rows, scheduler=get_scheduler() or "sync")
         wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
         return ExecStats(wall, cpu, meter.bytes_read, meter.chunks_decoded)
 

@@ -152,8 +152,6 @@ def test_blosc_chunks_that_would_not_shrink_or_are_all_zeros_are_right(path, cod
 @pytest.mark.parametrize("written", [False, True])
 @pytest.mark.parametrize("fill", [{}, {"fillvalue": -7}, {"fillvalue": -7, "fill_time": "never"}])
 def test_chunks_never_written_read_as_in_h5py(path, libver, written, fill):
-    if "fill_time" in fill and h5py.version.version_tuple < (3, 12):
-        pytest.skip("h5py sets the fill time from 3.12")
     with h5py.File(path, "w", libver=libver) as file:
         dataset = file.create_dataset("x", (95, 6), ">i4", chunks=(10, 4), compression=1, **fill)
         if written:
