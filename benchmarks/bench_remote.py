@@ -21,7 +21,7 @@ Contestant = Callable[[np.ndarray], np.ndarray]
 LAYOUTS = ("hdf5-contiguous", "zarr-shards", "hdf5-gzip")
 FAIL_EVERY = 25
 # A peer that takes longer than this is timed once.
-_PATIENCE_SECONDS = 8
+_PATIENCE_SECONDS = 5
 
 
 @dataclass(frozen=True)

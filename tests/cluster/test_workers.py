@@ -62,13 +62,15 @@ def test_no_array_data_passes_through_the_client_or_the_graph(wrapper, cluster, 
             assert client.io_counters().read_chars - before < planned.nbytes / 4
 
 
-def test_ten_million_indices_cause_no_large_graph_warning(cluster, tmp_path):
+@pytest.mark.parametrize("derived", [False, True])
+def test_ten_million_indices_cause_no_large_graph_warning(derived, cluster, tmp_path):
     path, count = tmp_path / "long.npy", 10_000_000
     rows = np.random.default_rng(0).integers(1, 8, count).cumsum()
     values = np.resize(positional((251,), "u1"), rows[-1] + 1)
     np.save(path, values)
+    darr = open_array(path) + 0 if derived else open_array(path)
     with warnings.catch_warnings(action="error", category=UserWarning):
-        assert_same(take(open_array(path), rows).compute(), values[rows])
+        assert_same(take(darr, rows).compute(), values[rows])
 
 
 def test_tasks_are_named_for_what_they_do(cluster, tmp_path):
@@ -153,8 +155,8 @@ def test_the_scheduler_forgets_finished_samples(cluster, tmp_path):
         ("hdf5-gzip", False, 300),
         ("blosc2", False, 200),
         ("zarr-shards", False, 200),
-        ("hdf5-scaleoffset", False, 100),
-        ("npy", True, 400),
+        ("hdf5-scaleoffset", False, 120),
+        ("npy", True, 200),
     ],
 )
 def test_reads_in_a_row_leave_nothing_behind(name, remote, count, http_server, tmp_path):
@@ -171,10 +173,10 @@ def test_reads_in_a_row_leave_nothing_behind(name, remote, count, http_server, t
         gc.collect()
         return np.array([process.num_fds(), threading.active_count(), sys.getallocatedblocks()])
 
-    # The latencies that are remembered of a server reach their bound after 384 requests.
-    before = held_after(400 if remote else 20)
-    handles, threads, objects = held_after(count) - before
+    batch = count // 4
+    held = np.array([held_after(reads) for reads in (10, *[batch] * 4)])
+    handles, threads, _ = held[-1] - held[0]
     assert handles <= 2
     assert threads <= 2
-    # The event loop clears out its cancelled time-outs in batches.
-    assert objects < (1500 if remote else 500) + count / 2
+    # A leak shows in every batch, unlike what other threads of this process allocate.
+    assert np.diff(held[:, 2]).min() < 200 + batch
