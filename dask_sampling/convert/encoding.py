@@ -14,6 +14,7 @@ import numcodecs
 import numpy as np
 
 from dask_sampling.convert import elements, plan
+from dask_sampling.convert.blosc import encode_rows
 from dask_sampling.convert.compression import codecs_for
 from dask_sampling.convert.metadata import ArrayFormat
 from dask_sampling.plan.points import Ints, Shape, grid_shape
@@ -32,20 +33,26 @@ def encode_object(values: np.ndarray, form: ArrayFormat) -> bytes | None:
     kept = np.arange(len(chunks)) if form.fill is None else _not_all_fill(chunks, form.fill)
     if not len(kept):
         return None
-    codecs = codecs_for(form.compressors, form.typesize)
-    if chunks.dtype.hasobject:
-        text = form.dtype == elements.TEXT
-        codecs.insert(0, numcodecs.VLenUTF8() if text else numcodecs.VLenBytes())
-    else:
-        chunks = chunks.view(np.uint8)
-    encoded: list[Any] = [chunks[index] for index in kept.tolist()]
-    for codec in codecs:
-        encoded = list(map(codec.encode, encoded))
+    encoded = _compressed(chunks if len(kept) == len(chunks) else chunks[kept], form)
     if grid.shards is None:
         return bytes(encoded[0])
     places = grid_shape(grid.shards, grid.chunks)
     slots = np.ravel_multi_index(np.unravel_index(kept, counts), places)
     return b"".join([*encoded, _shard_index(encoded, slots, math.prod(places))])
+
+
+def _compressed(chunks: np.ndarray, form: ArrayFormat) -> list[Any]:
+    codecs = codecs_for(form.compressors, form.typesize)
+    encoded: list[Any]
+    if chunks.dtype.hasobject:
+        text = form.dtype == elements.TEXT
+        encoded = list(map((numcodecs.VLenUTF8 if text else numcodecs.VLenBytes)().encode, chunks))
+    else:
+        rows = chunks.view(np.uint8)
+        encoded = encode_rows(codecs.pop(0), rows) if codecs else list(rows)
+    for codec in codecs:
+        encoded = list(map(codec.encode, encoded))
+    return encoded
 
 
 def _one_chunk_a_row(
