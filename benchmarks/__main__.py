@@ -19,7 +19,7 @@ from benchmarks.harness import Section, Settings
 
 HERE = Path(__file__).parent
 PAGE = HERE.parent / "docs" / "performance.md"
-PACKAGES = "numpy dask h5py tables zarr tensorstore blosc2 pandas anndata".split()
+PACKAGES = ["numpy", "dask", "h5py", "tables", "zarr", "tensorstore", "blosc2", "pandas", "anndata"]
 
 
 def machine() -> Section:

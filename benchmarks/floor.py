@@ -65,15 +65,25 @@ def jobs_for(name: str, path: Path, rows: np.ndarray) -> list[Job]:
         return _plain(path, _hdf5_chunks(path)[rows // 2500, 0] + rows % 2500 * ROW_BYTES)
     if name == "hdf5-gzip":
         chunks = _hdf5_chunks(path)[np.unique(rows // 1000)]
-        return [Job(path, *some.T.tolist(), _inflate) for some in np.array_split(chunks, -(-len(chunks) // 4))]
+        return [
+            Job(path, *some.T.tolist(), _inflate)
+            for some in np.array_split(chunks, -(-len(chunks) // 4))
+        ]
     if name == "zarr-zstd":
         return [_zstd_start(path / f"c/{chunk}/0", local) for chunk, local in _grouped(rows, 2000)]
     if name == "zarr-shards":
-        return [_inner_chunks(path / f"c/{shard}/0", local) for shard, local in _grouped(rows, 64000)]
+        return [
+            _inner_chunks(path / f"c/{shard}/0", local) for shard, local in _grouped(rows, 64000)
+        ]
     if name == "zarr-blosc":
-        return [_blocks(path / f"{chunk}.0", 0, 16, local) for chunk, local in _grouped(rows, 16000)]
+        return [
+            _blocks(path / f"{chunk}.0", 0, 16, local) for chunk, local in _grouped(rows, 16000)
+        ]
     length = {"blosc2-large": 25600, "blosc2-small": 16384}[name]
-    return [_blocks(path, _frame_chunks(path)[chunk], 32, local) for chunk, local in _grouped(rows, length)]
+    return [
+        _blocks(path, _frame_chunks(path)[chunk], 32, local)
+        for chunk, local in _grouped(rows, length)
+    ]
 
 
 def _grouped(rows: np.ndarray, length: int) -> list[tuple[int, np.ndarray]]:
@@ -83,7 +93,9 @@ def _grouped(rows: np.ndarray, length: int) -> list[tuple[int, np.ndarray]]:
 
 def _plain(path: Path, starts: np.ndarray) -> list[Job]:
     # One job: threads that loop over such short calls only contend for the GIL.
-    return [Job(path, starts.tolist(), [ROW_BYTES] * len(starts), lambda parts: sum(map(len, parts)))]
+    return [
+        Job(path, starts.tolist(), [ROW_BYTES] * len(starts), lambda parts: sum(map(len, parts)))
+    ]
 
 
 @cache
@@ -139,7 +151,9 @@ def _frame_chunks(path: Path) -> list[int]:
 def _blocks(path: Path, start: int, header_size: int, local: np.ndarray) -> Job:
     header = bytearray(np.fromfile(path, np.uint8, header_size, offset=start))
     nbytes, blocksize, cbytes = struct.unpack_from("<3i", header, 4)
-    table = np.fromfile(path, "<i4", -(-nbytes // blocksize), offset=start + header_size).astype(int)
+    table = np.fromfile(path, "<i4", -(-nbytes // blocksize), offset=start + header_size).astype(
+        int
+    )
     wanted = np.union1d(local * ROW_BYTES // blocksize, ((local + 1) * ROW_BYTES - 1) // blocksize)
     ends = np.append(np.sort(table), cbytes)
     sizes = ends[ends.searchsorted(table[wanted], side="right")] - table[wanted]

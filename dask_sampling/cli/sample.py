@@ -23,8 +23,6 @@ from dask_sampling.errors import ArgumentError, list_nearest, warn
 from dask_sampling.graph.explain import explain
 from dask_sampling.labels.draw import balanced_indices
 from dask_sampling.labels.stream import open_blocks
-from dask_sampling.sources.base import ArraySource
-from dask_sampling.sources.stored import StoredSource
 from dask_sampling.storage.location import Location
 
 
@@ -60,7 +58,7 @@ def run_sample(
     cells = Cells.of(inputs) if output and output.suffix == ".h5ad" else None
     data = cells.main if cells else inputs.open_data()
     if output:
-        output.check([*inputs.data_files, *inputs.label_files, *_files_behind(data)])
+        output.check([*inputs.data_files, *inputs.label_files, *data.locations()])
     with progress("Drawing", measured=False):
         labels = inputs.open_labels()
         check_one_each(labels, data.shape[0], inputs)
@@ -79,15 +77,6 @@ def run_sample(
     if cells and cells.left_out:
         say(f"Not copied: {', '.join(cells.left_out)}.")
     say(f"Saved {len(selection):,} rows to {path}.")
-
-
-def _files_behind(source: ArraySource) -> list[Location]:
-    """Return the files that hold an array's values, those behind links and virtual datasets too."""
-    if isinstance(source, StoredSource):
-        others = getattr(source, "other_files", None) or ()
-        return [source.address.location, *map(Location.of, others)]
-    parts = getattr(source, "parts", None) or getattr(source, "members", ())
-    return [location for part in parts for location in _files_behind(part)]
 
 
 def _labels_called(texts: tuple[str, ...], labels: Any) -> list[Any]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 from dataclasses import dataclass, replace
 
 import h5py
@@ -15,6 +14,7 @@ from dask_sampling.errors import FormatError, StorageError
 from dask_sampling.plan.points import Ints, Shape, grid_shape
 from dask_sampling.sources.hdf5.index import ChunkTable
 from dask_sampling.sources.hdf5.node import Hdf5Node
+from dask_sampling.sources.hdf5.other_files import OtherFiles
 from dask_sampling.storage.codecs.base import NotOnAllowList
 
 
@@ -125,22 +125,5 @@ def _require_other_files(dataset: h5py.Dataset) -> None:
             files = ", ".join(name for name, _, _ in dataset.external)
             raise FormatError(f"its values are in {files}, which cannot be read") from error
     # HDF5 would give fill values in place of a missing source.
-    for name in _virtual_files(dataset):
-        folders = ["", os.path.dirname(dataset.file.filename)]
-        folders += os.environ.get("HDF5_VDS_PREFIX", "").split(os.pathsep)
-        tried = [
-            os.path.join(folder.replace("${ORIGIN}", folders[1]), spelling)
-            for folder in folders
-            for spelling in (name, os.path.basename(name))
-        ]
-        if not any(map(os.path.isfile, tried)):
-            raise FormatError(f"some of its values are in {name}, which is missing")
-
-
-def _virtual_files(dataset: h5py.Dataset) -> list[str]:
-    if not dataset.is_virtual:
-        return []
-    creation = dataset.id.get_create_plist()
-    names = {creation.get_virtual_filename(index) for index in range(creation.get_virtual_count())}
-    # A dot is the file itself, and a percent sign starts a pattern.
-    return sorted(name for name in names if name != "." and "%" not in name)
+    elif (others := OtherFiles.of(dataset, dataset.file.filename)) and others.missing:
+        raise FormatError(f"some of its values are in {others.missing[0]}, which is missing")

@@ -83,7 +83,7 @@ class Origin:
                     # Opening a file that this process is writing has made HDF5 flush it.
                     flushed = source.in_process()
                     versions[location] = _version(location) if flushed else source.address.version
-                others += map(Location.of, source.other_files or ())
+                others += source.locations()
         for location in others:
             if location not in versions:
                 versions[location] = _version(location)

@@ -14,7 +14,7 @@ from dask.array.core import Array
 from dask.array.utils import meta_from_array
 from dask.base import get_scheduler
 from dask.highlevelgraph import HighLevelGraph
-from dask.task_spec import Task, TaskRef
+from dask.task_spec import DataNode, GraphNode, Task, TaskRef
 from dask.tokenize import tokenize
 
 from dask_sampling.graph.open import block_bytes
@@ -44,12 +44,13 @@ class GeneralSample:
 
     def array(self, axis: int) -> Array:
         """Build the graph, with the points along ``axis`` of the result."""
-        if not isinstance(meta_from_array(self.darr), np.ndarray) and len(self.points.axes) == 1:
+        is_sparse = hasattr(meta_from_array(self.darr), "tocsr")
+        if is_sparse and len(self.points.axes) == 1:
             # vindex cannot handle sparse blocks.
             wanted = self.points if self.inverse is None else self.points[self.inverse]
             indexed: Array = self.darr[_index(wanted, self.darr.ndim)]
-            return indexed
-        if len(self.points) <= _MOST_FOR_VINDEX:
+            return indexed if (axis,) == wanted.axes else indexed.transpose()
+        if 0 < len(self.points) <= _MOST_FOR_VINDEX and not is_sparse:
             rows = self.darr.vindex[_index(self.points, self.darr.ndim)]
         else:
             rows = _picked_from_blocks(self.darr, self.points)
@@ -116,7 +117,7 @@ def _picked_from_blocks(darr: Any, points: Points) -> Array:
     bounds = run_bounds(_block_groups(darr, points))
     edges = [np.cumsum((0, *darr.chunks[axis])) for axis in points.axes]
     name = f"pick-rows-{tokenize(darr.name, points.axes, *points.coords)}"
-    graph: dict[Any, Task] = {}
+    graph: dict[Any, GraphNode] = {}
     for row, (low, high) in enumerate(pairwise(bounds.tolist())):
         places, inside = {}, []
         for axis, starts, at in zip(points.axes, edges, points[low:high].coords, strict=True):
@@ -127,13 +128,22 @@ def _picked_from_blocks(darr: Any, points: Points) -> Array:
             block = [places[axis] if axis in places else next(rest) for axis in range(darr.ndim)]
             key = (name, row, *tile)
             graph[key] = Task(key, _pick_points, TaskRef((darr.name, *block)), points.axes, *inside)
-    chunks = (tuple(np.diff(bounds).tolist()), *points.others(darr.chunks))
+    chunks = (tuple(np.diff(bounds).tolist()) or (0,), *points.others(darr.chunks))
+    meta = meta_from_array(darr)
+    meta = meta_from_array(np.ndarray if hasattr(meta, "tocsr") else meta, len(chunks), darr.dtype)
+    if not len(points):
+        for tile in product(*(range(len(sizes)) for sizes in chunks)):
+            shape = tuple(sizes[place] for sizes, place in zip(chunks, tile, strict=True))
+            graph[name, *tile] = DataNode((name, *tile), np.empty_like(meta, shape=shape))
     layers = HighLevelGraph.from_collections(name, graph, dependencies=[darr])
-    return Array(layers, name, chunks, meta=meta_from_array(darr, ndim=len(chunks)))
+    return Array(layers, name, chunks, meta=meta)
 
 
-def _pick_points(block: Block, axes: tuple[int, ...], *coords: Indices) -> Block:
-    return Points(axes, tuple(at.array() for at in coords)).pick(block)
+def _pick_points(block: Block, axes: tuple[int, ...], *packed: Indices) -> Block:
+    coords = tuple(at.array() for at in packed)
+    if hasattr(block, "tocsr"):
+        return np.asarray(block.tocsr()[coords]).ravel()
+    return Points(axes, coords).pick(block)
 
 
 def _reorder(rows: Any, inverse: Ints) -> Array:

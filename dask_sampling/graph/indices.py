@@ -60,6 +60,14 @@ def checked_positions(indices: Any, axis: int, length: int) -> Ints:
     return positions
 
 
+def checked_slice(part: slice) -> slice:
+    try:
+        part.indices(0)
+    except (TypeError, ValueError) as error:
+        raise IndexTypeError(f"{part} is no valid slice: {error}.") from None
+    return part
+
+
 def _as_array(indices: Any) -> np.ndarray:
     if is_dask_array(indices):
         raise IndexTypeError("The indices decide the graph, so they cannot be lazy: compute them.")

@@ -72,7 +72,7 @@ def as_dask_array(array: Any) -> Array:
 
 def wrap_source(source: ArraySource, chunks: Any = "auto") -> Array:
     blocks = _blocks(source, chunks)
-    getter = SourceGetter(source, content_name(source, "auto" if chunks == "auto" else blocks))
+    getter = SourceGetter(source, content_name(source, "auto" if _is_auto(chunks) else blocks))
     darr: Array = da.from_array(
         getter,
         chunks=blocks,
@@ -133,8 +133,12 @@ def _hull(wanted: list[Any]) -> Box:
     return tuple(slice(min(pair), max(pair) + 1) if pair else slice(0, 0) for pair in ends)
 
 
+def _is_auto(chunks: Any) -> bool:
+    return isinstance(chunks, str) and chunks == "auto"
+
+
 def _blocks(source: ArraySource, chunks: Any) -> Chunks:
-    if isinstance(chunks, str) and chunks == "auto":
+    if _is_auto(chunks):
         rows, *others = _auto_block(source)
         return (source.row_blocks(rows), *map(even_blocks, source.shape[1:], others))
     try:

@@ -16,7 +16,7 @@ from dask_sampling.graph.direct import DirectSample
 from dask_sampling.graph.explain import remember
 from dask_sampling.graph.flavours import from_classic, is_dask_array, to_classic
 from dask_sampling.graph.general import GeneralSample
-from dask_sampling.graph.indices import checked_axis, checked_positions, checked_rows
+from dask_sampling.graph.indices import checked_axis, checked_positions, checked_rows, checked_slice
 from dask_sampling.graph.recognise import recognise
 from dask_sampling.labels.named import is_data_array
 from dask_sampling.plan.points import Points, Shape
@@ -136,6 +136,7 @@ def take_points(darr: Any, *coords: Any, parallelism: int | None = None) -> Arra
     axes = tuple(axis for axis, part in enumerate(index) if not isinstance(part, slice))
     if not axes:
         raise IndexShapeError("take_points needs an array of coordinates for at least one axis.")
+    kept = [checked_slice(part) for part in index if isinstance(part, slice)]
     positions = [checked_positions(index[axis], axis, target.shape[axis]) for axis in axes]
     try:
         broadcast = np.broadcast_arrays(*positions)
@@ -145,7 +146,7 @@ def take_points(darr: Any, *coords: Any, parallelism: int | None = None) -> Arra
             f"Coordinates of shapes {shapes} do not broadcast together."
         ) from None
     plan = target.plan(Points(axes, tuple(at.flatten() for at in broadcast)), parallelism)
-    sample = plan.array(0)[(slice(None), *(part for part in index if isinstance(part, slice)))]
+    sample = plan.array(0)[(slice(None), *kept)]
     if broadcast[0].ndim != 1:
         sample = sample.reshape(*broadcast[0].shape, *sample.shape[1:])
     return remember(from_classic(sample), plan)

@@ -12,6 +12,7 @@ import numpy as np
 from dask_sampling.plan.points import Box, Ints, Points, Shape, chunk_groups, grid_shape, run_bounds
 from dask_sampling.plan.tasks import ReadCost
 from dask_sampling.sources.spans import Spans
+from dask_sampling.storage.location import Location
 
 #: Rows in memory: a NumPy array, or a SciPy sparse matrix.
 Block = Any
@@ -110,6 +111,10 @@ class ArraySource(ABC):
 
     def input_files(self, points: Points) -> tuple[str, ...]:
         return ()
+
+    def locations(self) -> list[Location]:
+        """Return every file that holds values, those behind links and virtual datasets too."""
+        return []
 
     def layout_hint(self) -> str:
         """Say how to get a layout that samples well."""

@@ -25,6 +25,7 @@ from dask_sampling.plan.points import (
 from dask_sampling.plan.tasks import ReadCost
 from dask_sampling.sources.base import ArraySource, Block, join_rows
 from dask_sampling.sources.csr import SparseSource
+from dask_sampling.storage.location import Location
 
 
 @dataclass(frozen=True)
@@ -136,6 +137,9 @@ class ConcatSource(ArraySource):
     def input_files(self, points: Points) -> tuple[str, ...]:
         names = (self.parts[number].input_files(own) for number, own in self._split(points))
         return tuple(dict.fromkeys(chain.from_iterable(names)))
+
+    def locations(self) -> list[Location]:
+        return [location for each in self.parts for location in each.locations()]
 
     def layout_hint(self) -> str:
         return max(self.parts, key=lambda part: part.nbytes(part.chunks)).layout_hint()

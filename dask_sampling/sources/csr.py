@@ -22,6 +22,7 @@ from dask_sampling.sources.spans import Spans
 from dask_sampling.sources.stored import StoredSource
 from dask_sampling.sources.tree import Node, sparse_format
 from dask_sampling.storage.extents import batches
+from dask_sampling.storage.location import Location
 from dask_sampling.storage.reader import FileChanged
 
 _ATTEMPTS = 3
@@ -95,6 +96,9 @@ class SparseSource(ArraySource):
 
     def input_files(self, points: Points) -> tuple[str, ...]:
         return self.data.input_files(Points.along(0, []))
+
+    def locations(self) -> list[Location]:
+        return [location for each in self.members for location in each.locations()]
 
     def layout_hint(self) -> str:
         return (

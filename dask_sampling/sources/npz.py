@@ -23,7 +23,7 @@ from dask_sampling.sources.stored import Address, StoredSource
 from dask_sampling.sources.tree import Node
 from dask_sampling.storage.archive import ArchiveReader
 from dask_sampling.storage.codecs.base import NotOnAllowList
-from dask_sampling.storage.reader import Bytes, Reader, Request, Version
+from dask_sampling.storage.reader import Bytes, Ranges, Reader, Version
 from dask_sampling.storage.stream import ReaderStream
 
 _STEP_BYTES = 1 << 20
@@ -137,19 +137,17 @@ class _StreamReader(Reader):
         super().__init__(archive.location)
         self._stream = stream
 
-    def read_into(self, requests: Sequence[Request], out: Bytes) -> None:
-        filled = 0
-        for request in requests:
-            for start, size in zip(request.starts, request.sizes, strict=True):
-                if start < self._stream.tell():
-                    self._stream.seek(0)
-                while (ahead := start - self._stream.tell()) > 0:
-                    self._next(ahead)
-                end = filled + size
-                while filled < end:
-                    content = self._next(end - filled)
-                    out.data[filled : filled + len(content)] = content
-                    filled += len(content)
+    def read_into(self, ranges: Ranges, out: Bytes) -> None:
+        for piece in ranges.pieces(out):
+            if piece.start < self._stream.tell():
+                self._stream.seek(0)
+            while (ahead := piece.start - self._stream.tell()) > 0:
+                self._next(ahead)
+            room = piece.room
+            while room:
+                content = self._next(len(room))
+                room[: len(content)] = content
+                room = room[len(content) :]
 
     def _next(self, wanted: int) -> bytes:
         content = self._stream.read(min(wanted, _STEP_BYTES))
@@ -162,9 +160,6 @@ class _StreamReader(Reader):
 
     def read_whole(self, keys: Sequence[str]) -> list[bytes | None]:
         raise AssertionError("a stream is read only in ranges")
-
-    def names(self, key: str, limit: int) -> list[str]:
-        return []
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -62,6 +62,14 @@ class ChunkedAccess:
         return self._read(points, self.layout.offsets(points), whole)
 
     def box(self, box: Box) -> np.ndarray:
+        rows = box[0]
+        if (
+            self.layout.nbytes > _PASS_BYTES
+            and 2 * (rows.stop - rows.start) < self.layout.chunks[0]
+        ):
+            # A few rows of huge chunks are cheaper as points.
+            points = Points.along(0, np.arange(rows.start, rows.stop))
+            return self._read(points, self.layout.offsets(points), box[1:])
         # A box is one point on no axes, whose share of each chunk is all of it.
         values: np.ndarray = self._read(Points((), ()), np.zeros(1, np.int64), box)[0]
         return values
@@ -190,6 +198,11 @@ class FlatAccess:
             last = len(self.shape) - 1
             mirrored = Points(tuple(last - axis for axis in points.axes[::-1]), points.coords[::-1])
             return np.moveaxis(self._transposed().points(mirrored).T, -1, 0)
+        if (lead := points.axes[0]) > 1:
+            # With the leading axes as one, rows are short enough to read a few at a time.
+            merged = replace(self, shape=(math.prod(self.shape[:lead]), *self.shape[lead:]))
+            moved = Points(tuple(axis - lead + 1 for axis in points.axes), points.coords)
+            return merged.points(moved).reshape(len(points), *points.others(self.shape))
         if points.axes == (0,) and len(points) * _ADDRESS_BYTES <= _PASS_BYTES:
             rows = self._fetch(points.coords[0] * self._row_bytes, self._row_bytes)
             return rows.view(self.dtype).reshape(len(points), *self.shape[1:])

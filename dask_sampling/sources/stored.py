@@ -110,6 +110,9 @@ class StoredSource(ArraySource):
     def input_files(self, points: Points) -> tuple[str, ...]:
         return (self.address.location.name(),)
 
+    def locations(self) -> list[Location]:
+        return [self.address.location]
+
     def cost(self, points: Points) -> ReadCost:
         per_read = _REMOTE_READ_SECONDS if self.address.location.remote else _LOCAL_READ_SECONDS
         per_read *= self.chunks_per_group(points.axes)
@@ -125,14 +128,14 @@ class StoredSource(ArraySource):
             try:
                 with self.connect() as reader:
                     source = self if attempt == 1 else self._same_array(self.look_up(reader))
-                    values = source._read_version(reader, job)
+                    values = source.read_version(reader, job)
                 return values.astype(self.dtype, copy=False)
             except FileChanged:
                 if attempt == _ATTEMPTS or not self.address.follows:
                     raise
         raise AssertionError
 
-    def _read_version(self, reader: Reader, job: Callable[[Access], np.ndarray]) -> np.ndarray:
+    def read_version(self, reader: Reader, job: Callable[[Access], np.ndarray]) -> np.ndarray:
         key = self.address.key
         reader.pin(key, self.address.version)
         try:

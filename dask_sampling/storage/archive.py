@@ -14,7 +14,7 @@ from dask_sampling.errors import FormatError, StorageError
 from dask_sampling.storage.cache import IndexCache
 from dask_sampling.storage.extents import Extents
 from dask_sampling.storage.location import Location
-from dask_sampling.storage.reader import Bytes, Reader, Request, Version
+from dask_sampling.storage.reader import Bytes, Ranges, Reader, Version
 from dask_sampling.storage.stream import ReaderStream
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
@@ -52,27 +52,18 @@ class ArchiveReader(Reader):
         found = {key: self._unpack(key, data) for key, data in zip(present, stored, strict=True)}
         return [found.get(key) for key in keys]
 
-    def read_into(self, requests: Sequence[Request], out: Bytes) -> None:
-        for request in requests:
-            if request.key not in self.members:
-                raise self.missing(request.key)
-            ends = map(sum, zip(request.starts, request.sizes, strict=True))
-            if max(ends) > self.members[request.key].file_size:
-                raise self.truncated(request.key)
-        if all(self.is_stored(request.key) for request in requests):
-            bases = self.data_starts([request.key for request in requests])
-            shifted = [
-                Request("", [base + start for start in request.starts], request.sizes)
-                for base, request in zip(bases, requests, strict=True)
-            ]
-            self.outer.read_into(shifted, out)
+    def read_into(self, ranges: Ranges, out: Bytes) -> None:
+        keys = ranges.used_keys()
+        member_of = np.unique(ranges.file, return_inverse=True)[1]
+        sizes = np.array([self.require(key).size for key in keys])
+        if (beyond := ranges.start + ranges.size > sizes[member_of]).any():
+            raise self.truncated(keys[member_of[beyond.argmax()]])
+        if all(map(self.is_stored, keys)):
+            starts = np.array(self.data_starts(keys))[member_of] + ranges.start
+            self.outer.read_into(Ranges([""], np.zeros_like(starts), starts, ranges.size), out)
             return
-        filled = 0
-        for request in requests:
-            content = np.frombuffer(self._inflated(request.key), np.uint8)
-            for start, size in zip(request.starts, request.sizes, strict=True):
-                out[filled : filled + size] = content[start : start + size]
-                filled += size
+        for piece in ranges.pieces(out):
+            piece.room[:] = memoryview(self._inflated(piece.key))[piece.start : piece.end]
 
     def names(self, key: str, limit: int) -> list[str]:
         prefix = f"{key}/" if key else ""

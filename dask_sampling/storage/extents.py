@@ -11,9 +11,11 @@ import numpy.typing as npt
 
 from dask_sampling.errors import StorageError
 from dask_sampling.plan.points import Ints, run_bounds
-from dask_sampling.storage.reader import Bytes, Ranges, Reader, Request, Version
+from dask_sampling.storage.memory import MemoryReader
+from dask_sampling.storage.reader import Bytes, Ranges, Reader
 
 Which = slice | npt.NDArray[np.integer] | npt.NDArray[np.bool_]
+# Ranges are read straight into place unless merging would save this factor of reads.
 _SPARE_READS = 1.3
 
 
@@ -45,8 +47,7 @@ class Extents:
     def holding(cls, origin: Reader, keys: Sequence[str], contents: Sequence[bytes]) -> Extents:
         """Return whole objects that have been fetched already; ``keys`` name them in errors."""
         sizes = np.array([len(content) for content in contents], np.int64)
-        buffer = np.frombuffer(b"".join(contents), np.uint8)
-        reader = _BufferReader(origin, buffer)
+        reader = MemoryReader(origin.location, b"".join(contents))
         return cls(reader, keys, np.arange(len(keys)), np.cumsum(sizes) - sizes, sizes)
 
     def __len__(self) -> int:
@@ -96,7 +97,6 @@ class Extents:
         ordered = self if order is None else self[order]
         first, spans = ordered._merged(self.reader.gap)
         if order is None and self._apart(-1):
-            # Where merging saves few reads, reading straight into place saves more.
             touching = self._merged(0)[1]
             if len(touching) <= len(spans) * _SPARE_READS:
                 return touching._read(0).buffer.reshape(len(self), length)
@@ -121,10 +121,10 @@ class Extents:
 
     def loaded(self) -> Extents:
         """Read all the ranges, and return them as ranges of memory."""
-        if isinstance(self.reader, _BufferReader):
+        if isinstance(self.reader, MemoryReader):
             return self
         fetched = self.fetch()
-        reader = _BufferReader(self.reader, fetched.buffer)
+        reader = MemoryReader(self.reader.location, fetched.buffer.data)
         return replace(self, reader=reader, start=fetched.position)
 
     def _storage_order(self) -> Ints | None:
@@ -157,36 +157,10 @@ class Extents:
     def _read(self, headroom: int) -> Fetched:
         ends = np.cumsum(self.size) + headroom
         buffer = np.empty(ends[-1], np.uint8)
-        self.reader.read_ranges(
+        self.reader.read_into(
             Ranges(self.keys, self.file, self.start, self.size), buffer[headroom:]
         )
         return Fetched(buffer, ends - self.size)
-
-
-class _BufferReader(Reader):
-    """Bytes in memory, which every key addresses alike."""
-
-    gap = 0
-
-    def __init__(self, origin: Reader, buffer: Bytes) -> None:
-        super().__init__(origin.location)
-        self._buffer = buffer
-
-    def versions(self, keys: Sequence[str]) -> list[Version | None]:
-        return [Version(len(self._buffer), None) for _ in keys]
-
-    def read_whole(self, keys: Sequence[str]) -> list[bytes | None]:
-        return [self._buffer.tobytes() for _ in keys]
-
-    def read_into(self, requests: Sequence[Request], out: Bytes) -> None:
-        source, target, filled = self._buffer.data, out.data, 0
-        for request in requests:
-            for start, size in zip(request.starts, request.sizes, strict=True):
-                target[filled : filled + size] = source[start : start + size]
-                filled += size
-
-    def names(self, key: str, limit: int) -> list[str]:
-        return []
 
 
 def gather(buffer: Bytes | memoryview, position: Ints, length: int) -> Bytes:

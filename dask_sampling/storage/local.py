@@ -14,7 +14,7 @@ import numpy as np
 from dask_sampling.errors import StorageError
 from dask_sampling.plan.points import run_bounds
 from dask_sampling.storage.pread import OpenRanges, read_range
-from dask_sampling.storage.reader import Bytes, Ranges, Reader, Request, Version
+from dask_sampling.storage.reader import Bytes, Ranges, Reader, Version
 
 _READ_ONLY = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 _ABSENT = (FileNotFoundError, NotADirectoryError)
@@ -32,10 +32,7 @@ class LocalReader(Reader):
     def read_whole(self, keys: Sequence[str]) -> list[bytes | None]:
         return [self._whole(key) for key in keys]
 
-    def read_into(self, requests: Sequence[Request], out: Bytes) -> None:
-        self.read_ranges(Ranges.of(requests), out)
-
-    def read_ranges(self, ranges: Ranges, out: Bytes) -> None:
+    def read_into(self, ranges: Ranges, out: Bytes) -> None:
         places, bounds = np.cumsum(ranges.size) - ranges.size, run_bounds(ranges.file)
         for first in range(0, len(bounds) - 1, _FILES_AT_ONCE):
             edges = bounds[first : first + _FILES_AT_ONCE + 1]

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Self
 
 import numpy as np
 import numpy.typing as npt
 
 from dask_sampling.errors import MissingFileError, StorageError
-from dask_sampling.plan.points import Ints, run_bounds
+from dask_sampling.plan.points import Ints
 from dask_sampling.storage.location import Location
 from dask_sampling.storage.meter import current_meter
 
@@ -32,12 +31,16 @@ class Version:
 
 
 @dataclass(frozen=True)
-class Request:
-    """Ascending byte ranges of one object."""
+class Piece:
+    """The bytes of an object from ``start`` on that fill ``room``."""
 
     key: str
-    starts: list[int]
-    sizes: list[int]
+    start: int
+    room: memoryview
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.room)
 
 
 @dataclass(frozen=True)
@@ -50,18 +53,19 @@ class Ranges:
     size: Ints
 
     @classmethod
-    def of(cls, requests: Sequence[Request]) -> Ranges:
-        file = np.repeat(np.arange(len(requests)), [len(each.starts) for each in requests])
-        start = np.array([at for each in requests for at in each.starts], np.int64)
-        size = np.array([at for each in requests for at in each.sizes], np.int64)
-        return cls([each.key for each in requests], file, start, size)
+    def one(cls, key: str, start: int, size: int) -> Ranges:
+        return cls([key], np.zeros(1, np.int64), np.array([start]), np.array([size]))
 
-    def requests(self) -> list[Request]:
-        starts, sizes = self.start.tolist(), self.size.tolist()
-        return [
-            Request(self.keys[self.file[low]], starts[low:high], sizes[low:high])
-            for low, high in pairwise(run_bounds(self.file).tolist())
-        ]
+    def used_keys(self) -> list[str]:
+        return [self.keys[file] for file in np.unique(self.file).tolist()]
+
+    def pieces(self, out: Bytes) -> Iterator[Piece]:
+        """Yield each range with its place in ``out``, where they lie back to back."""
+        room = out.data
+        columns = (self.file.tolist(), self.start.tolist(), self.size.tolist())
+        for file, start, size in zip(*columns, strict=True):
+            yield Piece(self.keys[file], start, room[:size])
+            room = room[size:]
 
 
 class Reader(ABC):
@@ -91,15 +95,12 @@ class Reader(ABC):
         """Return all the bytes of each object."""
 
     @abstractmethod
-    def read_into(self, requests: Sequence[Request], out: Bytes) -> None:
+    def read_into(self, ranges: Ranges, out: Bytes) -> None:
         """Fill ``out`` with the ranges, back to back. A short or missing object raises."""
 
-    @abstractmethod
     def names(self, key: str, limit: int) -> list[str]:
         """Return at most ``limit`` names directly below ``key``; none if it cannot be listed."""
-
-    def read_ranges(self, ranges: Ranges, out: Bytes) -> None:
-        self.read_into(ranges.requests(), out)
+        return []
 
     def confirm(self, keys: Iterable[str]) -> None:
         """Raise unless these pinned objects, and all that were read in ranges, are unchanged."""
@@ -111,10 +112,7 @@ class Reader(ABC):
 
     def pin(self, key: str, version: Version) -> Version:
         if self.pinned.setdefault(key, version) != version:
-            raise FileChanged(
-                f"{self.location.name(key)} changed while it was being read. "
-                "Sample it again when nothing is writing to it."
-            )
+            raise self.changed(key)
         return version
 
     def require(self, key: str) -> Version:
@@ -129,8 +127,14 @@ class Reader(ABC):
         end = (self.pinned.get(key) or self.require(key)).size
         out = np.empty(max(0, min(size, end - start)), np.uint8)
         if out.size:
-            self.read_into([Request(key, [start], [out.size])], out)
+            self.read_into(Ranges.one(key, start, out.size), out)
         return out.tobytes()
+
+    def changed(self, key: str) -> FileChanged:
+        return FileChanged(
+            f"{self.location.name(key)} changed while it was being read. Sample it again when "
+            "nothing is writing to it."
+        )
 
     def missing(self, key: str) -> MissingFileError:
         return MissingFileError(

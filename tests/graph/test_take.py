@@ -118,7 +118,9 @@ def test_bad_indices_raise_before_compute(array, rows, options, builtin, message
     assert isinstance(raised.value, SamplingError)
 
 
-@pytest.mark.parametrize("coords", [(), ([1, 2], [1, 2, 3]), ([0],) * 4, ([0], [7]), ([True],)])
+@pytest.mark.parametrize(
+    "coords", [(), ([1, 2], [1, 2, 3]), ([0],) * 4, ([0], [7]), ([True],), ([0], slice(0, 2, 0))]
+)
 def test_bad_points_raise_before_compute(array, coords):
     with pytest.raises(SamplingError):
         take_points(array, *coords)
@@ -200,6 +202,14 @@ def test_masked_and_sparse_blocks_keep_their_kind():
         )
     sparse = da.from_array(masked.data, chunks=(4, 3)).map_blocks(scipy.sparse.csr_matrix)
     assert_same(take(sparse, [19, 2, 2]).compute().toarray(), masked.data[[19, 2, 2]])
+    assert_same(
+        take_points(sparse, [19, 2, 19], [0, 2, 0]).compute(), masked.data[[19, 2, 19], [0, 2, 0]]
+    )
+    assert_same(take_points(sparse, slice(None), [2, 0]).compute().toarray(), masked.data.T[[2, 0]])
+
+
+def test_no_rows_of_a_dask_array_with_none():
+    assert take(da.zeros((0, 3)) * 2, []).compute().shape == (0, 3)
 
 
 def test_the_graph_follows_the_sample_and_not_the_array(tmp_path):

@@ -19,7 +19,7 @@ import zarr
 from dask_sampling import SamplingError, explain, open_array, take
 from dask_sampling.storage.connect import connect
 from dask_sampling.storage.location import Location
-from dask_sampling.storage.reader import Request
+from dask_sampling.storage.reader import Ranges
 from dask_sampling.storage.remote import concurrent, failures
 from dask_sampling.storage.stream import collection_paused
 from tests.arrays import assert_same, positional
@@ -283,7 +283,7 @@ def test_a_range_past_the_end_is_an_error(start, ranges, http_server, tmp_path):
     http_server.ranges = ranges
     reader = connect(Location.of(http_server.url("a")))
     with pytest.raises(OSError, match="truncated"):
-        reader.read_into([Request("", [start], [20])], np.empty(20, "u1"))
+        reader.read_into(Ranges.one("", start, 20), np.empty(20, "u1"))
 
 
 def test_a_bad_address_says_what_is_wrong(http_server, tmp_path):

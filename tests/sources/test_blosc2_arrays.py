@@ -1,5 +1,7 @@
 """Blosc2's special chunks, its handles, and the files that are recipes rather than values."""
 
+from pathlib import Path
+
 import blosc2
 import numpy as np
 import pytest
@@ -23,6 +25,7 @@ def path(tmp_path):
         lambda **options: blosc2.zeros(VALUES.shape, "f4", **options),
         lambda **options: blosc2.nans(VALUES.shape, "f8", **options),
         lambda **options: blosc2.full(VALUES.shape, 2.5, "f4", **options),
+        lambda **options: blosc2.full(VALUES.shape, 7, "i8", **options),
     ],
 )
 def test_special_chunks_beside_written_ones(path, make):
@@ -63,6 +66,21 @@ def test_a_handle_on_a_file_is_read_raw_and_one_in_memory_by_blosc2(path, cluste
         sample = take(array, ROWS)
         assert_same(sample.compute(), VALUES[ROWS])
         assert (explain(sample).reason is None) == raw
+
+
+def noise(seed):
+    """Return values that do not compress, so that two such frames have equal sizes."""
+    return np.random.default_rng(seed).integers(0, 256, (950, 60), "u1")
+
+
+def test_a_private_map_and_a_frame_at_an_offset_are_not_mistaken_for_the_file(path):
+    first = blosc2.asarray(noise(0), urlpath=path, **GRID).to_cframe()
+    edited = blosc2.open(path, mmap_mode="c")
+    edited[:] = noise(1)
+    assert_same(take(edited, ROWS).compute(), noise(1)[ROWS])
+    Path(f"{path}.two").write_bytes(first + blosc2.asarray(noise(2), **GRID).to_cframe())
+    second = blosc2.open(f"{path}.two", mode="r", offset=len(first))
+    assert_same(take(second, ROWS).compute(), noise(2)[ROWS])
 
 
 def test_a_view_is_not_mistaken_for_its_file(path):

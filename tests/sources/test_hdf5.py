@@ -7,6 +7,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import dask
 import dask.array as da
 import h5py
 import hdf5plugin
@@ -64,6 +65,53 @@ def test_unflushed_data_is_read_when_only_the_dataset_holds_the_file_open(path):
     dataset[37] = 5
     assert take(darr, [37]).compute().tolist() == [[5] * 6]
     dataset.file.close()
+
+
+def test_reading_may_flush_a_file_that_is_open_for_writing(path):
+    values = positional((4000, 50))
+    with h5py.File(path, "w", rdcc_nbytes=1 << 19) as file:
+        dataset = file.create_dataset("x", values.shape, "i4", chunks=(50, 50), compression="gzip")
+        dataset[...] = values
+        copy = file.create_dataset("copy", values.shape, "i4")
+        with dask.config.set({"array.chunk-size": "50kB"}):
+            da.store(take(dataset, np.arange(4000), parallelism=4), copy)
+        assert_same(copy[...], values)
+
+
+def test_a_file_overwritten_under_an_open_handle_is_an_error(path):
+    write(path)
+    with h5py.File(path.with_name("new.h5"), "w") as file:
+        file["first"], file["x"] = VALUES + 1, -VALUES
+    with h5py.File(path) as file:
+        sample = take(file["x"], ROWS)
+        path.write_bytes(path.with_name("new.h5").read_bytes())
+        with pytest.raises(SamplingError, match="while h5py has it open"):
+            sample.compute()
+    assert_same(sample.compute(), -VALUES[ROWS])
+
+
+def test_a_name_that_is_not_utf_8_is_read_through_the_handle(path):
+    with h5py.File(path, "w") as file:
+        file[b"caf\xe9"] = VALUES
+    with h5py.File(path) as file:
+        assert_same(take(file[b"caf\xe9"], ROWS).compute(), VALUES[ROWS])
+
+
+def test_external_values_that_are_cut_short_or_out_of_reach_are_errors(path, monkeypatch):
+    monkeypatch.chdir(path.parent)
+    Path("values.raw").touch()
+    write(path, external=[("values.raw", 0, VALUES.nbytes)])
+    sample = take(path, ROWS)
+    assert_same(sample.compute(), VALUES[ROWS])
+    Path("elsewhere").mkdir()
+    (-VALUES).tofile("elsewhere/values.raw")
+    monkeypatch.chdir("elsewhere")
+    with pytest.raises(SamplingError, match="working directory"):
+        sample.compute()
+    monkeypatch.chdir("..")
+    os.truncate("values.raw", 10)
+    with pytest.raises(SamplingError, match=r"values\.raw.*changed"):
+        sample.compute()
 
 
 def test_unflushed_data_reaches_a_cluster(path, cluster):
@@ -284,8 +332,11 @@ def test_a_virtual_source_that_has_gone_is_an_error_and_not_fill_values(path):
     with h5py.File(path, "w") as file:
         file.create_virtual_dataset("x", layout)
     sample = take(path, ROWS)
-    part.unlink()
+    write(part, VALUES[:5])
     with pytest.raises(SamplingError, match=r"part\.h5"):
+        sample.compute()
+    part.unlink()
+    with pytest.raises(SamplingError, match=r"part\.h5.*gone"):
         sample.compute()
 
 

@@ -59,6 +59,25 @@ def test_types_beyond_numbers(path, dtype, zarr_format):
     assert_same(take(path, ROWS).compute(), zarr.open_array(path, mode="r")[...][ROWS])
 
 
+def test_times_with_no_fill_value_read_as_in_zarr(path):
+    array = zarr.create_array(
+        path, shape=(9,), dtype="M8[s]", chunks=(2,), fill_value=None, zarr_format=2
+    )
+    assert_same(take(path, [8, 0]).compute(), array[:2])
+
+
+def test_a_handle_keeps_its_format_in_a_folder_that_has_both(path, tmp_path):
+    older = write(path, zarr_format=2)
+    write(tmp_path / "newer", -VALUES)
+    shutil.copytree(tmp_path / "newer", path, dirs_exist_ok=True)
+    assert_same(take(older, ROWS).compute(), VALUES[ROWS])
+
+
+def test_a_few_rows_of_a_huge_chunk_do_not_cost_the_chunk(path):
+    zarr.create_array(path, shape=(100, 4), dtype="i8", chunks=(10**12, 4), fill_value=3)
+    assert_same(open_array(path).compute(), np.full((100, 4), 3))
+
+
 def test_a_format_2_filter_is_left_to_zarr(path):
     write(path, zarr_format=2, filters=[numcodecs.Delta("i4")])
     sample = take(path, ROWS)

@@ -94,6 +94,27 @@ def test_blosc_chunks_of_different_kinds_mix():
     np.testing.assert_array_equal(rows.view("i4"), CHUNKS[:, 225_000:225_010])
 
 
+@pytest.mark.parametrize("typesize", [4, 20])
+def test_old_blosc1_chunks_without_the_unsplit_flag(typesize):
+    values = CHUNKS[0, : 100 if typesize == 4 else 5000]
+    chunk = bytearray(numcodecs.Blosc("lz4", 9, 1).encode(values.view(f"V{typesize}")))
+    assert chunk[2] & 0x12 == 0x10
+    chunk[2] ^= 0x10
+    assert numcodecs.Blosc().decode(chunk) == values.tobytes()
+    assert first_bytes(Blosc(), bytes(chunk), values.nbytes).tobytes() == values[:2].tobytes()
+
+
+def test_repeated_values_that_end_in_zeros_are_told_apart():
+    def repeated(value):
+        array = blosc2.full(100, value, "i8")
+        return array.schunk.get_chunk(0)
+
+    rows = Blosc().read(
+        held([repeated(7), repeated(256)]), 800, Runs(np.arange(2), np.full(2, 8), 8)
+    )
+    assert rows.view("i8").tolist() == [[7], [256]]
+
+
 def test_zstd_stops_early_unless_it_has_a_checksum_to_verify():
     def damaged_at_the_end(name):
         return CODECS[name][1](CHUNKS[0])[:-200] + bytes(200)

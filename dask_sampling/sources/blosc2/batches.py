@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -13,11 +14,12 @@ from typing import Any
 import msgpack
 import numpy as np
 
-from dask_sampling.errors import FormatError, SamplingError, StorageError
+from dask_sampling.errors import FormatError, StorageError
 from dask_sampling.plan.points import Box, Ints, Points, concatenated_ranges, run_bounds
 from dask_sampling.plan.tasks import ReadCost
 from dask_sampling.sources.base import even_blocks
 from dask_sampling.sources.blosc2.blocks import BatchFile, read_index
+from dask_sampling.sources.blosc2.handles import file_of
 from dask_sampling.sources.blosc2.items import (
     DAMAGE,
     Extension,
@@ -30,9 +32,9 @@ from dask_sampling.sources.raw import Access
 from dask_sampling.sources.spans import Spans
 from dask_sampling.sources.stored import Address, StoredSource
 from dask_sampling.storage.codecs.frame import FrameHeader
-from dask_sampling.storage.local import LocalReader, wait_out_clock_tick
 from dask_sampling.storage.location import Location
-from dask_sampling.storage.reader import Bytes, Reader, Request, Version
+from dask_sampling.storage.memory import MemoryReader
+from dask_sampling.storage.reader import Reader, Version
 
 METALAYER = "batcharray"
 _DECODED_BYTES_PER_SECOND = 2e9
@@ -163,7 +165,7 @@ class BatchSource(StoredSource):
         return BatchSource.of(reader, Address.seen_by(reader, key=key), header)
 
     def connect(self) -> Reader:
-        return super().connect() if self.content is None else _MemoryReader(self.content)
+        return super().connect() if self.content is None else _in_memory(self.content)
 
     def in_process(self) -> bool:
         return self.content is not None
@@ -228,41 +230,19 @@ class _ItemAccess:
 def source_of_batch_array(array: Any) -> BatchSource:
     """Return a source that reads the array's file by path, or else a copy of its frame."""
     schunk = array.schunk
-    if schunk.urlpath:
-        location, key = Location.of(schunk.urlpath), "" if schunk.contiguous else "chunks.b2frame"
-        wait_out_clock_tick(location.url)
-        with suppress(SamplingError), LocalReader(location) as reader:
-            address, header = Address.seen_by(reader, key=key), FrameHeader.read(reader, key)
-            # Its relative path may now lead to another file.
-            if (header.nbytes, header.cbytes) == (schunk.nbytes, schunk.cbytes):
-                return BatchSource.of(reader, address, header)
+    if (file := file_of(schunk)) is not None:
+        return BatchSource.of(file.reader, file.address, file.header)
+    if schunk.urlpath and not os.path.exists(schunk.urlpath):
         raise StorageError(
-            f"The BatchArray is not at {location.name()}. It has been moved or replaced, or was "
-            "opened by a relative path in another working directory. Open it again."
+            f"The BatchArray is not at {schunk.urlpath}. It has been moved, or was opened by a "
+            "relative path in another working directory. Open it again."
         )
     content = array.to_cframe()
-    memory = _MemoryReader(content)
+    memory = _in_memory(content)
     version = memory.pin("", Version(len(content), hashlib.sha256(content).hexdigest()))
     address = Address(memory.location, "", "", version)
     return replace(BatchSource.of(memory, address, FrameHeader.read(memory, "")), content=content)
 
 
-class _MemoryReader(Reader):
-    """One object that never changes, and so has the version that it is told."""
-
-    def __init__(self, content: bytes) -> None:
-        super().__init__(Location("a BatchArray in memory"))
-        self._content = content
-
-    def versions(self, keys: Sequence[str]) -> list[Version | None]:
-        return [self.pinned.get(key) for key in keys]
-
-    def read_whole(self, keys: Sequence[str]) -> list[bytes | None]:
-        return [self._content for _ in keys]
-
-    def read_into(self, requests: Sequence[Request], out: Bytes) -> None:
-        spans = (pair for each in requests for pair in zip(each.starts, each.sizes, strict=True))
-        out.data[:] = b"".join(self._content[start : start + size] for start, size in spans)
-
-    def names(self, key: str, limit: int) -> list[str]:
-        return []
+def _in_memory(content: bytes) -> MemoryReader:
+    return MemoryReader(Location("a BatchArray in memory"), content)

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import blosc2
 import numpy as np
 
-from dask_sampling.errors import FormatError, StorageError
+from dask_sampling.errors import FormatError
 from dask_sampling.plan.layout import ChunkLayout
 from dask_sampling.plan.points import Ints, Shape, grid_shape
 from dask_sampling.sources.base import ArraySource
 from dask_sampling.sources.blosc2.batches import METALAYER, BatchSource
+from dask_sampling.sources.blosc2.handles import file_of
 from dask_sampling.sources.handle import HandleSource
 from dask_sampling.sources.library import LibraryAccess
 from dask_sampling.sources.raw import Access, ChunkedAccess
@@ -24,8 +25,6 @@ from dask_sampling.storage.codecs.base import Constant, Decoder, NotOnAllowList,
 from dask_sampling.storage.codecs.blosc import Blosc, special_item
 from dask_sampling.storage.codecs.frame import FrameHeader
 from dask_sampling.storage.extents import Extents
-from dask_sampling.storage.local import LocalReader, wait_out_clock_tick
-from dask_sampling.storage.location import Location
 from dask_sampling.storage.meter import counting_native_reads
 from dask_sampling.storage.reader import Bytes, Reader
 
@@ -135,20 +134,10 @@ def source_of_ndarray(array: Any) -> ArraySource:
             "The blosc2 array stands for a lazy expression or a proxy: compute it first."
         )
     # A postfilter changes what a handle reads, and blosc2 does not tell which handle has it.
-    if type(array) is blosc2.NDArray and schunk.urlpath and not blosc2.postfilter_funcs:
-        location = Location.of(schunk.urlpath)
-        wait_out_clock_tick(location.url)
-        with suppress(StorageError):
-            source = open_frame(
-                LocalReader(location), "" if schunk.contiguous else "chunks.b2frame"
-            )
-            # The handle may be a view, or its relative path may now lead to another file.
-            facts = (array.shape, array.dtype, array.chunks, schunk.cbytes)
-            if isinstance(source, Blosc2Source) and facts == (
-                source.shape,
-                source.dtype,
-                source.chunks,
-                source.header.cbytes,
-            ):
-                return source
+    plain = type(array) is blosc2.NDArray and not blosc2.postfilter_funcs
+    if plain and (file := file_of(schunk)) is not None:
+        source = Blosc2Source.of(file.address, file.header)
+        # The handle may be a view.
+        if (source.shape, source.dtype, source.chunks) == (array.shape, array.dtype, array.chunks):
+            return source
     return HandleSource(array, "blosc2 reads through a handle that no path reopens", array.chunks)

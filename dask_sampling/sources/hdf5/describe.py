@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from dataclasses import replace
 
 import h5py
@@ -89,13 +88,3 @@ def _with_blosc2_blocks(reader: Reader, storage: ChunkStorage) -> ChunkStorage |
     elif header.metalayers:
         return None
     return replace(storage, layout=layout, pipeline=replace(storage.pipeline, frame=header.raw))
-
-
-def other_files(dataset: h5py.Dataset, path: str) -> tuple[str, ...] | None:
-    """Return the existing files that a dataset draws on, or ``None`` if it needs none."""
-    if dataset.is_virtual:
-        creation = dataset.id.get_create_plist()
-        names = {creation.get_virtual_filename(i) for i in range(creation.get_virtual_count())}
-        paths = (os.path.join(os.path.dirname(path), name) for name in sorted(names))
-        return tuple(filter(os.path.isfile, paths))
-    return () if dataset.external else None

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import os
 import threading
-from collections import Counter
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass
 
 import h5py
 
 from dask_sampling.errors import FormatError, StorageError, import_extra
-from dask_sampling.storage.reader import Reader
+from dask_sampling.storage.reader import Reader, Version
 from dask_sampling.storage.stream import ReaderStream, collection_paused
 
 #: What h5py raises for a damaged file, or for a feature that it lacks.
@@ -35,6 +35,13 @@ def _open_remote(reader: Reader) -> Iterator[h5py.File]:
             raise stream.failure
 
 
+@dataclass
+class _Loan:
+    file: h5py.File
+    version: Version
+    borrowers: int = 0
+
+
 class _SharedFiles:
     """One handle for all the threads that have a local file open, closed by the last to leave.
 
@@ -48,26 +55,37 @@ class _SharedFiles:
 
     def _forget(self) -> None:
         self._lock = threading.RLock()
-        self._files: dict[Hashable, h5py.File] = {}
-        self._borrowers: Counter[Hashable] = Counter()
+        self._loans: dict[tuple[int, int], _Loan] = {}
 
     @contextmanager
     def borrow(self, reader: Reader) -> Iterator[h5py.File]:
         path = reader.location.url
-        key = (os.path.realpath(path), reader.require(""))
-        with self._lock:
-            if key not in self._files:
-                self._files[key] = _opened(reader, lambda: _open_local(path))
-            lock, files, borrowers = self._lock, self._files, self._borrowers
-            borrowers[key] += 1
+        version = reader.pinned.get("") or reader.require("")
         try:
-            yield files[key]
+            status = os.stat(path)
+        except OSError:
+            raise reader.missing("") from None
+        key, lock, loans = (status.st_dev, status.st_ino), self._lock, self._loans
+        with lock:
+            if key not in loans:
+                loans[key] = _Loan(_opened(reader, lambda: _open_local(path)), version)
+            loan = loans[key]
+            if loan.version != version and loan.file.mode == "r":
+                raise reader.changed("")  # HDF5 would answer from what it cached of the old file
+            loan.borrowers += 1
+        try:
+            yield loan.file
         finally:
             with lock:
-                borrowers[key] -= 1
-                if not borrowers[key]:
-                    del borrowers[key]
-                    files.pop(key).close()
+                loan.borrowers -= 1
+                if not loan.borrowers:
+                    loans.pop(key).file.close()
+
+    def held_by_others(self, path: str) -> bool:
+        """Tell whether the caller's own code has the file open."""
+        with self._lock:
+            ours = {loan.file.id.id for loan in self._loans.values()}
+            return any(file.id not in ours for file in _open_handles(path))
 
 
 _shared_files = _SharedFiles()
@@ -118,16 +136,28 @@ def path_of(file: h5py.File) -> str | None:
 
 def is_open_for_writing(path: str) -> bool:
     """Tell whether this process may hold data of the file that has not reached the disk."""
+    return bool(_open_handles(path, h5py.h5f.ACC_RDWR))
+
+
+def refuse_stale_handle(path: str) -> None:
+    """Raise if HDF5 would describe a file that has changed from what it cached earlier."""
+    if _shared_files.held_by_others(path) and not is_open_for_writing(path):
+        raise StorageError(
+            f"{path} has changed while h5py has it open. Close it, and open it again."
+        )
+
+
+def _open_handles(path: str, intent: int = 0) -> list[h5py.h5f.FileID]:
     # A dataset or a group keeps its file open after the file's own handle has gone.
-    kinds = h5py.h5f.OBJ_FILE | h5py.h5f.OBJ_DATASET | h5py.h5f.OBJ_GROUP
+    kinds, found = h5py.h5f.OBJ_FILE | h5py.h5f.OBJ_DATASET | h5py.h5f.OBJ_GROUP, []
     for handle in h5py.h5f.get_obj_ids(types=kinds):
         # Another thread may close a handle meanwhile, and some drivers have no descriptor.
         with suppress(*H5PY_FAILURES):
             file = h5py.h5i.get_file_id(handle)
-            writes = file.get_intent() & h5py.h5f.ACC_RDWR
-            if writes and os.path.samestat(os.fstat(file.get_vfd_handle()), os.stat(path)):
-                return True
-    return False
+            fits = file.get_intent() & intent == intent
+            if fits and os.path.samestat(os.fstat(file.get_vfd_handle()), os.stat(path)):
+                found.append(file)
+    return found
 
 
 def require_filters(dataset: h5py.Dataset, name: str) -> None:

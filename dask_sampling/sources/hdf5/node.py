@@ -105,7 +105,7 @@ def source_of_dataset(dataset: h5py.Dataset) -> ArraySource:
     file = dataset.file
     path = path_of(file) if type(dataset) is h5py.Dataset else None
     # A dataset may be anonymous or deleted, and its old name may now be another's.
-    if path is not None and dataset.name and file.get(dataset.name) == dataset:
+    if path is not None and isinstance(dataset.name, str) and file.get(dataset.name) == dataset:
         wait_out_clock_tick(path)
         return Hdf5Source.of(LocalReader(Location(path)), dataset, file)
     if not dataset.shape:

@@ -2,32 +2,34 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 
 import h5py
 import numpy as np
 
-from dask_sampling.errors import FormatError, MissingFileError, StorageError
+from dask_sampling.errors import FormatError, StorageError
 from dask_sampling.plan.points import Points, Shape, touched_cells
 from dask_sampling.sources.base import ArraySource
 from dask_sampling.sources.flat import row_chunks
 from dask_sampling.sources.handle import slice_elements
 from dask_sampling.sources.hdf5.chunks import ChunkStorage, Hdf5Chunks
-from dask_sampling.sources.hdf5.describe import other_files, raw_storage
+from dask_sampling.sources.hdf5.describe import raw_storage
 from dask_sampling.sources.hdf5.files import (
     H5PY_FAILURES,
     is_open_for_writing,
     open_file,
+    refuse_stale_handle,
     require_filters,
 )
+from dask_sampling.sources.hdf5.other_files import OtherFiles
 from dask_sampling.sources.library import LibraryAccess, nominal_chunks
 from dask_sampling.sources.raw import Access, ChunkedAccess, FlatAccess
 from dask_sampling.sources.stored import Address, StoredSource
 from dask_sampling.storage.codecs.base import NotOnAllowList
 from dask_sampling.storage.connect import connect
+from dask_sampling.storage.location import Location
 from dask_sampling.storage.meter import counting_native_reads
 from dask_sampling.storage.reader import FileChanged, Reader
 
@@ -36,8 +38,7 @@ from dask_sampling.storage.reader import FileChanged, Reader
 class Hdf5Source(StoredSource):
     #: The offset of contiguous data, or how chunks are stored, or ``None`` where h5py reads.
     storage: int | ChunkStorage | None
-    #: The files that hold a virtual or external dataset's values.
-    other_files: tuple[str, ...] | None
+    other_files: OtherFiles | None
 
     @classmethod
     def of(cls, reader: Reader, dataset: h5py.Dataset, file: h5py.File) -> Hdf5Source:
@@ -60,13 +61,13 @@ class Hdf5Source(StoredSource):
         if isinstance(storage, ChunkStorage):
             return cls(address, shape, dtype, storage.layout.chunks, None, storage, None)
         require_filters(dataset, str(address))
-        others = other_files(dataset, reader.location.url)
-        if others is not None and reader.location.remote:
+        if reader.location.remote and (dataset.is_virtual or dataset.external):
             raise FormatError(f"{address} keeps its values in other files. Download them all.")
+        others = OtherFiles.of(dataset, reader.location.url)
         return cls(address, shape, dtype, _library_chunks(dataset), storage, None, others)
 
     def raw(self, reader: Reader) -> Access:
-        if self.storage is None or self.in_process():
+        if self.storage is None:
             raise NotOnAllowList
         if isinstance(self.storage, int):
             return FlatAccess(reader, "", self.storage, self.shape, self.dtype)
@@ -75,12 +76,11 @@ class Hdf5Source(StoredSource):
 
     @contextmanager
     def library(self, reader: Reader) -> Iterator[Access]:
-        for path in self.other_files or ():
-            # HDF5 would give fill values in its place.
-            if not os.path.isfile(path):
-                raise MissingFileError(f"{path}, which holds values of {self.address}, has gone.")
         counting = nullcontext() if reader.location.remote else counting_native_reads()
-        with counting, open_file(reader) as file:
+        watching = (
+            self.other_files.unchanged(str(self.address)) if self.other_files else nullcontext()
+        )
+        with counting, watching, open_file(reader) as file:
             dataset = self._dataset(file)
             self.require_unchanged(*_shape_and_dtype(dataset))
             require_filters(dataset, str(self.address))
@@ -89,9 +89,22 @@ class Hdf5Source(StoredSource):
                 lambda box: slice_elements(dataset, box), self.shape, self.dtype, chunks, name
             )
 
+    def read_version(self, reader: Reader, job: Callable[[Access], np.ndarray]) -> np.ndarray:
+        if not self.in_process():
+            return super().read_version(reader, job)
+        # Only h5py has the unflushed data, and the version on disk changes as it flushes.
+        with self.library(reader) as access:
+            return job(access)
+
     def look_up(self, reader: Reader) -> StoredSource:
+        if not reader.location.remote:
+            refuse_stale_handle(reader.location.url)
         with open_file(reader) as file:
             return self.of(reader, self._dataset(file), file)
+
+    def locations(self) -> list[Location]:
+        others = self.other_files.versions if self.other_files else ()
+        return [*super().locations(), *map(Location, others)]
 
     def in_process(self) -> bool:
         location = self.address.location

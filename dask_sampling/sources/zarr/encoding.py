@@ -81,6 +81,8 @@ def _format_2(document: Json, dtype: np.dtype) -> Encoding:
         raise NotOnAllowList(f"the codecs {', '.join(codec_names(document))}")
     if dtype.kind not in "biufcmMSU" or not dtype.itemsize:
         raise NotOnAllowList(f"the dtype {dtype}")
+    if dtype.kind in "mM" and document["fill_value"] is None:
+        raise NotOnAllowList("times with no fill value")
     chunks = tuple(document["chunks"])
     order = tuple(reversed(range(len(chunks)))) if document["order"] == "F" else None
     layout = ChunkLayout(chunks, dtype.itemsize, order)

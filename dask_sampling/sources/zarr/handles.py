@@ -60,6 +60,10 @@ def source_of_array(array: zarr.Array[Any]) -> ArraySource:
                     "was opened by a relative path in another working directory. Open it again."
                 )
             source = ZarrSource.of(node)
+        if node.document["zarr_format"] != array.metadata.zarr_format:
+            return HandleSource(
+                array, "zarr reads a folder that has both formats", chunks_of(array)
+            )
         if source.shape != array.shape or source.dtype.newbyteorder(
             "="
         ) != array.dtype.newbyteorder("="):

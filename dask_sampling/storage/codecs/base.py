@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
+import numpy.typing as npt
 
 from dask_sampling.plan.points import Ints
 from dask_sampling.storage.extents import Extents, batches, gather
@@ -58,7 +59,7 @@ class Decoder(Protocol):
 
 
 def read_by_kind(
-    kinds: np.ndarray,
+    kinds: npt.NDArray[np.integer | np.bool_],
     decoder_of: Callable[[int], Decoder],
     chunks: Extents,
     nbytes: int,
@@ -73,6 +74,12 @@ def read_by_kind(
         place, own_runs = runs.of_chunks(chosen)
         out[place] = decoder_of(first).read(chunks[chosen], nbytes, own_runs)
     return out
+
+
+def kinds_of(values: Iterable[bytes]) -> Ints:
+    """Number byte strings by equality. NumPy would compare them without their trailing zeros."""
+    numbers: dict[bytes, int] = {}
+    return np.array([numbers.setdefault(value, len(numbers)) for value in values], np.int64)
 
 
 @dataclass(frozen=True)

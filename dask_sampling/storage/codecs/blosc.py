@@ -25,6 +25,7 @@ from dask_sampling.storage.codecs.base import (
     NotOnAllowList,
     Plain,
     Runs,
+    kinds_of,
     read_by_kind,
 )
 from dask_sampling.storage.codecs.compressed import StreamDecoder
@@ -69,7 +70,7 @@ class Blosc:
         headers = heads[:, :_LONG_HEADER].copy()
         headers[:, _CBYTES] = 0
         headers[headers[:, 2] & _LONG != _LONG, _SHORT_HEADER:] = 0
-        kinds = headers.view(f"V{_LONG_HEADER}").ravel()
+        kinds = kinds_of(headers.view(f"V{_LONG_HEADER}").ravel().tolist())
 
         def decoder_of(first: int) -> Decoder:
             return _decoder(_Header(headers[first].tobytes()), heads[kinds == kinds[first]])
@@ -93,8 +94,13 @@ class _Header:
 
     def rebuilt(self, nbytes: int, cbytes: int) -> bytes:
         header = bytearray(self.raw[: self.size])
-        if nbytes < self.blocksize:
-            header[2] |= _UNSPLIT  # a short last block was never split into streams
+        typesize = max(self.raw[3], 1)
+        # A short last block is never split into streams. Nor are these, and old Blosc1 set no flag.
+        unflagged = self.size == _SHORT_HEADER and (
+            typesize > 16 or self.blocksize < 128 * typesize
+        )
+        if nbytes < self.blocksize or unflagged:
+            header[2] |= _UNSPLIT
         _SIZES.pack_into(header, 4, nbytes, min(nbytes, self.blocksize), cbytes)
         return bytes(header)
 
@@ -141,9 +147,9 @@ class _Repeated:
 
     def read(self, chunks: Extents, nbytes: int, runs: Runs) -> Bytes:
         chunks.require(chunks.size > _LONG_HEADER, "its repeated value is missing")
-        values = chunks.part(_LONG_HEADER, chunks.size - _LONG_HEADER).payloads()
-        items = np.array([bytes(value) for value in values], object)
-        return read_by_kind(items, lambda first: Constant(items[first]), chunks, nbytes, runs)
+        items = list(map(bytes, chunks.part(_LONG_HEADER, chunks.size - _LONG_HEADER).payloads()))
+        kinds = kinds_of(items)
+        return read_by_kind(kinds, lambda first: Constant(items[first]), chunks, nbytes, runs)
 
 
 class _WholeChunks(StreamDecoder):

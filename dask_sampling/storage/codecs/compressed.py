@@ -106,6 +106,8 @@ class Zstd(StreamDecoder):
             require_size(len(decoded), needed)
         else:
             decoded = _decompressor().decompress(payload, max_output_size=nbytes)
+            if len(decoded) < nbytes and not declared:
+                raise NotOnAllowList
             require_size(len(decoded), nbytes)
         return decoded
 

@@ -13,7 +13,7 @@ from fsspec.asyn import get_loop
 
 from dask_sampling.errors import SamplingError, StorageError
 from dask_sampling.storage.location import Location
-from dask_sampling.storage.reader import Bytes, Reader, Request
+from dask_sampling.storage.reader import Bytes, Piece, Ranges, Reader
 from dask_sampling.storage.remote.failures import Attempts, is_unreachable, passes
 
 Item = TypeVar("Item")
@@ -49,26 +49,10 @@ class Link:
         return min(int(seconds * _LINK_BYTES_PER_SECOND), _WIDEST_GAP)
 
 
-@dataclass(frozen=True)
-class Piece:
-    """The bytes of an object from ``start`` on that fill ``room``."""
-
-    key: str
-    start: int
-    room: memoryview
-
-    @property
-    def end(self) -> int:
-        return self.start + len(self.room)
-
-
-def pieces_of(requests: Sequence[Request], out: Bytes) -> Iterator[Piece]:
-    room = out.data
-    for request in requests:
-        for start, size in zip(request.starts, request.sizes, strict=True):
-            for low in range(0, size, _PIECE_BYTES):
-                yield Piece(request.key, start + low, room[low : min(low + _PIECE_BYTES, size)])
-            room = room[size:]
+def pieces_of(ranges: Ranges, out: Bytes) -> Iterator[Piece]:
+    for piece in ranges.pieces(out):
+        for low in range(0, len(piece.room), _PIECE_BYTES):
+            yield Piece(piece.key, piece.start + low, piece.room[low : low + _PIECE_BYTES])
 
 
 class ConcurrentReader(Reader):

@@ -10,8 +10,8 @@ from typing import Any
 from fsspec.asyn import AsyncFileSystem
 
 from dask_sampling.storage.location import Location
-from dask_sampling.storage.reader import Bytes, Request, Version
-from dask_sampling.storage.remote.concurrent import ConcurrentReader, Link, Piece, pieces_of
+from dask_sampling.storage.reader import Bytes, Piece, Ranges, Version
+from dask_sampling.storage.remote.concurrent import ConcurrentReader, Link, pieces_of
 from dask_sampling.storage.remote.failures import BadBody, is_absent
 from dask_sampling.storage.remote.filesystems import filesystem_of
 
@@ -35,11 +35,11 @@ class FsspecReader(ConcurrentReader):
     def read_whole(self, keys: Sequence[str]) -> list[bytes | None]:
         return self.each(self._whole, keys)
 
-    def read_into(self, requests: Sequence[Request], out: Bytes) -> None:
-        keys = {request.key for request in requests}
+    def read_into(self, ranges: Ranges, out: Bytes) -> None:
+        keys = set(ranges.used_keys())
         self._require_all(keys - self.pinned.keys())
         self._read_in_ranges |= keys
-        self.each(self._fetch, list(pieces_of(requests, out)))
+        self.each(self._fetch, list(pieces_of(ranges, out)))
 
     def names(self, key: str, limit: int) -> list[str]:
         return self.listed(self._names, key)[:limit]

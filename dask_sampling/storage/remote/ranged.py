@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from dask_sampling.storage.location import Location
-from dask_sampling.storage.reader import Bytes, Request, Version
-from dask_sampling.storage.remote.concurrent import ConcurrentReader, Piece, pieces_of
+from dask_sampling.storage.reader import Bytes, Piece, Ranges, Version
+from dask_sampling.storage.remote.concurrent import ConcurrentReader, pieces_of
 from dask_sampling.storage.remote.failures import BadBody, BadStatus
 from dask_sampling.storage.remote.transport import Answer, Transport
 
@@ -43,9 +43,9 @@ class RangeReader(ConcurrentReader):
     def read_whole(self, keys: Sequence[str]) -> list[bytes | None]:
         return self.each(self._whole, keys)
 
-    def read_into(self, requests: Sequence[Request], out: Bytes) -> None:
+    def read_into(self, ranges: Ranges, out: Bytes) -> None:
         wanted: dict[str, _Wanted] = defaultdict(_Wanted)
-        for piece in pieces_of(requests, out):
+        for piece in pieces_of(ranges, out):
             if not piece.key and piece.end <= len(self._head):
                 piece.room[:] = self._head[piece.start : piece.end]
             else:
