@@ -21,7 +21,7 @@ from dask_sampling.graph.steps import Read, assemble, hand_on, measure_read, run
 from dask_sampling.plan.points import Ints, Points, run_bounds, sort_points
 from dask_sampling.plan.report import ExecStats, PlannedTask, ReadPlan, Schema
 from dask_sampling.plan.routing import Route, route_blocks
-from dask_sampling.plan.tasks import TaskLimits, split_tasks
+from dask_sampling.plan.tasks import TaskLimits, block_rows, split_tasks
 from dask_sampling.sources.base import ArraySource
 
 # A layout earns a hint when a sample decodes this much, and this many times what it returns.
@@ -37,17 +37,19 @@ class DirectSample:
     inverse: Ints | None
     task_bounds: Ints
     reads: list[Read]
-    block_rows: int
+    rows_per_block: int
 
     @classmethod
     def of(cls, source: ArraySource, wanted: Points, parallelism: int | None) -> DirectSample:
         points, inverse = sort_points(wanted, source.chunk_groups)
-        block_rows = max(1, block_bytes() // max(1, source.nbytes(points.others(source.shape))))
-        limits = TaskLimits(parallelism or default_parallelism(), block_rows, bool(parallelism))
+        max_rows = max(1, block_bytes() // max(1, source.nbytes(points.others(source.shape))))
+        limits = TaskLimits(parallelism or default_parallelism(), max_rows, bool(parallelism))
         bounds = split_tasks(source.chunk_groups(points), source.cost(points), limits)
         shares = [points[low:high] for low, high in pairwise(bounds.tolist())]
         reads = list(map(Read.of, source.for_tasks(shares), shares))
-        return cls(source, points, inverse, bounds, reads, block_rows)
+        return cls(
+            source, points, inverse, bounds, reads, block_rows(len(wanted), max_rows, len(reads))
+        )
 
     def array(self, axis: int) -> Array:
         """Build the graph, with the points along ``axis`` of the result."""
@@ -55,7 +57,7 @@ class DirectSample:
         details = (self.points.axes, axis, self.task_bounds, *self.points.coords, self.inverse)
         token = content_name(self.source, len(self.points), *details)
         name = f"sample-rows-{token}"
-        routes = route_blocks(self.task_bounds, self.inverse, self.block_rows)
+        routes = route_blocks(self.task_bounds, self.inverse, self.rows_per_block)
         keys = [
             (name, *[0] * axis, row, *[0] * (len(others) - axis)) for row in range(len(routes) or 1)
         ]

@@ -80,7 +80,7 @@ def measure_read(read: Read) -> ExecStats:
 
 def hand_on(piece: Piece, rows: Rows) -> Piece:
     """Cut one block's share from a piece, so that the rest need not travel with it."""
-    values = piece.values[rows].copy() if isinstance(rows, slice) else piece.values[rows.array()]
+    values = piece.values[rows if isinstance(rows, slice) else rows.array()]
     return Piece(values, piece.versions, piece.stats)
 
 

@@ -59,13 +59,25 @@ def split_tasks(groups: Ints, cost: ReadCost, limits: TaskLimits) -> Ints:
         # Whole rounds of tasks, so that no core idles through the last one.
         tasks *= math.ceil(count / limits.max_points / tasks)
     tasks = min(tasks, len(edges) - 1)
-    shares = spent[-1] * np.arange(1, tasks) / tasks
-    cuts = edges[np.searchsorted((spent[1:] + spent[:-1]) / 2, shares)]
+    if len(edges) > count:
+        # Equal costs: cut as blocks are cut, so that a task can be a block without a copy.
+        cuts = np.arange(0, count, math.ceil(count / tasks))
+    else:
+        shares = spent[-1] * np.arange(1, tasks) / tasks
+        cuts = edges[np.searchsorted((spent[1:] + spent[:-1]) / 2, shares)]
     bounds = [0]
     for stop in [*cuts.tolist(), count]:
         while bounds[-1] < stop:
             bounds.append(min(stop, _furthest_edge(edges, bounds[-1], limits.max_points)))
     return np.array(bounds)
+
+
+def block_rows(count: int, max_rows: int, tasks: int) -> int:
+    """Return the rows of an output block: as few even blocks as fit, or one for each task."""
+    blocks = max(1, math.ceil(count / max_rows))
+    if 1 < blocks <= tasks < 2 * blocks:
+        blocks = tasks
+    return max(1, math.ceil(count / blocks))
 
 
 def _furthest_edge(edges: Ints, start: int, max_points: int) -> int:

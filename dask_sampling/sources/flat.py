@@ -46,6 +46,11 @@ class FlatSource(StoredSource):
     def is_uncompressed(self) -> bool:
         return True
 
+    def reads_per_point(self, axes: tuple[int, ...]) -> int:
+        # One for each step along the axes that are stored more slowly than a sampled one.
+        slower = range(axes[0], len(self.shape)) if self.fortran else range(axes[-1])
+        return math.prod(self.shape[axis] for axis in slower if axis not in axes)
+
     def block_unit(self) -> Shape:
         return (1,) * len(self.shape)
 

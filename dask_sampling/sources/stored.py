@@ -113,9 +113,12 @@ class StoredSource(ArraySource):
     def locations(self) -> list[Location]:
         return [self.address.location]
 
+    def reads_per_point(self, axes: tuple[int, ...]) -> int:
+        return self.chunks_per_group(axes)
+
     def cost(self, points: Points) -> ReadCost:
         per_read = _REMOTE_READ_SECONDS if self.address.location.remote else _LOCAL_READ_SECONDS
-        per_read *= self.chunks_per_group(points.axes)
+        per_read *= self.reads_per_point(points.axes)
         if self.is_uncompressed():
             return ReadCost(0, per_read + self.copy_seconds(points), divisible=True)
         decoding = super().cost(points)

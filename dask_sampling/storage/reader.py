@@ -77,7 +77,7 @@ class Reader(ABC):
     #: Ranges this near are cheaper to read as one.
     gap: int = 4096
     #: How much to ask for in one call: enough to hide latency, little enough to bound memory.
-    batch_bytes: int = 2 << 20
+    batch_bytes: int = 8 << 20
     #: Whether fetching an object beats asking for its size and then for all of it.
     prefers_whole: bool = False
 

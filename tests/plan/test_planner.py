@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from dask_sampling.plan.points import Points, chunk_groups, sort_points, touched_cells
 from dask_sampling.plan.routing import route_blocks
-from dask_sampling.plan.tasks import ReadCost, TaskLimits, split_tasks
+from dask_sampling.plan.tasks import ReadCost, TaskLimits, block_rows, split_tasks
 
 ascending = st.lists(st.integers(0, 30), max_size=80).map(lambda some: np.sort(np.array(some, int)))
 
@@ -24,6 +24,14 @@ def test_tasks_cover_the_points_keep_chunks_whole_and_stay_small(groups, divisib
 def test_tasks_are_balanced_by_cost_and_not_by_rows():
     groups = np.concatenate([np.zeros(1000, int), np.arange(1, 100)])
     assert split_tasks(groups, ReadCost(1, 0), TaskLimits(2, 10**6)).tolist() == [0, 1049, 1099]
+
+
+def test_equal_tasks_of_a_large_sample_are_its_blocks():
+    bounds = split_tasks(np.arange(1001), ReadCost(0, 1, divisible=True), TaskLimits(2, 400))
+    assert bounds.tolist() == [0, 251, 502, 753, 1001]
+    assert block_rows(1001, 400, tasks=4) == 251
+    assert block_rows(1001, 400, tasks=64) == 334
+    assert block_rows(400, 400, tasks=2) == 400
 
 
 def test_little_work_is_one_task_unless_more_are_asked_for():

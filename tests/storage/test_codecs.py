@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dask_sampling import SamplingError
-from dask_sampling.storage.codecs import blosc
+from dask_sampling.storage.codecs import blosc_blocks
 from dask_sampling.storage.codecs.base import Runs
 from dask_sampling.storage.codecs.blosc import Blosc
 from dask_sampling.storage.codecs.compressed import Inflate, Zstd
@@ -70,7 +70,9 @@ def encoded(request):
 @settings(max_examples=12)
 @given(data=st.data())
 def test_any_runs_equal_the_original_bytes(encoded, data, monkeypatch):
-    monkeypatch.setattr(blosc, "DECODE_BYTES", data.draw(st.sampled_from([100_000, 4 << 20])))
+    monkeypatch.setattr(
+        blosc_blocks, "DECODE_BYTES", data.draw(st.sampled_from([100_000, 4 << 20]))
+    )
     length = data.draw(st.sampled_from([1, 400, 70_001, NBYTES]))
     last = NBYTES - length
     offsets = st.lists(st.integers(0, last) | st.just(last), min_size=1, max_size=4)
@@ -78,6 +80,15 @@ def test_any_runs_equal_the_original_bytes(encoded, data, monkeypatch):
     rows = encoded[0].read(held(encoded[1]), NBYTES, Runs(*np.array(wanted).T, length))
     expected = [CHUNKS[owner].view("u1")[offset : offset + length] for owner, offset in wanted]
     np.testing.assert_array_equal(rows, expected)
+
+
+def test_whole_items_in_every_block_and_across_blocks(encoded):
+    # The last chunk's runs straddle blocks. The others' do not, so are unshuffled by themselves.
+    offsets = [[0, 40_000, 600_000, NBYTES - 404], [1_199_600], [39_996, 262_100, 524_284, 4]]
+    wanted = [(owner, offset) for owner, own in enumerate(offsets) for offset in own]
+    rows = encoded[0].read(held(encoded[1]), NBYTES, Runs(*np.array(wanted).T, 400))
+    expected = [CHUNKS[owner, offset // 4 : offset // 4 + 100] for owner, offset in wanted]
+    np.testing.assert_array_equal(rows.view("i4"), expected)
 
 
 def test_a_chunk_larger_than_its_shape_is_refused(encoded):

@@ -16,7 +16,7 @@ import numpy as np
 
 from dask_sampling.errors import StorageError
 from dask_sampling.plan.points import Ints, run_bounds
-from dask_sampling.storage.codecs.blosc import without_gil
+from dask_sampling.storage.codecs.blosc_blocks import without_gil
 from dask_sampling.storage.codecs.frame import FrameHeader
 from dask_sampling.storage.extents import Extents, batches
 from dask_sampling.storage.reader import Reader

@@ -82,7 +82,7 @@ class Hdf5Chunks:
             return self._decode(chunks, places, runs)
         out = runs.empty()
         sizes = np.full(len(cells), self.storage.layout.nbytes)
-        for batch, place, own_runs in runs.by_batch(sizes, 8 * self.reader.batch_bytes):
+        for batch, place, own_runs in runs.by_batch(sizes, 2 * self.reader.batch_bytes):
             out[place] = self._decode(*self._fetch_through_h5py(cells[batch]), own_runs)
         return out
 

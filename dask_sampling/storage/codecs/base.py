@@ -14,7 +14,7 @@ from dask_sampling.storage.extents import Extents, batches, gather
 from dask_sampling.storage.reader import Bytes
 
 #: How much to decode at once: enough to spread the Python work, little enough to stay in cache.
-DECODE_BYTES = 2 << 20
+DECODE_BYTES = 4 << 20
 
 
 class NotOnAllowList(Exception):
@@ -109,14 +109,22 @@ class Constant:
 
 @dataclass(frozen=True)
 class Unshuffle:
-    """Undoes a byte shuffle for the wanted runs alone, by reading them from each byte plane."""
+    """Undoes a byte shuffle for the wanted runs alone, by reading them from each byte plane.
+
+    With ``blocksize``, each block of a chunk was shuffled by itself, and no run leaves its block.
+    """
 
     inner: Decoder
     itemsize: int
+    blocksize: int | None = None
 
     def read(self, chunks: Extents, nbytes: int, runs: Runs) -> Bytes:
         width, items = self.itemsize, runs.length // self.itemsize
-        offset = runs.offset[:, None] // width + np.arange(width) * (nbytes // width)
+        blocksize = self.blocksize or nbytes
+        within = runs.offset[:, None] % blocksize
+        start = runs.offset[:, None] - within
+        plane_size = np.minimum(blocksize, nbytes - start) // width
+        offset = start + within // width + np.arange(width) * plane_size
         in_planes = Runs(np.repeat(runs.owner, width), offset.ravel(), items)
         planes = self.inner.read(chunks, nbytes, in_planes).reshape(len(runs), width, items)
         out = np.empty((len(runs), items, width), np.uint8)

@@ -15,12 +15,14 @@ import numpy as np
 import zstandard
 
 from dask_sampling.plan.points import run_bounds
-from dask_sampling.storage.codecs.base import DECODE_BYTES, NotOnAllowList, Runs
+from dask_sampling.storage.codecs.base import NotOnAllowList, Runs
 from dask_sampling.storage.extents import Extents, gather
 from dask_sampling.storage.reader import Bytes
 
 # Zstandard decodes a block of this size at a time, so smaller chunks cannot stop early.
 _ZSTD_BLOCK = 1 << 17
+# Each batch is newly allocated, and larger ones cost page faults.
+_ZSTD_BATCH = 2 << 20
 # Up to this many runs are quicker to copy one by one than through NumPy.
 _FEW_RUNS = 6
 _per_thread = threading.local()
@@ -118,7 +120,7 @@ class Zstd(StreamDecoder):
             yield from super().decode_all(payloads, nbytes, needed)
             return
         decode_together: Any = _decompressor().multi_decompress_to_buffer
-        step = DECODE_BYTES // nbytes
+        step = _ZSTD_BATCH // nbytes
         for low in range(0, len(payloads), step):
             some = payloads[low : low + step]
             try:
