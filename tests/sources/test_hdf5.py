@@ -196,6 +196,15 @@ def test_blosc_chunks_that_would_not_shrink_or_are_all_zeros_are_right(path, cod
     assert_reads_as_h5py(path, raw=True)
 
 
+def test_a_blosc2_frame_that_claims_gigabytes_is_refused(path):
+    write(path, positional((400, 50)), chunks=(100, 50), **hdf5plugin.Blosc2())
+    with h5py.File(path, "r+") as file:
+        frame = file["x"].id.read_direct_chunk((100, 0))[1]
+        file["x"].id.write_direct_chunk((100, 0), frame[:30] + (10**10).to_bytes(8) + frame[38:])
+    with pytest.raises(SamplingError, match="declares far more"):
+        take(path, [150]).compute()
+
+
 @pytest.mark.parametrize("libver", ["earliest", "latest"])
 @pytest.mark.parametrize("written", [False, True])
 @pytest.mark.parametrize("fill", [{}, {"fillvalue": -7}, {"fillvalue": -7, "fill_time": "never"}])

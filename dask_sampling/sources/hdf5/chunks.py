@@ -96,7 +96,7 @@ class Hdf5Chunks:
             # A chunk that skipped Blosc2 is in C order, not in the layout's blocks.
             if kinds[first] < 0 or (kinds[first] and BLOSC2 in storage.pipeline.numbers):
                 raise NotOnAllowList
-            return storage.pipeline.decoder(int(kinds[first]))
+            return storage.pipeline.decoder(int(kinds[first]), len(storage.layout.chunks))
 
         return read_by_kind(kinds, decoder_of, chunks, storage.layout.nbytes, runs)
 

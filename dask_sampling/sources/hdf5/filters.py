@@ -37,7 +37,7 @@ class Pipeline:
             return cls(numbers, itemsize)
         return f"h5py decodes the filters {', '.join(map(str, numbers))}"
 
-    def decoder(self, skipped: int) -> Decoder:
+    def decoder(self, skipped: int, ndim: int) -> Decoder:
         """Return the decoder of chunks that skipped the filters whose bits are set."""
         applied = [number for bit, number in enumerate(self.numbers) if not skipped >> bit & 1]
         decoder: Decoder = Plain()
@@ -52,7 +52,7 @@ class Pipeline:
         elif BLOSC2 in applied:
             from dask_sampling.storage.codecs.frame import SingleChunkFrames
 
-            decoder = SingleChunkFrames(self.frame)
+            decoder = SingleChunkFrames(self.frame, ndim)
         if FLETCHER32 in applied:
             decoder = Verified(decoder, fletcher32_holds)
         return Unshuffle(decoder, self.itemsize) if SHUFFLE in applied else decoder

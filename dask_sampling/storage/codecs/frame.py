@@ -106,12 +106,20 @@ class SingleChunkFrames:
     """Stored chunks that are each a frame of one chunk, with a header like ``model``."""
 
     model: bytes
+    ndim: int
 
     def read(self, chunks: Extents, nbytes: int, runs: Runs) -> Bytes:
         size, model = len(self.model), np.frombuffer(self.model, np.uint8)
-        if int.from_bytes(self.model[_NBYTES]) != nbytes or (chunks.size <= size).any():
+        if (chunks.size <= size).any():
             raise NotOnAllowList
         headers = chunks.part(0, size).fetch_equal(size)
+        declared = headers[:, _NBYTES].view(">u8").ravel()
+        # Blocks of another shape pad a chunk differently, but never to twice its length on an axis.
+        chunks.require(
+            declared <= nbytes << self.ndim, f"its frame declares far more than {nbytes} bytes"
+        )
+        if (declared != nbytes).any():
+            raise NotOnAllowList
         same = np.r_[: _HEADER_SIZE.stop, _NBYTES, _METALAYERS:size]
         cbytes = headers[:, _CBYTES].view(">i8").ravel().astype(np.int64)
         if (headers[:, same] != model[same]).any() or (cbytes > chunks.size - size).any():
