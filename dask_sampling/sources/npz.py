@@ -132,6 +132,7 @@ class _StreamReader(Reader):
     """Ranges of a member as it is inflated. Going back would start again from its beginning."""
 
     gap = 1 << 15
+    batch_bytes = 2 << 20
 
     def __init__(self, archive: Reader, stream: IO[bytes]) -> None:
         super().__init__(archive.location)
