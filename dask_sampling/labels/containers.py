@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Iterable, Iterator, Mapping, Set
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,11 @@ def sliceable(labels: Any, argument: str) -> Any:
     if not shape:
         raise _not_an_array(labels, argument)
     return array
+
+
+def reusable(labels: Any) -> Any:
+    """Return labels that can be looked at twice, which a ``zip`` or a generator cannot."""
+    return list(labels) if isinstance(labels, Iterator) else labels
 
 
 def shape_of(labels: Any, argument: str) -> tuple[int, ...]:

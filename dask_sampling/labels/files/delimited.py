@@ -15,8 +15,15 @@ import numpy as np
 
 from dask_sampling.errors import FormatError, UnknownNameError, warn
 from dask_sampling.labels.files.columns import Column, checked_position, position_of
-from dask_sampling.labels.files.dialect import Row, declared_delimiter, find_delimiter, parse
-from dask_sampling.labels.files.header import Header, find_header, is_second_header
+from dask_sampling.labels.files.dialect import (
+    NO_DELIMITER,
+    Row,
+    declared_delimiter,
+    find_delimiter,
+    may_have_row_names,
+    parse,
+)
+from dask_sampling.labels.files.header import Header, find_header, is_one_column, is_second_header
 from dask_sampling.labels.files.text import open_text, repaired
 from dask_sampling.labels.files.values import Cells
 
@@ -35,12 +42,14 @@ def read_delimited(
         if declared := declared_delimiter(head[0] if head else ""):
             head[0] = "#\n"
         delimiter = declared or find_delimiter(head)
-        rows: list[Row] = []
-        with suppress(csv.Error):  # The strict reader below reports it, with its line.
-            rows.extend([*map(repaired, row)] for row in parse(head, delimiter, strict=False))
+        rows, row_names = _first_rows(head, delimiter), may_have_row_names(head, delimiter)
+        may_be_in_labels = not declared and not delimiter.isspace()
+        if may_be_in_labels and is_one_column(rows, columns, row_names=row_names):
+            delimiter, rows = NO_DELIMITER, _first_rows(head, NO_DELIMITER)
         if not any(map(any, rows)):
             raise FormatError(f"{name} is empty, so it holds no labels.")
-        header = find_header(rows, [column for column in columns if isinstance(column, str)])
+        wanted = [column for column in columns if isinstance(column, str)]
+        header = find_header(rows, wanted, row_names=row_names)
         places = [_place(column, header, rows, name) for column in columns]
         body = _Body(name, header, places)
         body.read(itertools.chain(head, lines), delimiter)
@@ -72,6 +81,13 @@ def _first_lines(lines: Iterator[str]) -> list[str]:
         if len(head) >= _HEAD_LINES or (size > _HEAD_CHARACTERS and len(head) >= 20):
             break
     return head
+
+
+def _first_rows(head: list[str], delimiter: str) -> list[Row]:
+    rows: list[Row] = []
+    with suppress(csv.Error):  # The strict reader reports it later, with its line.
+        rows.extend([*map(repaired, row)] for row in parse(head, delimiter, strict=False))
+    return rows
 
 
 def _place(column: Column, header: Header, rows: list[Row], name: str) -> int:

@@ -50,6 +50,21 @@ def find_delimiter(lines: list[str]) -> str:
     return " " if (numbers or quoted) and _agreement(lines, " ") else NO_DELIMITER
 
 
+def may_have_row_names(lines: list[str], delimiter: str) -> bool:
+    """Tell whether the rows' first cells could be R's row names, and not pieces of labels."""
+    rows: list[Row] = []
+    with suppress(csv.Error):
+        rows.extend(parse(lines, delimiter, strict=False))
+    width = usual_width([row for row in rows if len(row) > 1])
+    firsts = [row[0] for row in rows if len(row) == width and not row[0].startswith("#")]
+    if len(set(firsts)) < len(firsts):
+        return False
+    counted = any(firsts == list(map(str, range(low, low + len(firsts)))) for low in (0, 1))
+    quoted = re.compile(f'"([^"]|"")*"{re.escape(delimiter)}')
+    # No label holds a tab, and spaces separate only numbers and quoted cells.
+    return delimiter.isspace() or counted or sum(map(bool, map(quoted.match, lines))) >= len(firsts)
+
+
 def usual_width(rows: list[Row]) -> int:
     """Return the commonest number of cells in a row; of two as common, the larger."""
     counts = Counter(len(row) for row in rows if any(row))

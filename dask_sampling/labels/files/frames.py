@@ -12,6 +12,7 @@ from dask_sampling.errors import FormatError
 from dask_sampling.labels.files.values import Labels, decoded, expand
 from dask_sampling.sources.base import ArraySource, join_rows
 from dask_sampling.sources.tree import Node
+from dask_sampling.storage.location import Location
 
 _PIECE_BYTES = 32 << 20
 
@@ -33,12 +34,19 @@ class StoredColumn:
     na_value: str = ""
     #: What its table calls it.
     title: str = ""
+    #: The files that ``categories`` were read from.
+    category_files: tuple[Location, ...] = ()
 
     @property
     def is_plain(self) -> bool:
         """Whether the stored values are the labels."""
         whole = self.part is None and self.categories is None and self.mask is None
         return whole and self.source.dtype.kind in "biuf"
+
+    def locations(self) -> list[Location]:
+        """Return every file that holds a part of the column, wherever links have led."""
+        masks = [] if self.mask is None else self.mask.locations()
+        return [*self.source.locations(), *masks, *self.category_files]
 
     def pick(self, rows: Labels) -> Labels:
         """Return this column's part of some rows of the source."""
@@ -129,6 +137,7 @@ def _categorical(codes: StoredColumn, categories: Node, ordered_by: Node) -> Sto
         codes,
         categories=values.astype(object) if values.dtype.kind == "U" else values,
         ordered=bool(ordered_by.attrs.get("ordered", False)),
+        category_files=tuple(names.locations()),
     )
 
 

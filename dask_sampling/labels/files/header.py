@@ -6,16 +6,20 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from dask_sampling.labels.files.columns import matches, spelling
+from dask_sampling.labels.files.columns import Column, matches, spelling
 from dask_sampling.labels.files.dialect import Row, is_number, usual_width
 
 _MOST_TITLE_ROWS = 100
 _NONE = {"", "na", "n/a", "nan", "none", "null", "?"}
 _GAPS = {*_NONE, "-", "inf", "-inf"}
-_HEADER_WORDS = re.compile(
-    r"(^|[ _.])(label|class|cluster|(cell)?type|category|categories|group|target|id|name|index"
-    r"|annotation|barcode|species|leiden|louvain)(e?s)?$"
+_WORD = (
+    r"(label|class|cluster|(cell)?type|category|categories|group|target|id|name|index"
+    r"|annotation|barcode|species|leiden|louvain)(e?s)?"
 )
+_HEADER_WORDS = re.compile(rf"(^|[ _.]){_WORD}$")
+_USUAL_NAME = re.compile(rf"(({_WORD}|cell|seurat|kmeans|true|pred|predicted)[ _.]?)*{_WORD}")
+# Too short to tell from a class, except above numbers. R calls a nameless column x or V1.
+_NAMES_OF_NUMBERS = ("x", "y", "v1")
 
 
 @dataclass(frozen=True)
@@ -29,21 +33,39 @@ class Header:
     in_doubt: bool = False
 
 
-def find_header(rows: list[Row], wanted: Sequence[str]) -> Header:
-    """Find the header in a file's first rows. ``wanted`` are names that it must have."""
+def is_one_column(rows: list[Row], columns: Sequence[Column], *, row_names: bool) -> bool:
+    """Tell whether a delimiter that the first line lacks is only a part of the labels."""
+    start = next((at for at, row in enumerate(rows) if len(row) > 1 and row[0][:1] != "#"), 0)
+    above, below = [row[0] for row in rows[:start] if any(row)], [*filter(any, rows[start:])]
+    if not above or not below or (row_names and usual_width(below) == 2):
+        return False
+    if wanted := [column for column in columns if isinstance(column, str)]:
+        return all(matches(name, above) and not matches(name, below[0]) for name in wanted)
+    is_title = above[-1].startswith("#") or not any(rows[start - 1])
+    if is_title or not {*columns} <= {None, 0, -1} or _is_header(below[0], below[1:]):
+        return False
+    is_matrix = usual_width(below) > 2 and all(is_number(cell) for row in below for cell in row)
+    return not is_matrix or any(map(_is_usual_name, above))
+
+
+def find_header(rows: list[Row], wanted: Sequence[str], *, row_names: bool) -> Header:
+    """Find the header in a file's first rows.
+
+    ``wanted`` are names that it must have. With ``row_names``, the first column may lack one.
+    """
     width = usual_width(rows)
     start = _below_titles(rows, width)
     if wanted:
         named = _row_with(wanted[0], rows, start, width)
-        return _header_at(rows, start if named is None else named)
+        return _header_at(rows, start if named is None else named, row_names)
     if start == len(rows):
         return Header(None, start, width)
     verdict = _is_header(rows[start], [row for row in rows[start + 1 :] if any(row)])
     if verdict:
-        return _header_at(rows, start)
+        return _header_at(rows, start, row_names)
     above = rows[start - 1] if start else []
     if len(above) == width > 1 and above[0].startswith("#") and all(above):
-        return _header_at(rows, start - 1)
+        return _header_at(rows, start - 1, row_names)
     # With no header below them, rows that only lack their other cells are data.
     while start and _is_sparse_data(rows[start - 1], rows[start:], width):
         start -= 1
@@ -69,11 +91,12 @@ def _used_width(rows: list[Row], width: int) -> int:
     return width
 
 
-def _header_at(rows: list[Row], at: int) -> Header:
+def _header_at(rows: list[Row], at: int, row_names: bool) -> Header:
     names = list(rows[at]) if at < len(rows) else []
     body = [row for row in rows[at + 1 :] if any(row)]
     # R writes no name above the row names.
-    if body and all(len(row) == len(names) + 1 for row in body) and any(row[-1] for row in body):
+    longer = all(len(row) == len(names) + 1 for row in body) and any(row[-1] for row in body)
+    if row_names and longer:
         names.insert(0, "")
     del names[_used_width([names, *body], len(names)) :]
     return Header(names, at + 1, len(names))
@@ -143,15 +166,32 @@ def _is_sparse_data(row: Row, below: list[Row], width: int) -> bool:
 
 def _is_header(first: Row, body: list[Row]) -> bool | None:
     """Tell whether a row names the columns of those below it; ``None`` if that is unclear."""
-    if not body:
-        return False if all(map(is_number, filter(None, first))) else _sounds_like(first, [])
-    if _is_made_by_pandas_or_r(first, body):
+    if not body and all(map(is_number, filter(None, first))):
+        return False
+    if body and _is_made_by_pandas_or_r(first, body):
         return True
+    if not any(any(row[1:]) for row in (first, *body)):
+        return _heads_only_column(first[0], [row[0] for row in body])
     votes = {
         _is_name(cell, [row[at] for row in body if at < len(row) and row[at]])
         for at, cell in enumerate(first)
     } - {None}
     return votes.pop() if len(votes) == 1 else _sounds_like(first, body)
+
+
+def _heads_only_column(cell: str, column: list[str]) -> bool | None:
+    """With no other column to go by, only a usual name is a header: "outlier" may be a class."""
+    verdict, name = _is_name(cell, column), spelling(cell)
+    if verdict is False:
+        return False
+    if verdict and name in _NAMES_OF_NUMBERS:
+        return True
+    alike = any(_is_usual_name(other) or spelling(other).endswith(name) for other in column)
+    return True if _is_usual_name(cell) and not alike else None
+
+
+def _is_usual_name(cell: str) -> bool:
+    return len(cell) < 40 and _USUAL_NAME.fullmatch(spelling(cell)) is not None
 
 
 def _is_made_by_pandas_or_r(first: Row, body: list[Row]) -> bool:

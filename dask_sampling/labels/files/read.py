@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from dask_sampling.errors import ArgumentError, ArgumentTypeError, import_extra
+from dask_sampling.errors import ArgumentError, ArgumentTypeError, UnknownNameError, import_extra
 from dask_sampling.labels.files import parquet
 from dask_sampling.labels.files.columns import Column
 from dask_sampling.labels.files.delimited import read_delimited
@@ -94,6 +94,22 @@ def read_columns(
         (parts[0][0], join([labels for _, labels in parts], files))
         for parts in zip(*tables, strict=True)
     ]
+
+
+def has_name(location: Location, name: str) -> bool:
+    """Tell whether a file has a dataset or column of exactly this name.
+
+    A text file never has, as its first row may be data.
+    """
+    try:
+        with open_tree(location) as root:
+            return find_column(root, name).title in ("", name)
+    except UnknownNameError:
+        return False
+    except UnknownFormat:
+        with connect(location) as reader:
+            is_parquet = reader.read("", 0, 4) == parquet.MAGIC
+            return is_parquet and name in parquet.names_in(ReaderStream(reader), location.name())
 
 
 def _checked(column: Any) -> Column:

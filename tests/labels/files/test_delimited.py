@@ -71,7 +71,7 @@ SAVED = {
     "trailing delimiters": table().replace("\n", ",\n"),
     "header in capitals": table([["CELL", " Score", " Kind "], *ROWS]),
     "spaces round cells": table(delimiter="\t").replace("\t", " \t "),
-    "R row names": table([HEADER[1:], *ROWS]),
+    "R row names": table([HEADER[1:], *ROWS], quoting=csv.QUOTE_ALL),
     "gzip": gzip.compress(table().encode("utf-16"), mtime=0),
     "bzip2": bz2.compress(table().encode()),
     "xz": lzma.compress(table().encode()),
@@ -234,3 +234,50 @@ REFUSED = [
 def test_a_file_that_cannot_be_trusted_is_refused_with_the_cause(read, content, column, message):
     with pytest.raises(SamplingError, match=message):
         read(content, column)
+
+
+@pytest.mark.parametrize("column", [None, "label", 0, -1])
+@pytest.mark.parametrize(
+    "labels",
+    [
+        ["Bac;Firm", "Bac;Prot", "Arc;Eury"],
+        ["Bac|Firm", "Euk|Fungi", "Arc|Eury"],
+        ["T cell, CD4", "T cell, CD8", "B cell, naive"],
+        ["1,5", "2,5", "1,5"],
+        ["Bac;Firm;Bacilli", "Bac;Prot;Gamma", "Arc;Eury;Halo"],
+        ["Virus", "Bac;Firm", "Bac;Prot", "Arc;Eury"],
+    ],
+    ids=lambda labels: labels[0],
+)
+def test_a_delimiter_that_the_header_lacks_is_part_of_the_labels(read, labels, column):
+    assert read("\n".join(["label", *labels]), column) == labels
+
+
+def test_an_unusual_name_above_labels_with_a_delimiter_must_be_given(read):
+    text = "taxon\nBac;Firm\nBac;Prot\nArc;Eury\n"
+    assert read(text, "taxon") == ["Bac;Firm", "Bac;Prot", "Arc;Eury"]
+    with pytest.raises(SamplingError, match="may be a header"):
+        read(text, -1)
+
+
+@pytest.mark.parametrize("rows", ['"c1";"a"\n"c2";"b"', "1,a\n2,b", "c1\ta\nc2\tb"])
+def test_row_names_are_quoted_counted_or_before_a_tab(read, rows):
+    assert read(f"kind\n{rows}\n", "kind") == ["a", "b"]
+
+
+def test_an_unquoted_delimiter_in_every_row_does_not_shift_the_columns(read):
+    with pytest.raises(SamplingError, match="Put quotes round"):
+        read("cell,kind\nc1,T cell, CD4\nc2,T cell, CD8\n", "kind")
+
+
+@pytest.mark.parametrize("text", ["wild type\nmutant\nmutant\n", "outlier\n1\n2\n1\n"])
+def test_the_first_cell_of_an_only_column_is_not_dropped_on_a_guess(read, text):
+    with pytest.raises(SamplingError, match="give the column by its name"):
+        read(text)
+    first = text.splitlines()[0]
+    assert read(text + first) == [*text.splitlines(), first]
+
+
+@pytest.mark.parametrize("name", ["label", "Cell Type", "cluster_id", "seurat_clusters"])
+def test_a_usual_name_heads_an_only_column(read, name):
+    assert read(f"{name}\nwild type\nmutant\n") == ["wild type", "mutant"]

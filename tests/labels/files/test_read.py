@@ -274,3 +274,11 @@ def test_real_obs_columns_equal_what_anndata_reads(corpus):
             assert found == expected, (path, name)
             if zipped.exists() and name in ("bulk_labels", "IntNA", "obs_cat"):
                 assert read_labels(zipped, name).tolist() == expected, (zipped, name)
+
+
+@pytest.mark.parametrize("index", [["cell"], ["cell", "batch"]])
+def test_only_a_name_reaches_the_index_of_a_parquet_file(tmp_path, index):
+    frame = pd.DataFrame({"cell": ["c1", "c2"], "batch": [1, 2], "kind": ["B", "T"]})
+    frame[[*index, "kind"]].set_index(index).to_parquet(path := tmp_path / "cells.parquet")
+    assert read_labels(path).tolist() == read_labels(path, -1).tolist() == ["B", "T"]
+    assert read_labels(path, "cell").tolist() == ["c1", "c2"]
