@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -16,7 +16,7 @@ from dask_sampling.errors import ArgumentError
 from dask_sampling.graph.open import wrap_source
 from dask_sampling.labels.files.columns import Column
 from dask_sampling.labels.files.frames import inside_wrapper, obs_of
-from dask_sampling.labels.files.read import read_columns
+from dask_sampling.labels.files.read import has_name, read_columns
 from dask_sampling.labels.files.stored import find_column
 from dask_sampling.sources.base import ArraySource
 from dask_sampling.sources.formats import UnknownFormat, open_tree
@@ -69,11 +69,29 @@ class Inputs:
     def open_data(self) -> ArraySource:
         return open_source(self.data_files, self.array_path)
 
+    @cached_property
+    def _wanted(self) -> list[Column]:
+        return [self._column(text) for text in self.columns] or [None]
+
+    def _column(self, text: str) -> Column:
+        """Read a whole number as a position, unless it is quoted or the file has that name."""
+        if quoted := re.fullmatch(r'"(-?[0-9]+)"', text):
+            return quoted[1]
+        is_position = re.fullmatch(r"-?[0-9]+", text) and not has_name(self.label_files[0], text)
+        return int(text) if is_position else text
+
+    def label_locations(self) -> list[Location]:
+        """Return the label files, and those that links in them lead to."""
+        found = list(self.label_files)
+        for location in self.label_files:
+            with suppress(UnknownFormat), open_tree(location) as root:
+                for column in self._wanted:
+                    found += find_column(root, column).locations()
+        return found
+
     def open_labels(self) -> Any:
         """Return the labels in memory, or as a dask array if there are very many."""
-        columns: list[Column] = [
-            int(text) if re.fullmatch(r"-?[0-9]+", text) else text for text in self.columns
-        ] or [None]
+        columns = self._wanted
         if len(columns) == 1 and (streamed := self._streamed(columns[0])) is not None:
             return streamed
         arrays = [labels for _, labels in read_columns(self.label_files, columns)]

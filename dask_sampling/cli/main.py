@@ -94,7 +94,8 @@ _column = click.option(
     "columns",
     metavar="NAME",
     multiple=True,
-    help="The labels' dataset, column name or position. Repeat it to combine columns.",
+    help="The labels' dataset, column name or position. Repeat it to combine columns. "
+    "In a CSV file, a name that is a number needs quotes: '\"2020\"'.",
 )
 _scheduler = click.option("--scheduler", metavar="ADDRESS", help="Read on this dask cluster.")
 _overwrite = click.option("--overwrite", is_flag=True, help="Replace an existing output.")

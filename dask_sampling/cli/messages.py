@@ -28,6 +28,8 @@ _AS_OPTIONS = {
     r"\bstorage_options\b": "--storage-option",
     r"\bper_cluster(?= sets)": "--per-cluster",
     r"\bgive N\b": "give -n",
+    r"\bN=(?=[\d,]+ is less)": "-n ",
+    r"\bRaise N, or name the ones that matter with clusters=": "Raise -n, or --exclude some",
 }
 
 

@@ -58,7 +58,7 @@ def run_sample(
     cells = Cells.of(inputs) if output and output.suffix == ".h5ad" else None
     data = cells.main if cells else inputs.open_data()
     if output:
-        output.check([*inputs.data_files, *inputs.label_files, *data.locations()])
+        output.check([*inputs.data_files, *(cells or data).locations(), *inputs.label_locations()])
     with progress("Drawing", measured=False):
         labels = inputs.open_labels()
         check_one_each(labels, data.shape[0], inputs)

@@ -40,6 +40,8 @@ def convert(origin: Origin, target: Target, options: Options, *, verify: bool) -
     # The usual file systems of these two take "X" and "x" for one name.
     fold_case = not target.location.remote and sys.platform in ("darwin", "win32")
     with origin.open() as top:
+        # Damaged members are skipped, but an unlistable top must not become an empty store.
+        top.names(sys.maxsize)
         found = take_inventory(top, zarr_format=options.zarr_format, fold_case=fold_case)
     files = origin.files(array.contents.values for array in found.arrays)
     target.refuse_to_hold(files.locations())

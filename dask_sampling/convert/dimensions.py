@@ -32,10 +32,13 @@ class Declared:
 
 
 def is_netcdf(file: h5py.File) -> bool:
-    if "_NCProperties" in file.attrs or "_nc3_strict" in file.attrs:
-        return True
+    names: list[str] = []
+    with suppress(*H5PY_FAILURES):  # Taking stock of the file reports any damage.
+        if "_NCProperties" in file.attrs or "_nc3_strict" in file.attrs:
+            return True
+        names.extend(islice(file, _MEMBERS_LOOKED_AT))
     # Files from before 2016 bear no mark of their own.
-    for name in islice(file, _MEMBERS_LOOKED_AT):
+    for name in names:
         with suppress(*H5PY_FAILURES):
             if isinstance(file.get(name, getlink=True), h5py.HardLink):
                 member = file[name]

@@ -10,6 +10,7 @@ import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
+from dask_sampling.convert.ancestors import refuse_consolidated_ancestor
 from dask_sampling.convert.folders import Folder, LocalFolder, RemoteFolder, folder_at
 from dask_sampling.convert.metadata import in_turns
 from dask_sampling.convert.names import ROOT_DOCUMENTS, UNFINISHED
@@ -72,7 +73,7 @@ class Target:
 
     def refuse_to_hold(self, sources: Iterable[Location]) -> None:
         for source in sources:
-            name = source.name() if source.remote else os.path.realpath(source.url)
+            name = source.local_path() or _last_link(source)
             for place in filter(None, (self.location, self.beside)):
                 if f"{name}/".startswith(f"{place.name()}/"):
                     raise TargetExistsError(
@@ -82,6 +83,7 @@ class Target:
 
     def refuse_if_taken(self) -> None:
         """Raise what can be known before the source has been read."""
+        refuse_consolidated_ancestor(self.location)
         self._check(_State.at(self.location), None)
 
     def begin(self, fingerprint: str) -> Workspace:
@@ -169,6 +171,12 @@ class Target:
         _empty(self.location)
         for batch in in_turns(_keys(there)):
             here.copy_from(there, batch)
+
+
+def _last_link(source: Location) -> str:
+    """Return the URL that a chain such as ``simplecache::s3://bucket/a.h5`` ends in."""
+    name = source.name()
+    return name[max(name.rfind(f"{source.protocols[-1]}://"), 0) :]
 
 
 def _keys(folder: Folder) -> list[str]:

@@ -15,6 +15,8 @@ _SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+(://|::)")
 _LOCAL_SCHEME = re.compile(r"^(file|local)://")
 # The "::" of an IPv6 address joins no links.
 _CHAIN = re.compile(r"::(?=[A-Za-z][A-Za-z0-9+.-]+(?:://|::))")
+# fsspec takes a last link that has no protocol for a local path.
+_ANY_LINK = re.compile(r"::(?![0-9A-Fa-f:.]*\])")
 # A password may hold an unescaped "/", "?" or "#", unlike the port that may follow a host.
 _ACCOUNT = re.compile(r"(?<=://)(?:[^/?#:@\[]*:(?!\d*(?:[/?#]|$))[^@]*@)?(?:[^/?#]*@)?")
 
@@ -70,6 +72,13 @@ class Location:
         """The URL's protocol, or those of a chain such as ``zip://a.npy::s3://bucket/b.zip``."""
         links = (link.partition("://") for link in _CHAIN.split(self.url))
         return [name.lower() for name, mark, _ in links if mark or name.isalnum()]
+
+    def local_path(self) -> str | None:
+        """Return the real path on this machine, that of ``zip://a.npy::b.zip`` included."""
+        if not self.remote:
+            return os.path.realpath(self.url)
+        last = Location.of(re.sub("^(file|local):(//)?", "", _ANY_LINK.split(self.url)[-1]))
+        return None if last.remote else last.local_path()
 
     def name(self, key: str = "") -> str:
         """Return the address of ``key`` for people to read, without credentials."""

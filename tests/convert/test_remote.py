@@ -5,6 +5,7 @@ import traceback
 import uuid
 
 import dask
+import fsspec
 import h5py
 import pytest
 import zarr
@@ -165,3 +166,13 @@ def test_workers_that_cannot_see_the_target_say_so(cluster, source):
     with pytest.raises(SamplingError, match="every worker of a cluster needs the target"):
         hdf5_to_zarr(source, url)
     assert_nothing_opens(url)
+
+
+def test_a_remote_store_is_not_converted_into_or_replaced_by_its_own_member(source):
+    url = f"memory://{uuid.uuid4().hex}/s.zarr"
+    hdf5_to_zarr(source, url)
+    with pytest.raises(SamplingError, match="consolidated metadata"):
+        hdf5_to_zarr(source, f"{url}/x", dataset="x", overwrite=True)
+    fsspec.filesystem("memory").pipe_file(f"{url}/src.h5", source.read_bytes())
+    with pytest.raises(SamplingError, match="holds, the source"):
+        hdf5_to_zarr(f"simplecache::{url}/src.h5", url, overwrite=True)

@@ -249,3 +249,38 @@ def test_a_corrupt_chunk_of_the_source_is_an_error_not_a_gap(source, target):
     with pytest.raises(SamplingError, match=r"in\.h5"):
         hdf5_to_zarr(source, target)
     assert_nothing_opens(target)
+
+
+def test_a_source_behind_a_chained_url_is_not_replaced(source, target):
+    hdf5_to_zarr(source, target)
+    shutil.copy(source, target / "src.h5")
+    before = snapshot(target)
+    with pytest.raises(SamplingError, match="holds, the source"):
+        hdf5_to_zarr(f"simplecache::file://{target}/src.h5", target, overwrite=True)
+    assert snapshot(target) == before
+
+
+@pytest.mark.parametrize("member", ["x", "new", "group/new"])
+def test_a_consolidated_store_is_not_converted_into(source, target, zarr_format, member):
+    hdf5_to_zarr(source, target, zarr_format=zarr_format)
+    zarr.open_group(target / "group", zarr_format=zarr_format)
+    before = snapshot(target)
+    with pytest.raises(SamplingError, match="consolidated metadata would no longer match"):
+        hdf5_to_zarr(source, target / member, dataset="x", overwrite=True)
+    assert snapshot(target) == before
+
+
+def test_a_group_that_is_not_consolidated_takes_a_new_member(source, target):
+    group = zarr.open_group(target)
+    hdf5_to_zarr(source, target / "new", dataset="x")
+    assert_same(group["new"][...], VALUES)
+
+
+@pytest.mark.parametrize("signature", [b"SNOD", b"HEAP", b"TREE"])
+def test_a_root_that_cannot_be_listed_is_a_clear_error(tmp_path, target, signature):
+    path = tmp_path / "damaged.h5"
+    with h5py.File(path, "w") as file:
+        file["x"] = [1, 2]
+    path.write_bytes(path.read_bytes().replace(signature, b"????"))
+    with pytest.raises(SamplingError, match=r"damaged\.h5"):
+        hdf5_to_zarr(path, target)

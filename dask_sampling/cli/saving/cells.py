@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -22,6 +22,7 @@ from dask_sampling.plan.points import Ints
 from dask_sampling.sources.base import ArraySource, join_rows
 from dask_sampling.sources.opening import source_of_node
 from dask_sampling.sources.tree import Node, holds_array
+from dask_sampling.storage.location import Location
 
 _MOST_NAMES = 100_000
 _COPIED = ("X", "obs", "var", "obsm", "layers")
@@ -89,6 +90,11 @@ class Cells:
         """``X``, or in a file without it the cells' names."""
         return _sources(self.per_cell.get("X") or self.per_cell["obs"])[0]
 
+    def locations(self) -> list[Location]:
+        """Return every file that is copied from."""
+        elements = [*self.per_cell.values(), *([self.var] if self.var else [])]
+        return [place for each in elements for part in _parts(each) for place in part.locations()]
+
     def _check_lengths(self, file: str) -> None:
         for path, element in self.per_cell.items():
             if any(source.shape[:1] != self.main.shape[:1] for source in _sources(element)):
@@ -138,10 +144,12 @@ def _has_content(node: Node | None) -> bool:
     )
 
 
+def _parts(element: Element) -> Sequence[ArraySource | StoredColumn]:
+    return element.columns if isinstance(element, Table) else [element]
+
+
 def _sources(element: Element) -> list[ArraySource]:
-    if isinstance(element, Table):
-        return [column.source for column in element.columns]
-    return [element.source if isinstance(element, StoredColumn) else element]
+    return [part.source if isinstance(part, StoredColumn) else part for part in _parts(element)]
 
 
 def _row_bytes(element: Element) -> int:

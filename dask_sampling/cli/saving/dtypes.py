@@ -9,6 +9,7 @@ import numpy as np
 
 from dask_sampling.cli.saving.sinks import Sink
 from dask_sampling.errors import ArgumentError
+from dask_sampling.sources.opening import is_instance
 
 #: Passes over an array's values, a block at a time.
 Blocks = Callable[[], Iterable[np.ndarray]]
@@ -53,6 +54,11 @@ def converted(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
 
 
 def _text(item: Any) -> str:
+    if is_instance(item, "h5py", "Reference"):
+        raise ArgumentError(
+            "The rows hold HDF5 references, which mean nothing outside their own file, so no "
+            "format can save them. Sample the dataset that they point to, or take them in Python."
+        )
     try:
         text = item.decode() if isinstance(item, bytes) else item
     except UnicodeDecodeError:

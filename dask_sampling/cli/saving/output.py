@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dask_sampling.cli.saving.sinks import SINKS, Sink
+from dask_sampling.convert.ancestors import refuse_consolidated_ancestor
 from dask_sampling.errors import (
     ArgumentError,
     MissingFileError,
@@ -42,14 +43,16 @@ class Output:
     def check(self, inputs: Iterable[Location]) -> None:
         """Refuse an output that cannot or may not be written, before any work is done."""
         for location in inputs:
-            source = Path(os.path.realpath(location.url))
-            if not location.remote and (_within(self.path, source) or _within(source, self.path)):
+            source = location.local_path()
+            if source and (_within(self.path, Path(source)) or _within(Path(source), self.path)):
                 raise ArgumentError(
                     f"The output {self.path} would change the input {location.name()}. "
                     "Save to another path."
                 )
         if not self.path.parent.is_dir():
             raise MissingFileError(f"The folder {self.path.parent} does not exist. Make it first.")
+        if self.suffix == ".zarr":
+            refuse_consolidated_ancestor(Location(str(self.path)))
         self._check_free()
 
     def _check_free(self) -> None:
