@@ -73,7 +73,10 @@ def _arrow_column(pa: Any, values: NDArray[Any]) -> Any:
         return pa.StructArray.from_arrays(fields, values.dtype.names)
     if values.ndim > 1:
         flat = _arrow_column(pa, values.ravel())
-        storage = pa.FixedSizeListArray.from_arrays(flat, values[0].size)
+        if values.size:
+            storage = pa.FixedSizeListArray.from_arrays(flat, values[0].size)
+        else:  # from_arrays divides by the size of a row.
+            storage = pa.array([[]] * len(values), pa.list_(flat.type, 0))
         tensor = pa.fixed_shape_tensor(flat.type, values.shape[1:])
         return pa.ExtensionArray.from_storage(tensor, storage)
     try:

@@ -27,6 +27,7 @@ from dask_sampling.choose.walk import Walk
 from dask_sampling.errors import ArgumentError
 from dask_sampling.graph.open import as_dask_array
 from dask_sampling.graph.take import take
+from dask_sampling.labels.containers import reusable
 from dask_sampling.labels.draw import as_strata, labels_shape
 
 # The first stretch is short, so that the loop starts soon and the size of a row is learnt.
@@ -91,7 +92,7 @@ def iter_batches(
     total = math.inf if n_batches is None else whole_number(n_batches, "n_batches")
     rank, world_size = _check_ranks(rank, world_size, rng)
     request, convert = Request.checked(strategy, clusters, "row", rng), converter(format)
-    array = as_dask_array(darr)
+    array, labels = as_dask_array(darr), reusable(labels)
     _check_lengths(array, labels_shape(labels))
 
     strata = as_strata(labels, exclude, where)

@@ -114,10 +114,13 @@ def _merge(tallies: list[Tally]) -> Tally:
 
 def _warn_if_not_clusters(tally: Tally, shape: tuple[int, ...]) -> None:
     rows, distinct = int(tally.sizes.sum()), len(tally.values)
-    if rows >= 50 and distinct > 0.9 * rows:
+    # Rounded measurements repeat now and then, but classes are seldom fractions.
+    values = tally.values
+    fractions = np.count_nonzero(values != values.round()) if values.dtype.kind == "f" else 0
+    if rows >= 50 and (distinct > 0.9 * rows or fractions > max(rows / 4, 25)):
         warn(
             f"The labels look continuous: {distinct:,} distinct values among {rows:,} rows, "
-            f"so nearly every row is a cluster of its own. {_BIN_THEM}"
+            f"so most clusters have only a row or a few. {_BIN_THEM}"
         )
     elif _is_one_hot(tally, shape):
         warn(

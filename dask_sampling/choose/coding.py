@@ -42,11 +42,20 @@ def encode(labels: NDArray[Any]) -> Coded:
         codes[present] = coded.codes
         return Coded(coded.values, codes)
     if labels.dtype.names:
-        return combine([encode(labels[name]) for name in labels.dtype.names])
+        return combine([encode(_field(labels, name)) for name in labels.dtype.names])
     flat = np.asarray(labels).ravel()
     if not flat.dtype.isnative:
         flat = flat.astype(flat.dtype.newbyteorder("="))
     return _encode_flat(flat)
+
+
+def _field(labels: NDArray[Any], name: str) -> NDArray[Any]:
+    if labels[name].size != labels.size:
+        raise ArgumentTypeError(
+            f"Each label must be one value, but the field {name!r} holds an array of shape "
+            f"{labels.dtype[name].shape} in each row. Pass only the fields that name the clusters."
+        )
+    return labels[name]
 
 
 def _encode_flat(labels: NDArray[Any]) -> Coded:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Hashable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
+from datetime import date, datetime, time
 from functools import cached_property
 from typing import Any
 
@@ -27,6 +29,10 @@ class Names:
     def _positions(self) -> dict[Hashable, int]:
         return {_plain(value): at for at, value in enumerate(self.values.tolist())}
 
+    @cached_property
+    def _loose_positions(self) -> dict[Hashable, int]:
+        return {_loose(value): at for value, at in self._positions.items()}
+
     def find(self, label: Any) -> int | None:
         """Return the label's position, or None."""
         kind = self.values.dtype.kind
@@ -37,7 +43,10 @@ class Names:
             except (TypeError, ValueError):
                 return None
         try:
-            return self._positions.get(_plain(label))
+            position = self._positions.get(_plain(label))
+            if position is None and kind == "O":
+                return self._loose_positions.get(_loose(_plain(label)))
+            return position
         except TypeError as error:
             raise ArgumentTypeError(f"{label!r} is not a label ({error}).") from error
 
@@ -106,6 +115,23 @@ def _plain(label: Any) -> Any:
     if isinstance(label, tuple):
         return tuple(map(_plain, label))
     return label.decode(errors="surrogateescape") if isinstance(label, bytes) else label
+
+
+def _loose(label: Any) -> Any:
+    """Return one form for all spellings of a float or a time, as objects have no dtype to go by."""
+    if isinstance(label, tuple):
+        return tuple(map(_loose, label))
+    if isinstance(label, float):
+        with np.errstate(over="ignore"):
+            exact = [
+                kind(label) for kind in (np.float16, np.float32) if float(kind(label)) == label
+            ]
+        return float(str(exact[0])) if exact else label
+    if isinstance(label, np.datetime64 | np.timedelta64):
+        with suppress(TypeError, OverflowError):  # A span of months has no length.
+            if (micro := label.astype(f"{label.dtype.kind}8[us]")) == label:
+                return micro.item()
+    return datetime.combine(label, time()) if type(label) is date else label
 
 
 def _kinds_differ(label: Any, example: object) -> bool:

@@ -19,6 +19,11 @@ from dask_sampling.errors import warn
 
 # Whole groups never make a fraction exactly, so only a miss by more than this is reported.
 _FRACTION_TOLERANCE = 0.2
+_UNEVEN_GROUPS = "The groups are too few or too uneven to come closer."
+_COUNTS_TOOK_THEM = (
+    "Fractions are of all eligible rows, some of which the parts with a count have taken. "
+    "Lower the fractions or the counts."
+)
 
 
 def split_rows(scope: Scope, parts: Sequence[Part], sieve: Sieve) -> dict[str, Selection]:
@@ -26,9 +31,12 @@ def split_rows(scope: Scope, parts: Sequence[Part], sieve: Sieve) -> dict[str, S
     left = scope.sizes.copy()
     counts = cut(left, [part.fraction for part in parts])
     for at, part in enumerate(parts):
+        ideal = int(counts[at].sum())
         counts[at] = (
             scope.share_out(left, part.count) if part.count else np.minimum(counts[at], left)
         )
+        if 0 < (rows := int(counts[at].sum())) < ideal and part.fraction < 1:
+            _warn_of_fraction(part, rows, ideal, _COUNTS_TOOK_THEM)
         left -= counts[at]
         _warn_of_gaps(scope, part, counts[at], "Too few rows are left for it")
     totals = counts.sum(axis=0)
@@ -70,8 +78,10 @@ def split_groups(
         else:
             most = np.maximum(ideal[at], demand.wanted[at])
             counts = members.sizes if uses_every_row else np.minimum(members.sizes, most)
-            if not is_count.any():
-                _warn_of_fraction(part, int(counts.sum()), int(ideal[at].sum()))
+            got, due = int(counts.sum()), int(ideal[at].sum())
+            crowded = got < due and ideal.sum() > scope.sizes.sum()
+            if part.fraction < 1 and (crowded or abs(got - due) > _FRACTION_TOLERANCE * due):
+                _warn_of_fraction(part, got, due, _COUNTS_TOOK_THEM if crowded else _UNEVEN_GROUPS)
         _warn_of_gaps(scope, part, counts, "The groups could not be shared out to give it more")
         drawn = draw_lowest(members.sieve, members.sizes, counts, seed)
         selections[part.name] = scope.selection(drawn)
@@ -99,9 +109,7 @@ def _warn_of_gaps(scope: Scope, part: Part, counts: NDArray[np.int64], cause: st
         warn(f"The part {part.name!r} has {', and '.join(gaps)}. {cause}.")
 
 
-def _warn_of_fraction(part: Part, rows: int, ideal: int) -> None:
-    if abs(rows - ideal) > _FRACTION_TOLERANCE * ideal:
-        warn(
-            f"The part {part.name!r} has {rows:,} rows where its fraction would give {ideal:,}. "
-            "The groups are too few or too uneven to come closer."
-        )
+def _warn_of_fraction(part: Part, rows: int, ideal: int, cause: str) -> None:
+    warn(
+        f"The part {part.name!r} has {rows:,} rows where its fraction would give {ideal:,}. {cause}"
+    )

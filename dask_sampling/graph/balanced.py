@@ -14,6 +14,7 @@ from dask_sampling.choose.strategy import Strategy
 from dask_sampling.errors import ArgumentError
 from dask_sampling.graph.indices import checked_axis, checked_positions
 from dask_sampling.graph.take import Target
+from dask_sampling.labels.containers import reusable
 from dask_sampling.labels.draw import balanced_indices, labels_shape
 from dask_sampling.labels.named import in_order, is_data_array, require_aligned
 from dask_sampling.plan.points import Points, Shape
@@ -67,7 +68,7 @@ def balanced_take(
     >>> balanced_take(np.arange(10_000), labels, N=20, rng=0).compute()[-3:]
     array([9997, 9998, 9999])
     """
-    target = Target.of(darr)
+    target, labels = Target.of(darr), reusable(labels)
     given = tuple(axis) if isinstance(axis, tuple | list) else (axis,)
     axes = tuple(checked_axis(each, len(target.shape)) for each in given)
     if is_data_array(darr) and is_data_array(labels):

@@ -233,3 +233,15 @@ def test_a_format_whose_library_is_absent_names_the_extra(monkeypatch):
 def test_bad_arguments_raise_before_the_loop(options, message, no_compute):
     with no_compute(), pytest.raises(SamplingError, match=message):
         iter_batches(**{"darr": DATA, "labels": LABELS, "batch_size": 10, **options})
+
+
+def test_labels_may_be_an_iterator():
+    ((rows, _),) = iter_batches(DATA, map(int, LABELS), 6, n_batches=1, rng=0)
+    ((expected, _),) = iter_batches(DATA, LABELS, 6, n_batches=1, rng=0)
+    assert rows.tolist() == expected.tolist()
+
+
+def test_arrow_holds_rows_of_no_values():
+    ((rows, _),) = iter_batches(DATA[:, :0], LABELS, 3, n_batches=1, format="arrow")
+    assert rows.storage.to_pylist() == [[], [], []]
+    assert rows.type.shape == [0]

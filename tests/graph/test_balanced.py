@@ -110,3 +110,8 @@ def test_dimensions_that_disagree_are_named(scene, change, message):
         balanced_take(scene.cube, change(scene.cover))
     with pytest.raises(ValueError, match=message):
         balanced_take(scene.cube, RASTER, axis=(1, 2), where=change(scene.cover) > 0)
+
+
+def test_labels_may_be_an_iterator():
+    sample = balanced_take(VALUES, map(int, LABELS), 20, rng=0)
+    assert_same(sample.compute(), VALUES[balanced_indices(LABELS, 20, rng=0).indices])

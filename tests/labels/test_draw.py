@@ -1,3 +1,5 @@
+from datetime import date
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -158,3 +160,35 @@ def test_the_callers_arrays_are_neither_changed_nor_kept():
 def test_bad_options_are_named(options, message):
     with pytest.raises(SamplingError, match=message):
         balanced_indices(LABELS, **options)
+
+
+@pytest.mark.parametrize("dtype", ["f2", "f4", "f8"])
+def test_a_float_in_a_tuple_finds_its_label_at_any_width(dtype):
+    labels = np.array([(0.1, "a"), (1.0, "a")], [("dose", dtype), ("site", "U1")])
+    assert balanced_indices(labels, exclude=[(0.1, "a"), (1.0001, "a")]).indices.tolist() == [1]
+
+
+@pytest.mark.parametrize(
+    "day",
+    [
+        date(2020, 1, 1),
+        pd.Timestamp("2020"),
+        *(np.datetime64("2020", unit) for unit in ("D", "ns")),
+    ],
+    ids=repr,
+)
+def test_a_time_finds_its_label_in_any_spelling(day):
+    days = [date(2020, 1, 1), date(2020, 1, 2)]
+    table = pd.DataFrame({"day": np.array(days, "M8[ns]"), "site": "a"})
+    assert balanced_indices(days, exclude=[day]).indices.tolist() == [1]
+    assert balanced_indices(table, exclude=[(day, "a")]).indices.tolist() == [1]
+
+
+def test_a_field_that_holds_arrays_is_refused_by_name():
+    with pytest.raises(SamplingError, match="field 'xy' holds an array"):
+        balanced_indices(np.zeros(4, [("kind", "i4"), ("xy", "i4", 2)]))
+
+
+def test_measurements_that_sometimes_repeat_look_continuous():
+    with pytest.warns(UserWarning, match="continuous: 626 distinct values among 700 rows"):
+        balanced_indices(np.arange(700) % 626 / 7)

@@ -183,3 +183,11 @@ def test_a_split_of_no_eligible_rows_warns(groups):
 def test_bad_parts_and_groups_are_named(parts, options, message):
     with pytest.raises(SamplingError, match=message):
         balanced_split(LABELS, parts, **options)
+
+
+@pytest.mark.parametrize("groups", [None, np.arange(2000) % 100])
+def test_a_fraction_that_a_count_cuts_short_is_reported(groups):
+    labels, parts = np.repeat([0, 1], 1000), {"test": 300, "train": 0.8, "val": 0.2}
+    with pytest.warns(UserWarning, match="where its fraction would give .* with a count"):
+        split = balanced_split(labels, parts, groups=groups, rng=1)
+    assert len(split["val"]) == (100 if groups is None else 340)
