@@ -20,7 +20,7 @@ from dask_sampling.graph.parallelism import default_parallelism
 from dask_sampling.graph.steps import Read, assemble, hand_on, measure_read, run_read
 from dask_sampling.plan.points import Ints, Points, run_bounds, sort_points
 from dask_sampling.plan.report import ExecStats, PlannedTask, ReadPlan, Schema
-from dask_sampling.plan.routing import Route, route_blocks
+from dask_sampling.plan.routing import Route, block_starts, route_blocks
 from dask_sampling.plan.tasks import TaskLimits, block_rows, split_tasks
 from dask_sampling.sources.base import ArraySource
 
@@ -44,12 +44,12 @@ class DirectSample:
         points, inverse = sort_points(wanted, source.chunk_groups)
         max_rows = max(1, block_bytes() // max(1, source.nbytes(points.others(source.shape))))
         limits = TaskLimits(parallelism or default_parallelism(), max_rows, bool(parallelism))
-        bounds = split_tasks(source.chunk_groups(points), source.cost(points), limits)
+        rows_per_block = block_rows(len(wanted), limits)
+        breaks = block_starts(len(wanted), inverse, rows_per_block)
+        bounds = split_tasks(source.chunk_groups(points), source.cost(points), limits, breaks)
         shares = [points[low:high] for low, high in pairwise(bounds.tolist())]
         reads = list(map(Read.of, source.for_tasks(shares), shares))
-        return cls(
-            source, points, inverse, bounds, reads, block_rows(len(wanted), max_rows, len(reads))
-        )
+        return cls(source, points, inverse, bounds, reads, rows_per_block)
 
     def array(self, axis: int) -> Array:
         """Build the graph, with the points along ``axis`` of the result."""

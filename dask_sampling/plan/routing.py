@@ -31,6 +31,14 @@ class Route:
     order: Ints | None
 
 
+def block_starts(count: int, inverse: Ints | None, block_rows: int) -> list[int]:
+    """Return the rows read at which later blocks begin, or none unless the output ascends."""
+    if inverse is None:
+        return list(range(block_rows, count, block_rows))
+    ascends = count > block_rows and (inverse[1:] >= inverse[:-1]).all()
+    return inverse[block_rows::block_rows].tolist() if ascends else []
+
+
 def route_blocks(task_bounds: Ints, inverse: Ints | None, block_rows: int) -> list[Route]:
     """Return the route of each block. ``inverse`` places each output row among the rows read."""
     read = int(task_bounds[-1])

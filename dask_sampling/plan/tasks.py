@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -38,18 +39,43 @@ class TaskLimits:
     exact: bool = False
 
 
-def split_tasks(groups: Ints, cost: ReadCost, limits: TaskLimits) -> Ints:
+def block_rows(count: int, limits: TaskLimits) -> int:
+    """Return the rows of an output block. Blocks are even, and many come in whole rounds."""
+    blocks = max(1, math.ceil(count / limits.max_points))
+    if blocks > limits.parallelism:
+        blocks = limits.parallelism * math.ceil(blocks / limits.parallelism)
+    return max(1, math.ceil(count / blocks))
+
+
+def split_tasks(
+    groups: Ints, cost: ReadCost, limits: TaskLimits, breaks: Sequence[int] = ()
+) -> Ints:
     """Return the bounds of read tasks over points with these ascending chunk groups.
 
     No group is split unless it is divisible, and a task passes ``max_points`` only with one group.
+    ``breaks`` are the points at which output blocks begin. A group that two blocks share is a task
+    of its own, so that no large result waits for a neighbouring block, and the sample can stream.
     """
     count = len(groups)
     is_little = count * (cost.per_group + cost.per_point) < 2 * _SHORT_TASK
-    if is_little and 0 < count <= limits.max_points and not limits.exact:
+    if is_little and 0 < count <= limits.max_points and not (limits.exact or breaks):
         return np.array([0, count])
     edges = np.arange(count + 1) if cost.divisible else run_bounds(groups)
     if not count:
         return edges
+    cuts = {count, *edges[edges.searchsorted(breaks)].tolist()}
+    cuts.update(edges[edges.searchsorted(breaks, side="right") - 1].tolist())
+    if not breaks or len(breaks) + 1 < limits.parallelism:
+        cuts.update(_equal_cuts(edges, cost, limits).tolist())
+    bounds = [0]
+    for stop in sorted(cuts):
+        while bounds[-1] < stop:
+            bounds.append(min(stop, _furthest_edge(edges, bounds[-1], limits.max_points)))
+    return np.array(bounds)
+
+
+def _equal_cuts(edges: Ints, cost: ReadCost, limits: TaskLimits) -> Ints:
+    count = int(edges[-1])
     spent = np.arange(len(edges)) * cost.per_group + edges * cost.per_point
     tasks = limits.parallelism
     if not limits.exact:
@@ -59,25 +85,8 @@ def split_tasks(groups: Ints, cost: ReadCost, limits: TaskLimits) -> Ints:
         # Whole rounds of tasks, so that no core idles through the last one.
         tasks *= math.ceil(count / limits.max_points / tasks)
     tasks = min(tasks, len(edges) - 1)
-    if len(edges) > count:
-        # Equal costs: cut as blocks are cut, so that a task can be a block without a copy.
-        cuts = np.arange(0, count, math.ceil(count / tasks))
-    else:
-        shares = spent[-1] * np.arange(1, tasks) / tasks
-        cuts = edges[np.searchsorted((spent[1:] + spent[:-1]) / 2, shares)]
-    bounds = [0]
-    for stop in [*cuts.tolist(), count]:
-        while bounds[-1] < stop:
-            bounds.append(min(stop, _furthest_edge(edges, bounds[-1], limits.max_points)))
-    return np.array(bounds)
-
-
-def block_rows(count: int, max_rows: int, tasks: int) -> int:
-    """Return the rows of an output block: as few even blocks as fit, or one for each task."""
-    blocks = max(1, math.ceil(count / max_rows))
-    if 1 < blocks <= tasks < 2 * blocks:
-        blocks = tasks
-    return max(1, math.ceil(count / blocks))
+    shares = spent[-1] * np.arange(1, tasks) / tasks
+    return edges[np.searchsorted((spent[1:] + spent[:-1]) / 2, shares)]
 
 
 def _furthest_edge(edges: Ints, start: int, max_points: int) -> int:

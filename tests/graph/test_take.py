@@ -223,8 +223,8 @@ def test_the_graph_follows_the_sample_and_not_the_array(tmp_path):
 def test_blocks_are_even_and_an_ascending_graph_is_linear(dataset):
     with dask.config.set({"array.chunk-size": 10 * VALUES[0].nbytes}):
         sample = take(dataset, np.arange(3, 58), parallelism=1)
-    assert sample.chunks == ((7, 7, 7, 7, 7, 7, 7, 6), (7,), (5,))
-    assert len(sample.dask) <= 4 * sample.numblocks[0]
+    assert sample.chunks == ((10, 10, 10, 10, 10, 5), (7,), (5,))
+    assert len(sample.dask) <= 5 * sample.numblocks[0]
     assert max(task.num_rows for task in explain(sample).tasks) <= 10
 
 

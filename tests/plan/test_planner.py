@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dask_sampling.plan.points import Points, chunk_groups, sort_points, touched_cells
-from dask_sampling.plan.routing import route_blocks
+from dask_sampling.plan.routing import block_starts, route_blocks
 from dask_sampling.plan.tasks import ReadCost, TaskLimits, block_rows, split_tasks
 
 ascending = st.lists(st.integers(0, 30), max_size=80).map(lambda some: np.sort(np.array(some, int)))
@@ -26,12 +26,19 @@ def test_tasks_are_balanced_by_cost_and_not_by_rows():
     assert split_tasks(groups, ReadCost(1, 0), TaskLimits(2, 10**6)).tolist() == [0, 1049, 1099]
 
 
-def test_equal_tasks_of_a_large_sample_are_its_blocks():
-    bounds = split_tasks(np.arange(1001), ReadCost(0, 1, divisible=True), TaskLimits(2, 400))
-    assert bounds.tolist() == [0, 251, 502, 753, 1001]
-    assert block_rows(1001, 400, tasks=4) == 251
-    assert block_rows(1001, 400, tasks=64) == 334
-    assert block_rows(400, 400, tasks=2) == 400
+def test_blocks_are_even_and_come_in_whole_rounds():
+    assert [block_rows(1001, TaskLimits(cores, 400)) for cores in (1, 2, 64)] == [334, 251, 334]
+    assert block_rows(400, TaskLimits(2, 400)) == 400
+
+
+@given(ascending, st.booleans(), st.integers(1, 9), st.integers(1, 30))
+def test_only_a_task_of_one_chunk_feeds_two_blocks(groups, divisible, cores, most):
+    limits = TaskLimits(cores, most)
+    breaks = block_starts(len(groups), None, block_rows(len(groups), limits))
+    bounds = split_tasks(groups, ReadCost(1, 0.1, divisible), limits, breaks).tolist()
+    for low, high in pairwise(bounds):
+        is_shared = any(low < start < high for start in breaks)
+        assert not is_shared or (not divisible and groups[low] == groups[high - 1])
 
 
 def test_little_work_is_one_task_unless_more_are_asked_for():
