@@ -86,7 +86,8 @@ def _equal_cuts(edges: Ints, cost: ReadCost, limits: TaskLimits) -> Ints:
         tasks *= math.ceil(count / limits.max_points / tasks)
     tasks = min(tasks, len(edges) - 1)
     shares = spent[-1] * np.arange(1, tasks) / tasks
-    return edges[np.searchsorted((spent[1:] + spent[:-1]) / 2, shares)]
+    cuts: Ints = edges[np.searchsorted((spent[1:] + spent[:-1]) / 2, shares)]
+    return cuts
 
 
 def _furthest_edge(edges: Ints, start: int, max_points: int) -> int:
