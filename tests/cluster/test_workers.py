@@ -156,7 +156,7 @@ def test_the_scheduler_forgets_finished_samples(cluster, tmp_path):
         ("blosc2", False, 200),
         ("zarr-shards", False, 200),
         ("hdf5-scaleoffset", False, 120),
-        ("npy", True, 200),
+        ("npy", True, 1200),  # bounded caches of the connection fill during the first 600
     ],
 )
 def test_reads_in_a_row_leave_nothing_behind(name, remote, count, http_server, tmp_path):
