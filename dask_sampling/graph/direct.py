@@ -55,7 +55,7 @@ class DirectSample:
         """Build the graph, with the points along ``axis`` of the result."""
         others = self.points.others(self.source.shape)
         details = (self.points.axes, axis, self.task_bounds, *self.points.coords, self.inverse)
-        token = content_name(self.source, len(self.points), *details)
+        token = content_name(self.source, len(self.points), self.rows_per_block, *details)
         name = f"sample-rows-{token}"
         routes = route_blocks(self.task_bounds, self.inverse, self.rows_per_block)
         keys = [

@@ -228,6 +228,16 @@ def test_blocks_are_even_and_an_ascending_graph_is_linear(dataset):
     assert max(task.num_rows for task in explain(sample).tasks) <= 10
 
 
+def test_samples_that_differ_only_in_their_blocks_share_no_keys(dataset):
+    rows = np.arange(8)[::-1]
+    with dask.config.set({"array.chunk-size": 3 * VALUES[0].nbytes}):
+        one, two = (take(dataset, rows, parallelism=count) for count in (1, 2))
+    assert one.chunks != two.chunks
+    assert one.name != two.name
+    for sample in dask.compute(one, two):
+        assert_same(sample, VALUES[rows])
+
+
 def test_default_parallelism_follows_the_scheduler(tmp_path):
     with h5py.File(tmp_path / "wide.h5", "w") as file:
         file.create_dataset("x", (10**6, 1000), "f4", chunks=(1000, 1000), compression="gzip")
