@@ -23,7 +23,7 @@ from zarr.codecs import (
     ZstdCodec,
 )
 
-from dask_sampling.sources.opening import open_frames_source
+from dask_sampling import open_array, open_frames
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,13 @@ class Layout:
     kinds: str = "biufc"
     #: What ``open_array`` is given for the path.
     given: Callable = Path
+    #: Whether it is opened by ``open_frames``, which chooses its own blocks.
+    stacked: bool = False
+
+    def open(self, path, chunks="auto"):
+        if self.stacked:
+            return open_frames(path) if chunks == "auto" else open_frames(path).rechunk(chunks)
+        return open_array(self.given(path), self.dataset, chunks=chunks)
 
 
 def hdf5(*, chunked=True, file=None, unlimited=None, **options):
@@ -209,10 +216,6 @@ def frames(**options):
     return write
 
 
-def stacked(path):
-    return open_frames_source(path, None)
-
-
 class Rows:
     """A user's own source."""
 
@@ -320,7 +323,7 @@ COMPOSED = {
     "parts-uncompressed": Layout(
         parts(hdf5(), npy("F"), hdf5(chunked=False)), X, compressed=False, given=all_parts
     ),
-    "frames": Layout(frames(), given=stacked),
-    "frames-folder": Layout(frames(contiguous=False), given=stacked),
+    "frames": Layout(frames(), stacked=True),
+    "frames-folder": Layout(frames(contiguous=False), stacked=True),
     "custom": Layout(npy("C"), raw=False, given=Rows),
 }

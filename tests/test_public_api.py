@@ -1,6 +1,7 @@
 """What programs rely on. A line here may be added, and never changed or removed."""
 
 import inspect
+import re
 import subprocess
 import sys
 from operator import attrgetter
@@ -72,9 +73,14 @@ FLAGS = {
 }
 
 
-def without_types(function):
-    signature = inspect.signature(function)
-    parameters = [each.replace(annotation=each.empty) for each in signature.parameters.values()]
+def without_types(function, released):
+    """Spell a signature, less the keyword-only options with defaults that came after a release."""
+    known = {"self", *re.findall(r"(\w+)=", released)}
+    parameters = [
+        each.replace(annotation=each.empty)
+        for each in inspect.signature(function).parameters.values()
+        if each.kind != each.KEYWORD_ONLY or each.default is each.empty or each.name in known
+    ]
     return str(inspect.Signature([each for each in parameters if each.name != "self"]))
 
 
@@ -85,7 +91,22 @@ def test_the_public_names_are_these():
 
 @pytest.mark.parametrize("name", SIGNATURES)
 def test_a_signature_is_as_released(name):
-    assert without_types(attrgetter(name)(dask_sampling)) == SIGNATURES[name]
+    released = SIGNATURES[name]
+    assert without_types(attrgetter(name)(dask_sampling), released) == released
+
+
+@pytest.mark.parametrize(
+    ("later", "keeps_working"),
+    [
+        (lambda a, *, b=1, c=2: None, True),
+        (lambda a, *, b=1, c: None, False),
+        (lambda a, c=2, *, b=1: None, False),
+        (lambda a, *, b=2: None, False),
+        (lambda a, *, c=1: None, False),
+    ],
+)
+def test_a_signature_may_grow_by_keyword_only_options_and_by_nothing_else(later, keeps_working):
+    assert (without_types(later, "(a, *, b=1)") == "(a, *, b=1)") == keeps_working
 
 
 @pytest.mark.parametrize("name", MEMBERS)

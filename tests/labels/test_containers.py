@@ -10,8 +10,7 @@ import xarray as xr
 import zarr
 from scipy import sparse
 
-from dask_sampling import SamplingError, Strata, balanced_indices
-from dask_sampling.labels.draw import labels_shape
+from dask_sampling import SamplingError, Strata, balanced_indices, balanced_take
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -104,7 +103,8 @@ def test_every_container_gives_the_sample_of_clean_integers(name):
     selection = balanced_indices(make(), **OPTIONS)
     assert_same(selection, expected)
     assert_same(Strata(make()).draw(**OPTIONS), expected)
-    assert labels_shape(make()) == selection.shape
+    axes = tuple(range(len(selection.shape)))
+    assert len(balanced_take(np.zeros(selection.shape), make(), 9, axis=axes, rng=0)) == 9
 
 
 @pytest.mark.parametrize("values", [IDS.astype(">i2"), TEXT.astype("S"), TEXT.astype(object)])

@@ -12,9 +12,8 @@ import zarr
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dask_sampling import SamplingError, Strata, balanced_indices, balanced_split
+from dask_sampling import SamplingError, Strata, balanced_indices, balanced_split, balanced_take
 from dask_sampling.labels import stream, tiles
-from dask_sampling.labels.draw import labels_shape
 
 LABELS = np.random.default_rng(0).geometric(0.4, 3000)
 
@@ -97,8 +96,8 @@ def test_labels_that_change_between_the_passes_are_an_error(use):
 
 
 def test_the_shape_of_dask_labels_is_known_without_computing(no_compute):
-    with no_compute():
-        assert labels_shape(da.zeros((4, 5))) == (4, 5)
+    with no_compute(), pytest.raises(SamplingError, match=r"labels have shape \(4, 5\)"):
+        balanced_take(np.zeros((4, 6)), da.zeros((4, 5)), axis=(0, 1))
 
 
 def test_dask_labels_are_counted_and_drawn_on_the_workers(cluster, tmp_path):

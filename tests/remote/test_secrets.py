@@ -5,7 +5,6 @@ import traceback
 import pytest
 
 from dask_sampling import SamplingError, explain, open_array, take
-from dask_sampling.sources.opening import open_source
 from dask_sampling.storage.location import Location
 from dask_sampling.storage.remote import retried
 from tests.arrays import assert_same
@@ -39,7 +38,7 @@ def test_no_repr_plan_or_task_shows_a_secret(name, http_server, tmp_path):
     assert SECRET in request.headers["X-Token"]
     assert request.headers["Authorization"].startswith("Basic ")
     plan = explain(planned, analyze=True)
-    shown = [darr, planned, plan, plan.tasks, open_source(url, None, OPTIONS)]
+    shown = [darr, planned, plan, plan.tasks]
     shown += [dict(darr.dask), dict(planned.dask), darr.dask, darr.dask._repr_html_()]
     assert SECRET not in "".join(repr(each) + str(each) for each in shown)
     assert plan.tasks[0].input_files[0].startswith(http_server.url(name))

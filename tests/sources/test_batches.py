@@ -11,7 +11,6 @@ import pytest
 
 from dask_sampling import SamplingError, explain, open_array, open_frames, take, take_points
 from dask_sampling.sources.blosc2.frames import FrameType
-from dask_sampling.sources.opening import open_source
 from tests.arrays import assert_same, positional
 from tests.formats import write_batches
 
@@ -104,10 +103,10 @@ def test_an_empty_batch_array_has_no_items_and_no_frames(path):
 
 def test_dask_blocks_end_where_stored_blocks_do(path):
     write_batches(path, TEXTS, [1, 620], 50)
-    source = open_source(path)
-    blocks = source.row_blocks(200)
-    assert max(blocks) <= 200
-    assert set(np.cumsum(blocks)) <= set(source.batches.first_items)
+    with dask.config.set({"array.chunk-size": "60kB"}):
+        (blocks,) = open_array(path).chunks
+    assert 100 <= max(blocks) <= 200
+    assert set(np.cumsum(blocks)) <= {*range(1, 621, 50), *range(621, 900, 50), 900}
     assert sum(blocks) == 900
 
 
@@ -265,4 +264,4 @@ def test_damage_to_the_layout_is_an_error_or_harmless(path):
 
 def test_the_source_holds_no_items(path):
     write_batches(path, TEXTS, [1, 620], 50)
-    assert len(pickle.dumps(open_source(path))) < 2000
+    assert len(pickle.dumps(take(path, [7]))) < 3000

@@ -6,11 +6,9 @@ import shutil
 import h5py
 import numpy as np
 import pytest
+from dask.callbacks import Callback
 
 from dask_sampling import SamplingError, open_array, take
-from dask_sampling.graph.steps import Read, assemble
-from dask_sampling.plan.points import Points
-from dask_sampling.sources.opening import open_source
 from tests.arrays import assert_same, positional
 from tests.formats import LAYOUTS
 
@@ -73,11 +71,12 @@ def test_a_new_shape_or_dtype_is_an_error(file, values):
 
 
 def test_rows_of_two_versions_are_never_joined(file):
-    source = open_source(file.path, file.layout.dataset)
-    early = Read.of(source, Points.along(0, [0]))()
-    file.write(-VALUES)
-    with pytest.raises(SamplingError, match="replaced"):
-        assemble(None, 0, early, Read.of(source, Points.along(0, [399]))())
+    sample, later = take(file.open(), [0, 399], parallelism=2), [-VALUES]
+    with (
+        Callback(posttask=lambda *state: later and file.write(later.pop())),
+        pytest.raises(SamplingError, match="replaced"),
+    ):
+        sample.compute(scheduler="sync")
 
 
 def test_a_relative_path_survives_a_change_of_directory(file, monkeypatch):

@@ -11,8 +11,7 @@ import scipy.sparse
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dask_sampling import Source, explain, open_array, range_array, take, take_points
-from dask_sampling.sources.opening import open_source
+from dask_sampling import explain, open_array, range_array, take, take_points
 from tests.arrays import assert_same, positional
 from tests.formats import COMPOSED, LAYOUTS, Layout, write_batches
 from tests.matrices import sparse_values, write_sparse
@@ -30,10 +29,7 @@ class Stored:
     values: np.ndarray
 
     def open(self, **options):
-        return open_array(self.layout.given(self.path), self.layout.dataset, **options)
-
-    def source(self):
-        return open_source(self.layout.given(self.path), self.layout.dataset)
+        return self.layout.open(self.path, **options)
 
 
 @pytest.fixture(scope="module", params=CATALOGUE)
@@ -72,13 +68,11 @@ def test_it_goes_direct_and_decodes_each_touched_chunk_once(stored, no_compute):
     assert decoded == (plan.chunks_touched if stored.layout.compressed else 0)
 
 
-def test_the_source_is_a_small_address(stored):
-    source = stored.source()
-    pickled = pickle.dumps(source)
-    assert isinstance(source, Source)
-    assert len(pickled) < 3000 * len(getattr(source, "parts", [source]))
-    assert pickle.loads(pickled).token() == stored.source().token()
-    assert_same(pickle.loads(pickled).read(np.array([0, 41])), stored.values[[0, 41]])
+def test_a_graph_holds_a_small_address_and_no_values(stored):
+    pickled = pickle.dumps(take(stored.open(), ROWS, parallelism=1))
+    assert len(pickled) < 2000 + 2000 * len(list(stored.path.parent.iterdir()))
+    assert_same(pickle.loads(pickled).compute(), stored.values[ROWS])
+    assert_same(pickle.loads(pickle.dumps(stored.open())).compute(), stored.values)
 
 
 def test_a_cluster_gives_the_rows_that_threads_give(stored, cluster):
@@ -103,9 +97,7 @@ def test_any_shape_chunks_dtype_and_indices(name, data, tmp_path_factory):
     values, chunks, axis, rows = data.draw(cases(layout.kinds))
     expected = layout.write(path, values, chunks).take(np.array(rows, int), axis)
     with dask.config.set({"array.chunk-size": data.draw(st.sampled_from([64, "1MiB"]))}):
-        sample = take(
-            open_array(layout.given(path), layout.dataset), rows, axis=axis, parallelism=2
-        )
+        sample = take(layout.open(path), rows, axis=axis, parallelism=2)
     assert (sample.shape, sample.dtype) == (expected.shape, expected.dtype)
     assert_same(sample.compute(scheduler="sync"), expected)
 

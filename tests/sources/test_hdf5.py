@@ -18,8 +18,6 @@ import tables
 from dask_sampling import SamplingError, explain, open_array, take
 from dask_sampling.sources.hdf5 import chunks as chunks_module
 from dask_sampling.sources.hdf5.index import ChunkTable
-from dask_sampling.sources.opening import open_source
-from dask_sampling.storage.connect import connect
 from tests.arrays import assert_same, positional
 
 VALUES = positional((95, 6))
@@ -314,15 +312,10 @@ def test_h5py_reads_when_the_object_header_cannot_be_located(path, monkeypatch):
 def test_the_tree_search_finds_what_hdf5_lists_and_reads_little_of_it(path):
     with h5py.File(path, "w") as file:
         dataset = file.create_dataset("x", (30_000, 3), "i1", chunks=(1, 1))
-        dataset[:, 2], dataset[100::2, 0] = 1, 2
-    source = open_source(path)
-    every = np.indices((30_000, 3)).reshape(2, -1).T
-    with h5py.File(path) as file, connect(source.address.location) as reader:
-        reader.require("")
-        assert_same(
-            source.storage.find(reader, every), ChunkTable.of_dataset(file["x"]).find(reader, every)
-        )
-    (task,) = explain(take(source, [5, 20_000]), analyze=True).tasks
+        dataset[:, 2], dataset[100::2, 0] = positional((30_000,), "i1"), 2
+        expected = dataset[...]
+    assert_same(open_array(path).compute(), expected)
+    (task,) = explain(take(path, [5, 20_000]), analyze=True).tasks
     assert task.exec_stats.bytes_read < path.stat().st_size / 50
 
 

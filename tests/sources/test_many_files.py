@@ -3,6 +3,7 @@
 import pickle
 import resource
 
+import dask
 import fsspec
 import h5py
 import numpy as np
@@ -10,8 +11,6 @@ import psutil
 import pytest
 
 from dask_sampling import SamplingError, explain, open_array, take
-from dask_sampling.plan.points import Points
-from dask_sampling.sources.opening import open_source
 from dask_sampling.sources.patterns import expand
 from tests.arrays import assert_same, positional
 from tests.formats import LAYOUTS
@@ -29,8 +28,10 @@ def paths(tmp_path):
     return paths
 
 
-def found(source, **options):
-    return [location.url for location in expand(source, options)]
+def found(source):
+    darr = open_array(source)
+    (task,) = explain(take(darr, np.arange(len(darr)), parallelism=1)).tasks
+    return list(task.input_files)
 
 
 def test_a_glob_sorts_naturally_and_a_list_keeps_its_order(paths, tmp_path, monkeypatch):
@@ -45,7 +46,7 @@ def test_folders_sort_naturally_before_their_files_do(tmp_path):
     names = ["run2/9", "run2/010", "run2-b/1", "run10/1"]
     for name in names:
         (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).touch()
+        LAYOUTS["npy"].write(tmp_path / name, VALUES, (9, 3))
     assert found(tmp_path / "*" / "*") == [str(tmp_path / name) for name in names]
 
 
@@ -59,9 +60,9 @@ def test_brackets_in_what_exists_are_no_glob(tmp_path, monkeypatch):
     assert found("*.npy") == [str(folder / "a1.npy"), str(folder / "a[1].npy")]
 
 
-def test_a_query_and_an_ipv6_host_are_no_glob():
-    for url in ("http://127.0.0.1/a.h5?key=*[1]", "http://[::1]:80/a.h5"):
-        assert found(url) == [url]
+def test_a_query_and_an_ipv6_host_are_no_glob(paths, http_server):
+    assert_same(open_array(http_server.url(paths[0]) + "?key=*[1]").compute(), VALUES[:20])
+    assert [location.url for location in expand("http://[::1]:80/a.h5")] == ["http://[::1]:80/a.h5"]
 
 
 def test_urls_can_be_listed_and_globbed(paths, http_server):
@@ -141,7 +142,8 @@ def test_a_sample_needs_only_the_files_that_it_touches(paths):
 def test_dask_blocks_end_where_files_and_chunks_do(tmp_path):
     for number, length in enumerate([25, 35]):
         LAYOUTS["hdf5-gzip"].write(tmp_path / str(number), VALUES[:length], (7 + number, 3))
-    assert open_source(tmp_path / "*").row_blocks(16) == (14, 11, 16, 16, 3)
+    with dask.config.set({"array.chunk-size": VALUES[:16].nbytes}):
+        assert open_array(tmp_path / "*").chunks[0] == (14, 11, 16, 16, 3)
 
 
 def test_a_thousand_files_need_few_descriptors_and_a_task_carries_only_its_own(tmp_path):
@@ -155,9 +157,8 @@ def test_a_thousand_files_need_few_descriptors_and_a_task_carries_only_its_own(t
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (psutil.Process().num_fds() + 50, limits[1]))
     try:
-        source = open_source(tmp_path / "part*", "x")
-        assert_same(take(source, np.arange(1, 2000, 2)).compute(), values[1::2])
+        darr = open_array(tmp_path / "part*", "x")
+        assert_same(take(darr, np.arange(1, 2000, 2)).compute(), values[1::2])
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
-    (carried,) = source.for_tasks([Points.along(0, [5, 1999])])
-    assert len(pickle.dumps(carried)) < 3000
+    assert len(pickle.dumps(take(darr, [5, 1999]))) < 4000

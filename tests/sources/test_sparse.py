@@ -17,10 +17,7 @@ from hypothesis import strategies as st
 
 from dask_sampling import SamplingError, balanced_take, explain, open_array, take, take_points
 from dask_sampling.sources import csr
-from dask_sampling.sources.opening import open_source
-from dask_sampling.sources.spans import Spans
 from tests.arrays import assert_same, positional
-from tests.formats import LAYOUTS
 from tests.matrices import assert_same_matrix, sparse_values, write_sparse
 
 MATRIX = sparse_values((300, 40))
@@ -69,19 +66,14 @@ def test_rows_columns_points_and_blocks_are_scipys(writer, kind, tmp_path, monke
     assert_same(take_points(darr, ROWS, columns).compute(), MATRIX.toarray()[ROWS, columns])
 
 
-@pytest.fixture(scope="module", params=["npy", "hdf5-gzip", "hdf5-lzf", "blosc2", "npz-compressed"])
-def line(request, tmp_path_factory):
-    layout, path = LAYOUTS[request.param], tmp_path_factory.mktemp("spans") / "line"
-    values = layout.write(path, positional((103,), ">i4"), (10,))
-    return open_source(path, layout.dataset), values
-
-
-@given(edges=st.lists(st.integers(0, 103), max_size=12))
-def test_any_spans_give_their_values(line, edges):
-    source, values = line
-    starts, stops = np.array(sorted(edges)[: len(edges) // 2 * 2], np.int64).reshape(-1, 2).T
-    wanted = [at for pair in zip(starts, stops, strict=True) for at in range(*pair)]
-    assert_same(source.read_spans(Spans.joined(starts, stops)), values[wanted])
+@pytest.mark.parametrize("writer", ["contiguous", "gzip", "lzf", "blosc", "scipy"])
+@given(lengths=st.lists(st.integers(0, 300), min_size=1, max_size=12), data=st.data())
+def test_rows_of_any_lengths_are_scipys(writer, lengths, data, tmp_path):
+    values = positional((len(lengths) + 2, 300), "f4")
+    matrix = scipy.sparse.csr_matrix(values * (np.arange(300) < np.c_[[*lengths, 300, 300]]))
+    WRITERS[writer](tmp_path / "matrix.npz", matrix)
+    rows = data.draw(st.lists(st.integers(0, len(lengths)), min_size=1))
+    assert_same_matrix(take(tmp_path / "matrix.npz", rows).compute(), matrix[rows])
 
 
 def test_a_sample_reads_only_its_rows_bytes(tmp_path):
@@ -211,10 +203,10 @@ def test_a_corrupt_matrix_is_an_error_that_names_it(path, message):
         take(path, np.arange(0, 300, 2)).compute()
 
 
-def test_the_source_is_a_small_address(path):
-    pickled = pickle.dumps(open_source(path))
-    assert len(pickled) < 3000
-    assert_same_matrix(pickle.loads(pickled).read(np.array([0, 41])), MATRIX[[0, 41]])
+def test_a_graph_holds_a_small_address(path):
+    pickled = pickle.dumps(take(path, [0, 41]))
+    assert len(pickled) < 4000
+    assert_same_matrix(pickle.loads(pickled).compute(), MATRIX[[0, 41]])
 
 
 def sparse_groups(path):
