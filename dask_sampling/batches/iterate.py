@@ -16,19 +16,18 @@ import numpy as np
 from dask.utils import parse_bytes
 from numpy.typing import NDArray
 
-from dask_sampling.batches.formats import Converter, Format, converter
-from dask_sampling.batches.reader import Reader
-from dask_sampling.choose.allocation import whole_number
+from dask_sampling.batches.background import Background
+from dask_sampling.batches.containers import Converter, Format, converter
+from dask_sampling.choose.allocation import Strategy, whole_number
+from dask_sampling.choose.draw import Rows
 from dask_sampling.choose.priority import Seed
-from dask_sampling.choose.request import NOTHING_ELIGIBLE, Request, natural_dtype
-from dask_sampling.choose.sieve import Rows
-from dask_sampling.choose.strategy import Strategy
+from dask_sampling.choose.select import NOTHING_ELIGIBLE, DrawOptions, natural_dtype
 from dask_sampling.choose.walk import Walk
 from dask_sampling.errors import ArgumentError
 from dask_sampling.graph.open import as_dask_array
 from dask_sampling.graph.take import take
+from dask_sampling.labels.balanced import as_strata, labels_shape
 from dask_sampling.labels.containers import reusable
-from dask_sampling.labels.draw import as_strata, labels_shape
 
 # The first stretch is short, so that the loop starts soon and the size of a row is learnt.
 _FIRST_BATCHES = 2
@@ -91,17 +90,17 @@ def iter_batches(
     batch_size = whole_number(batch_size, "batch_size", least=1)
     total = math.inf if n_batches is None else whole_number(n_batches, "n_batches")
     rank, world_size = _check_ranks(rank, world_size, rng)
-    request, convert = Request.checked(strategy, clusters, "row", rng), converter(format)
+    options, convert = DrawOptions.checked(strategy, clusters, "row", rng), converter(format)
     array, labels = as_dask_array(darr), reusable(labels)
     _check_lengths(array, labels_shape(labels))
 
     strata = as_strata(labels, exclude, where)
-    scope = request.scope(strata._census)
+    scope = options.scope(strata._census)
     weights = np.zeros(len(scope.census.sizes), object)
     weights[scope.chosen] = scope.weights(scope.sizes)
     if not weights.any():
         raise ArgumentError(f"There are no batches: {NOTHING_ELIGIBLE}")
-    walk = Walk(strata._members, weights, request.seed, rank=rank, world_size=world_size)
+    walk = Walk(strata._members, weights, options.seed, rank=rank, world_size=world_size)
     batches = _Batches(array, walk, natural_dtype(scope.census.clusters), batch_size, convert)
     return batches.run(total)
 
@@ -126,7 +125,7 @@ class _Batches:
     def run(self, left: float) -> Generator[tuple[Any, Any], None, None]:
         # Two stretches are held at once: the one in use, and the one being read.
         budget = parse_bytes(dask.config.get("array.chunk-size")) // 2
-        with closing(Reader(self.darr)) as reader:
+        with closing(Background(self.darr)) as reader:
             count = int(min(_FIRST_BATCHES, left))
             ahead = self._start(reader, count)
             while ahead is not None:
@@ -143,7 +142,7 @@ class _Batches:
                         current.drawn.rows[batch],
                     )
 
-    def _start(self, reader: Reader, n_batches: int) -> _Stretch | None:
+    def _start(self, reader: Background, n_batches: int) -> _Stretch | None:
         if not n_batches:
             return None
         drawn = self.walk.take(n_batches * self.batch_size)

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from dask_sampling.choose.parts import cut
+from dask_sampling.choose.allocation import cut
 from dask_sampling.choose.priority import GROUPS, order_within, priorities, stream_key
 
 _DEALS = 16

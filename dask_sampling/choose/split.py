@@ -2,20 +2,62 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import numbers
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from dask_sampling.choose.allocation import cut, whole_number
 from dask_sampling.choose.coding import as_objects
+from dask_sampling.choose.draw import Members, Sieve, draw_lowest, ranks
 from dask_sampling.choose.groups import Demand, Holdings, assign_groups
-from dask_sampling.choose.members import Members
-from dask_sampling.choose.parts import Part, cut
-from dask_sampling.choose.request import Scope
+from dask_sampling.choose.select import Scope
 from dask_sampling.choose.selection import Selection
-from dask_sampling.choose.sieve import Sieve, draw_lowest, ranks
-from dask_sampling.errors import warn
+from dask_sampling.errors import ArgumentError, ArgumentTypeError, warn
+
+
+@dataclass(frozen=True)
+class Part:
+    """A part that wants a ``count`` of rows in all, or else a ``fraction`` of each cluster."""
+
+    name: str
+    count: int = 0
+    fraction: Fraction = Fraction(0)
+
+
+def check_parts(parts: Mapping[str, Any]) -> list[Part]:
+    """Read an int as a count, and a float up to 1.0 as a fraction."""
+    if not isinstance(parts, Mapping) or not parts:
+        raise ArgumentTypeError(
+            "parts must map each name to a count or a fraction, such as "
+            f"{{'train': 0.8, 'test': 0.2}}, but is {parts!r}."
+        )
+    checked = [_check_part(name, amount) for name, amount in parts.items()]
+    if (total := sum(part.fraction for part in checked)) > 1:
+        raise ArgumentError(
+            f"The fractions in parts sum to {float(total):g}, which is more than 1."
+        )
+    return checked
+
+
+def _check_part(name: str, amount: Any) -> Part:
+    fractional = isinstance(amount, numbers.Real) and not isinstance(amount, numbers.Integral)
+    if fractional and 0 < amount <= 1:
+        # The simplest fraction nearby, so that three of 1/3, or 0.7 + 0.2 + 0.1, make exactly 1.
+        nearby = Fraction(float(str(amount)) if isinstance(amount, np.floating) else amount)
+        return Part(name, fraction=nearby.limit_denominator(10**12))
+    try:
+        return Part(name, count=whole_number(amount, "A part"))
+    except ArgumentError as error:
+        raise type(error)(
+            f"parts[{name!r}] must be a whole number of rows or a fraction between 0 and 1, "
+            f"not {amount!r}."
+        ) from None
+
 
 # Whole groups never make a fraction exactly, so only a miss by more than this is reported.
 _FRACTION_TOLERANCE = 0.2
@@ -56,7 +98,7 @@ def split_groups(
     ``cluster`` has each row's position among the scope's clusters, or their number for a row
     that is not eligible. ``group`` has the position of each row's group among the sorted ids.
     """
-    n_clusters, seed = len(scope.chosen), scope.request.seed
+    n_clusters, seed = len(scope.chosen), scope.options.seed
     ideal = cut(scope.sizes, [part.fraction for part in parts])
     for at, part in enumerate(parts):
         if part.count:

@@ -11,9 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dask_sampling.choose.members import Members
+from dask_sampling.choose.draw import Members, Rows, ranks
 from dask_sampling.choose.priority import FIRST_EPOCH, order_within, priorities, stream_key
-from dask_sampling.choose.sieve import Rows, ranks
 
 # From this many rows, sorting a cluster by itself is quicker than sorting it among others.
 _SORTED_ALONE = 512

@@ -17,8 +17,8 @@ from dask_sampling.display import Table, format_bytes
 from dask_sampling.graph.explain import explain
 from dask_sampling.graph.open import open_array
 from dask_sampling.graph.take import take
-from dask_sampling.labels.draw import balanced_indices
-from dask_sampling.labels.files.read import read_labels
+from dask_sampling.labels.balanced import balanced_indices
+from dask_sampling.labels.read import read_labels
 
 _COLUMNS = 50
 _SHARES = {"huge": 0.8, "large": 0.15, "medium": 0.045, "small": 0.0048, "rare": 0.0002}

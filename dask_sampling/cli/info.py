@@ -15,14 +15,14 @@ from dask_sampling.cli.inputs import Inputs, check_one_each
 from dask_sampling.cli.messages import progress
 from dask_sampling.display import Table, format_bytes, printable
 from dask_sampling.errors import SamplingError
+from dask_sampling.formats.hierarchy import Node, holds_array, survey
+from dask_sampling.formats.opening import source_of_node
+from dask_sampling.formats.source import ArraySource
 from dask_sampling.graph.explain import explain
 from dask_sampling.graph.take import take
-from dask_sampling.labels.files.frames import inside_wrapper, obs_of
-from dask_sampling.labels.stream import open_blocks
-from dask_sampling.plan.points import Points
-from dask_sampling.sources.base import ArraySource
-from dask_sampling.sources.opening import source_of_node
-from dask_sampling.sources.tree import Node, holds_array, survey
+from dask_sampling.labels.blocks import open_blocks
+from dask_sampling.labels.frames import inside_wrapper, obs_of
+from dask_sampling.plan.request import Points
 
 Json = dict[str, Any]
 

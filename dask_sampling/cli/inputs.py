@@ -13,16 +13,16 @@ import dask.array as da
 import numpy as np
 
 from dask_sampling.errors import ArgumentError
+from dask_sampling.formats.hierarchy import Node
+from dask_sampling.formats.opening import open_source
+from dask_sampling.formats.patterns import expand
+from dask_sampling.formats.registry import UnknownFormat, open_tree
+from dask_sampling.formats.source import ArraySource
 from dask_sampling.graph.open import wrap_source
-from dask_sampling.labels.files.columns import Column
-from dask_sampling.labels.files.frames import inside_wrapper, obs_of
-from dask_sampling.labels.files.read import has_name, read_columns
-from dask_sampling.labels.files.stored import find_column
-from dask_sampling.sources.base import ArraySource
-from dask_sampling.sources.formats import UnknownFormat, open_tree
-from dask_sampling.sources.opening import open_source
-from dask_sampling.sources.patterns import expand
-from dask_sampling.sources.tree import Node
+from dask_sampling.labels.columns import Column
+from dask_sampling.labels.frames import inside_wrapper, obs_of
+from dask_sampling.labels.read import has_name, read_columns
+from dask_sampling.labels.stored import find_column
 from dask_sampling.storage.location import Location
 
 # More labels than this are streamed, if they are numbers in arrays.

@@ -21,8 +21,8 @@ from dask_sampling.cli.saving.output import Output
 from dask_sampling.cli.saving.rows import Rows
 from dask_sampling.errors import ArgumentError, list_nearest, warn
 from dask_sampling.graph.explain import explain
-from dask_sampling.labels.draw import balanced_indices
-from dask_sampling.labels.stream import open_blocks
+from dask_sampling.labels.balanced import balanced_indices
+from dask_sampling.labels.blocks import open_blocks
 from dask_sampling.storage.location import Location
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from dask_sampling.sources.hdf5.files import H5PY_FAILURES
+from dask_sampling.formats.hdf5.files import H5PY_FAILURES
 
 # These describe dimensions, which become dimension names.
 _BOOKKEEPING = {

@@ -28,9 +28,9 @@ from dask_sampling.convert.tasks import (
 )
 from dask_sampling.display import printable
 from dask_sampling.errors import warn
+from dask_sampling.formats.source import item_bytes
 from dask_sampling.graph.open import block_bytes
-from dask_sampling.plan.points import grid_shape
-from dask_sampling.sources.base import item_bytes
+from dask_sampling.plan.request import grid_shape
 
 _SKIPPED_IN_WARNING = 5
 

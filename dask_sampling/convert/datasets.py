@@ -11,11 +11,11 @@ import numpy as np
 from dask_sampling.convert import elements, plan
 from dask_sampling.convert.values import Gaps, Values
 from dask_sampling.errors import FormatError, StorageError
-from dask_sampling.plan.points import Ints, Shape, grid_shape
-from dask_sampling.sources.hdf5.index import ChunkTable
-from dask_sampling.sources.hdf5.node import Hdf5Node
-from dask_sampling.sources.hdf5.other_files import OtherFiles
-from dask_sampling.storage.codecs.base import NotOnAllowList
+from dask_sampling.formats.hdf5 import Hdf5Node
+from dask_sampling.formats.hdf5.files import OtherFiles
+from dask_sampling.formats.hdf5.index import ChunkTable
+from dask_sampling.plan.request import Ints, Shape, grid_shape
+from dask_sampling.storage.decoders import NotOnAllowList
 
 
 @dataclass(frozen=True)

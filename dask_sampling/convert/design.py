@@ -15,7 +15,7 @@ from dask_sampling.convert.inventory import Array
 from dask_sampling.convert.metadata import ArrayFormat, array_documents, xarray_fill
 from dask_sampling.convert.options import Options
 from dask_sampling.convert.report import Note
-from dask_sampling.plan.points import Ints
+from dask_sampling.plan.request import Ints
 
 _FILL = "_FillValue"
 

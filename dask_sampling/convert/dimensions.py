@@ -10,8 +10,8 @@ from itertools import islice
 
 import h5py
 
-from dask_sampling.plan.points import Shape
-from dask_sampling.sources.hdf5.files import H5PY_FAILURES
+from dask_sampling.formats.hdf5.files import H5PY_FAILURES
+from dask_sampling.plan.request import Shape
 
 #: How netCDF-4 stores a variable that shares a dimension's name without being its coordinate.
 NON_COORDINATE = "_nc4_non_coord_"

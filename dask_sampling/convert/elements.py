@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import h5py
 import numpy as np
 
-from dask_sampling.sources.base import item_bytes
+from dask_sampling.formats.source import item_bytes
 
 TEXT = np.dtypes.StringDType()
 #: What measuring found, by field; ``None`` stands for an array that has no fields.

@@ -17,7 +17,7 @@ from dask_sampling.convert import elements, plan
 from dask_sampling.convert.blosc import encode_rows
 from dask_sampling.convert.compression import codecs_for
 from dask_sampling.convert.metadata import ArrayFormat
-from dask_sampling.plan.points import Ints, Shape, grid_shape
+from dask_sampling.plan.request import Ints, Shape, grid_shape
 
 _ABSENT = 2**64 - 1
 

@@ -138,7 +138,7 @@ class RemoteFolder(Folder):
     """Objects are named one by one, as fsspec's bulk calls would read a ``*`` as a pattern."""
 
     def __init__(self, location: Location) -> None:
-        from dask_sampling.storage.remote import filesystem_of
+        from dask_sampling.storage.remote.filesystems import filesystem_of
 
         super().__init__(location)
         self._fs, root = filesystem_of(location)
@@ -208,6 +208,6 @@ class RemoteFolder(Folder):
             list(pool.map(lambda key: self._call(key, verb, lambda: action(key)), keys))
 
     def _call(self, key: str, verb: str, action: Callable[[], Any]) -> Any:
-        from dask_sampling.storage.remote import retried
+        from dask_sampling.storage.remote.failures import retried
 
         return retried(self.location, action, key=key, verb=verb)

@@ -26,9 +26,9 @@ from dask_sampling.convert.dimensions import (
 from dask_sampling.convert.names import safe_names
 from dask_sampling.convert.report import Note
 from dask_sampling.errors import FormatError, MissingExtraError, StorageError
-from dask_sampling.sources.hdf5.files import H5PY_FAILURES
-from dask_sampling.sources.hdf5.node import Hdf5Node
-from dask_sampling.sources.zarr.node import key_in
+from dask_sampling.formats.hdf5 import Hdf5Node
+from dask_sampling.formats.hdf5.files import H5PY_FAILURES
+from dask_sampling.storage.location import key_in
 
 # Links between groups can multiply the paths to an object without bound.
 _MOST_COPIES_OF_GROUP = 100

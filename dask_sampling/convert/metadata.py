@@ -21,8 +21,8 @@ from dask_sampling.convert.compression import Json
 from dask_sampling.convert.elements import TEXT
 from dask_sampling.convert.names import DOCUMENTS, ROOT_DOCUMENTS
 from dask_sampling.convert.plan import Grid
-from dask_sampling.plan.points import Shape
-from dask_sampling.sources.zarr.node import key_in
+from dask_sampling.plan.request import Shape
+from dask_sampling.storage.location import key_in
 
 #: The version of the rules by which HDF5 maps to Zarr. Raise it when one of them changes.
 FORMAT_VERSION = 1

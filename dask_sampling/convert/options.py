@@ -12,7 +12,7 @@ import numpy as np
 from dask_sampling.convert import plan
 from dask_sampling.convert.compression import Json, parse_compressors
 from dask_sampling.errors import ArgumentError, ArgumentTypeError, UnknownNameError, list_nearest
-from dask_sampling.plan.points import Shape
+from dask_sampling.plan.request import Shape
 from dask_sampling.storage.location import Location
 
 Layout = Literal["sampling", "keep"]

@@ -18,12 +18,12 @@ from dask_sampling.errors import (
     UnknownNameError,
     list_nearest,
 )
-from dask_sampling.sources.formats import open_tree
-from dask_sampling.sources.hdf5.files import path_of
-from dask_sampling.sources.hdf5.node import Hdf5Node
-from dask_sampling.sources.hdf5.source import Hdf5Source
-from dask_sampling.sources.stored import array_name
-from dask_sampling.sources.tree import survey
+from dask_sampling.formats.hdf5 import Hdf5Node
+from dask_sampling.formats.hdf5.dataset import Hdf5Source
+from dask_sampling.formats.hdf5.files import path_of
+from dask_sampling.formats.hierarchy import survey
+from dask_sampling.formats.registry import open_tree
+from dask_sampling.formats.stored import array_name
 from dask_sampling.storage.connect import connect
 from dask_sampling.storage.location import Location
 from dask_sampling.storage.reader import Version

@@ -12,7 +12,7 @@ from itertools import product
 
 import numpy as np
 
-from dask_sampling.plan.points import Box, Ints, Shape, concatenated_ranges, grid_shape
+from dask_sampling.plan.request import Box, Ints, Shape, concatenated_ranges, grid_shape
 
 #: A sampled row costs one inner chunk. Smaller ones compress worse, and save little more time.
 INNER_CHUNK_BYTES = 16 << 10

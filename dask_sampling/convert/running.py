@@ -17,7 +17,7 @@ from dask.callbacks import Callback
 from dask.task_spec import Task
 
 from dask_sampling.convert.tasks import AnyPart
-from dask_sampling.graph.parallelism import default_parallelism
+from dask_sampling.graph.dask_compat import default_parallelism
 
 Result = TypeVar("Result")
 Key = tuple[str, int]

@@ -20,8 +20,8 @@ from dask_sampling.convert.values import Values
 from dask_sampling.convert.verify import verify_box
 from dask_sampling.convert.workspace import Workspace
 from dask_sampling.errors import StorageError
-from dask_sampling.plan.points import Box, box_shape
-from dask_sampling.sources.zarr.node import key_in
+from dask_sampling.plan.request import Box, box_shape
+from dask_sampling.storage.location import key_in
 
 _MOST_PARTS_IN_TASK = 64
 _HELD_BYTES = 8 << 20

@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from dask_sampling.convert import plan
-from dask_sampling.plan.points import Box, Points, Shape, box_shape
-from dask_sampling.sources.base import ArraySource, item_bytes
-from dask_sampling.sources.stored import StoredSource
+from dask_sampling.formats.source import ArraySource, item_bytes
+from dask_sampling.formats.stored import StoredSource
+from dask_sampling.plan.request import Box, Points, Shape, box_shape
 
 _READ_BYTES = 16 << 20
 

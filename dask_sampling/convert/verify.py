@@ -10,10 +10,9 @@ from dask_sampling.convert import elements, plan
 from dask_sampling.convert.metadata import ArrayFormat
 from dask_sampling.convert.workspace import MARKER
 from dask_sampling.errors import StorageError
-from dask_sampling.plan.points import Box, grid_shape
-from dask_sampling.sources.base import item_bytes
-from dask_sampling.sources.zarr.node import ZarrNode
-from dask_sampling.sources.zarr.source import ZarrSource
+from dask_sampling.formats.source import item_bytes
+from dask_sampling.formats.zarr.array import ZarrSource
+from dask_sampling.plan.request import Box, grid_shape
 from dask_sampling.storage.connect import connect
 from dask_sampling.storage.location import Location
 
@@ -25,7 +24,7 @@ def verify_box(store: Location, path: str, form: ArrayFormat, box: Box, values: 
     """Raise ``StorageError`` unless the store gives these values for a box of an array."""
     with connect(store) as reader:
         # The array has no metadata in the store yet, so the marker stands in for it.
-        stored = ZarrSource.of(ZarrNode(reader, path, MARKER, form.document()))
+        stored = ZarrSource.of(reader, path, MARKER, form.document())
 
         def compare(part: Box, found: np.ndarray) -> None:
             if form.dtype.kind in "TO" or not found.ndim:

@@ -7,17 +7,17 @@ from typing import Any
 import numpy as np
 from dask.array.core import Array
 
+from dask_sampling.choose.allocation import Strategy
 from dask_sampling.choose.priority import Seed
-from dask_sampling.choose.request import Order
+from dask_sampling.choose.select import Order
 from dask_sampling.choose.selection import Selection
-from dask_sampling.choose.strategy import Strategy
 from dask_sampling.errors import ArgumentError
 from dask_sampling.graph.indices import checked_axis, checked_positions
 from dask_sampling.graph.take import Target
+from dask_sampling.labels.balanced import balanced_indices, labels_shape
 from dask_sampling.labels.containers import reusable
-from dask_sampling.labels.draw import balanced_indices, labels_shape
-from dask_sampling.labels.named import in_order, is_data_array, require_aligned
-from dask_sampling.plan.points import Points, Shape
+from dask_sampling.labels.dimensions import in_order, is_data_array, require_aligned
+from dask_sampling.plan.request import Points, Shape
 
 
 def balanced_take(

@@ -14,15 +14,14 @@ from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.task_spec import DataNode, GraphNode, Task, TaskRef
 
 from dask_sampling.display import format_bytes
+from dask_sampling.formats.source import ArraySource
+from dask_sampling.graph.dask_compat import default_parallelism
 from dask_sampling.graph.open import block_bytes, content_name
-from dask_sampling.graph.packing import Indices
-from dask_sampling.graph.parallelism import default_parallelism
-from dask_sampling.graph.steps import Read, assemble, hand_on, measure_read, run_read
-from dask_sampling.plan.points import Ints, Points, run_bounds, sort_points
+from dask_sampling.graph.tasks import Indices, Read, assemble, hand_on, measure_read, run_read
 from dask_sampling.plan.report import ExecStats, PlannedTask, ReadPlan, Schema
-from dask_sampling.plan.routing import Route, block_starts, route_blocks
+from dask_sampling.plan.request import Ints, Points, run_bounds, sort_points
+from dask_sampling.plan.routes import Route, block_starts, route_blocks
 from dask_sampling.plan.tasks import TaskLimits, block_rows, split_tasks
-from dask_sampling.sources.base import ArraySource
 
 # A layout earns a hint when a sample decodes this much, and this many times what it returns.
 _HINT_BYTES, _HINT_RATIO = 1 << 20, 200

@@ -17,12 +17,12 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import DataNode, GraphNode, Task, TaskRef
 from dask.tokenize import tokenize
 
+from dask_sampling.formats.source import Block, item_bytes, join_rows
 from dask_sampling.graph.open import block_bytes
-from dask_sampling.graph.packing import Indices
-from dask_sampling.plan.points import Ints, Points, run_bounds, sort_points
+from dask_sampling.graph.tasks import Indices
 from dask_sampling.plan.report import ExecStats, PlannedTask, ReadPlan, Schema
-from dask_sampling.plan.routing import route_blocks
-from dask_sampling.sources.base import Block, item_bytes, join_rows
+from dask_sampling.plan.request import Ints, Points, run_bounds, sort_points
+from dask_sampling.plan.routes import route_blocks
 from dask_sampling.storage.meter import metered
 
 # vindex indexes with Python lists, and puts 8 bytes or more for each point into the graph.

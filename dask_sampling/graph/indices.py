@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from dask_sampling.errors import ArgumentTypeError, IndexShapeError, IndexTypeError, RowIndexError
-from dask_sampling.graph.flavours import is_dask_array
-from dask_sampling.plan.points import Ints
+from dask_sampling.graph.dask_compat import is_dask_array
+from dask_sampling.plan.request import Ints
 
 
 def checked_axis(axis: Any, ndim: int) -> int:

@@ -13,9 +13,9 @@ from dask.blockwise import Blockwise
 from dask.layers import ArraySliceDep
 from dask.task_spec import DataNode, TaskRef
 
+from dask_sampling.formats.opening import is_instance, open_source
+from dask_sampling.formats.source import ArraySource
 from dask_sampling.graph.open import SourceGetter
-from dask_sampling.sources.base import ArraySource
-from dask_sampling.sources.opening import is_instance, open_source
 
 _NOT_STORED = "the dask array is not an untouched stored array, so its own blocks are computed"
 

@@ -12,16 +12,16 @@ from dask.array.core import Array
 
 from dask_sampling.choose.allocation import whole_number
 from dask_sampling.errors import ArgumentError, IndexShapeError
+from dask_sampling.formats.opening import open_source
+from dask_sampling.formats.source import ArraySource
+from dask_sampling.graph.dask_compat import from_classic, is_dask_array, to_classic
 from dask_sampling.graph.direct import DirectSample
 from dask_sampling.graph.explain import remember
-from dask_sampling.graph.flavours import from_classic, is_dask_array, to_classic
 from dask_sampling.graph.general import GeneralSample
 from dask_sampling.graph.indices import checked_axis, checked_positions, checked_rows, checked_slice
 from dask_sampling.graph.recognise import recognise
-from dask_sampling.labels.named import is_data_array
-from dask_sampling.plan.points import Points, Shape
-from dask_sampling.sources.base import ArraySource
-from dask_sampling.sources.opening import open_source
+from dask_sampling.labels.dimensions import is_data_array
+from dask_sampling.plan.request import Points, Shape
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import numpy as np
 
 from dask_sampling.choose.coding import Coded, combine, encode
 from dask_sampling.errors import ArgumentError, ArgumentTypeError
-from dask_sampling.labels.named import require_aligned
+from dask_sampling.labels.dimensions import require_aligned
 
 
 def sliceable(labels: Any, argument: str) -> Any:

@@ -8,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from dask_sampling.plan.points import Ints, Points, Shape, grid_shape
+from dask_sampling.plan.request import Ints, Points, Shape, grid_shape
 
 
 @dataclass(frozen=True)

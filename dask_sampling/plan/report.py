@@ -9,7 +9,7 @@ import numpy as np
 
 from dask_sampling.display import Table, format_bytes
 from dask_sampling.errors import import_extra
-from dask_sampling.plan.points import Ints
+from dask_sampling.plan.request import Ints
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

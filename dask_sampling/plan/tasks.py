@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dask_sampling.plan.points import Ints, run_bounds
+from dask_sampling.plan.request import Ints, run_bounds
 
 # Seconds of work that make a task worth scheduling: while there are few, and beyond that.
 _SHORT_TASK, _LONG_TASK = 0.004, 0.05

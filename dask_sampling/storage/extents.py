@@ -10,9 +10,8 @@ import numpy as np
 import numpy.typing as npt
 
 from dask_sampling.errors import StorageError
-from dask_sampling.plan.points import Ints, run_bounds
-from dask_sampling.storage.memory import MemoryReader
-from dask_sampling.storage.reader import Bytes, Ranges, Reader
+from dask_sampling.plan.request import Ints, run_bounds
+from dask_sampling.storage.reader import Bytes, MemoryReader, Ranges, Reader
 
 Which = slice | npt.NDArray[np.integer] | npt.NDArray[np.bool_]
 # Ranges are read straight into place unless merging would save this factor of reads.

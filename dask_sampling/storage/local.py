@@ -7,13 +7,14 @@ import stat
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from itertools import islice
 
 import numpy as np
 
 from dask_sampling.errors import StorageError
-from dask_sampling.plan.points import run_bounds
-from dask_sampling.storage.pread import OpenRanges, read_range
+from dask_sampling.plan.request import Ints, run_bounds
+from dask_sampling.storage.io_submit import read_batch
 from dask_sampling.storage.reader import Bytes, Ranges, Reader, Version
 
 _READ_ONLY = os.O_RDONLY | getattr(os, "O_BINARY", 0)
@@ -127,3 +128,86 @@ def _version_of(status: os.stat_result) -> Version:
     # The change time gives away a copy that restored the modification time. The inode number is
     # left out, as machines that mount one file system need not agree on it.
     return Version(status.st_size, (status.st_mtime_ns, status.st_ctime_ns))
+
+
+# So few ranges are quicker one by one.
+_FEW = 12
+_RANGES_A_PROBE = 128
+
+
+@dataclass(frozen=True)
+class OpenRanges:
+    """Range ``i`` is ``sizes[i]`` bytes at ``starts[i]`` of a file, bound for ``places[i]``."""
+
+    descriptors: Ints
+    starts: Ints
+    sizes: Ints
+    places: Ints
+
+    def __getitem__(self, which: slice | np.ndarray) -> OpenRanges:
+        return OpenRanges(
+            self.descriptors[which], self.starts[which], self.sizes[which], self.places[which]
+        )
+
+    def read(self, out: Bytes) -> int | None:
+        """Fill ``out``, and return the descriptor of any file that ends too early."""
+        left = self
+        if len(self.starts) > _FEW:
+            if self._is_cold():
+                self._announce()
+            # A range that did not arrive whole is read again, which names the failure, if any.
+            counts = read_batch(self.descriptors, self.starts, self.sizes, self.places, out)
+            left = self[counts != self.sizes]
+        whole = out.data
+        for (descriptor, start, size), place in zip(
+            left._listed(), left.places.tolist(), strict=True
+        ):
+            if not read_range(descriptor, start, whole[place : place + size]):
+                return descriptor
+        return None
+
+    def _is_cold(self) -> bool:
+        """Tell whether reading a byte of a few ranges goes to the disk."""
+        if not hasattr(os, "posix_fadvise"):
+            return False
+        before = _blocks_from_disk()
+        for descriptor, start, _ in self[
+            :: -max(_RANGES_A_PROBE, len(self.starts) // 16)
+        ]._listed():
+            os.pread(descriptor, 1, start)
+        return _blocks_from_disk() > before
+
+    def _announce(self) -> None:
+        """Tell the kernel what is coming, so that the disk works on many ranges at once."""
+        for descriptor, start, size in self._listed():
+            if size:  # a size of 0 would mean the rest of the file
+                os.posix_fadvise(descriptor, start, size, os.POSIX_FADV_WILLNEED)
+
+    def _listed(self) -> zip[tuple[int, int, int]]:
+        return zip(
+            self.descriptors.tolist(), self.starts.tolist(), self.sizes.tolist(), strict=True
+        )
+
+
+def read_range(descriptor: int, start: int, room: memoryview) -> bool:
+    """Fill ``room``; return false if the file ends first."""
+    # One call may give less than was asked: Linux stops at 2 GiB.
+    while len(room):
+        if hasattr(os, "preadv"):
+            count = os.preadv(descriptor, [room], start)
+        else:
+            os.lseek(descriptor, start, os.SEEK_SET)
+            content = os.read(descriptor, min(len(room), 1 << 30))
+            count = len(content)
+            room[:count] = content
+        if not count:
+            return False
+        room, start = room[count:], start + count
+    return True
+
+
+def _blocks_from_disk() -> int:
+    """Return how much this thread has read past the page cache."""
+    import resource  # not on Windows
+
+    return resource.getrusage(getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)).ru_inblock

@@ -21,6 +21,11 @@ _ANY_LINK = re.compile(r"::(?![0-9A-Fa-f:.]*\])")
 _ACCOUNT = re.compile(r"(?<=://)(?:[^/?#:@\[]*:(?!\d*(?:[/?#]|$))[^@]*@)?(?:[^/?#]*@)?")
 
 
+def key_in(path: str, name: str) -> str:
+    """Return the key of ``name`` in the folder whose key is ``path``."""
+    return f"{path}/{name}" if path else name
+
+
 def without_credentials(url: str) -> str:
     """Return a URL without its user, password and query."""
     links = (_ACCOUNT.sub("", link, count=1).partition("?")[0] for link in _CHAIN.split(url))

@@ -1,4 +1,4 @@
-"""The interface through which all stored bytes are read."""
+"""The interface through which all stored bytes are read, and the reader of bytes in memory."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import numpy as np
 import numpy.typing as npt
 
 from dask_sampling.errors import MissingFileError, StorageError
-from dask_sampling.plan.points import Ints
+from dask_sampling.plan.request import Ints
 from dask_sampling.storage.location import Location
 from dask_sampling.storage.meter import current_meter
 
@@ -154,3 +154,25 @@ class Reader(ABC):
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+class MemoryReader(Reader):
+    """Every key addresses the same bytes. They never change, so they keep any pinned version."""
+
+    gap = 0
+
+    def __init__(self, location: Location, content: bytes | memoryview) -> None:
+        super().__init__(location)
+        self._content = memoryview(content)
+
+    def versions(self, keys: Sequence[str]) -> list[Version | None]:
+        return [self.pinned.setdefault(key, Version(len(self._content), None)) for key in keys]
+
+    def read_whole(self, keys: Sequence[str]) -> list[bytes | None]:
+        return [bytes(self._content) for _ in keys]
+
+    def read_into(self, ranges: Ranges, out: Bytes) -> None:
+        for piece in ranges.pieces(out):
+            if piece.start < 0 or piece.end > len(self._content):
+                raise self.truncated(piece.key)
+            piece.room[:] = self._content[piece.start : piece.end]

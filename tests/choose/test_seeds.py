@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dask_sampling import SamplingError, Strata, balanced_indices, balanced_split
-from dask_sampling.choose import sieve
+from dask_sampling.choose import draw
 from dask_sampling.choose.priority import priorities, stream_key
 from tests.choose import reference
 
@@ -103,7 +103,7 @@ def test_each_cluster_takes_its_eligible_rows_of_lowest_priority(sizes, N, seed)
 def test_priorities_hold_across_slabs_and_at_huge_positions(start):
     rows, key = range(start, start + 40_000), stream_key(5, 0)
     limit = np.array([2**64 // 1000], np.uint64)
-    found = sieve.sieve_rows(rows, np.zeros(len(rows), np.uint8), key, limit).rows
+    found = draw.sieve_rows(rows, np.zeros(len(rows), np.uint8), key, limit).rows
     found = found[np.argsort(priorities(key, found))].tolist()
     assert len(found) > 10
     assert found == reference.by_priority(rows, 5)[: len(found)]
@@ -111,5 +111,5 @@ def test_priorities_hold_across_slabs_and_at_huge_positions(start):
 
 def test_a_limit_that_lets_too_few_rows_through_is_raised(monkeypatch):
     expected = balanced_indices(LABELS, 60, rng=1)
-    monkeypatch.setattr(sieve, "_with_margin", lambda counts: counts / 20)
+    monkeypatch.setattr(draw, "_with_margin", lambda counts: counts / 20)
     assert np.array_equal(balanced_indices(LABELS, 60, rng=1), expected)

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dask_sampling.choose.members import Members
+from dask_sampling.choose.draw import Members
 from dask_sampling.choose.walk import Turns, Walk
 from tests.choose import reference
 

@@ -7,7 +7,7 @@ import scipy.sparse
 
 from dask_sampling import balanced_indices
 from tests.arrays import assert_same
-from tests.labels.files.cells import CELLS, GENES, KINDS, LAYOUTS, X, write_cells
+from tests.labels.cells import CELLS, GENES, KINDS, LAYOUTS, X, write_cells
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

@@ -10,7 +10,7 @@ import pytest
 import zarr
 
 from tests.arrays import assert_same
-from tests.labels.files.cells import write_cells
+from tests.labels.cells import write_cells
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs a pseudo-terminal and resource limits")
 
@@ -113,7 +113,7 @@ def test_a_full_disk_gets_a_short_message_and_leaves_nothing(tmp_path, data):
 @posix
 def test_a_terminal_shows_a_bar_and_ctrl_c_ends_a_slow_read_at_once(tmp_path, data):
     setup = (
-        "import signal, time, dask_sampling.sources.stored as stored\n"
+        "import signal, time, dask_sampling.formats.stored as stored\n"
         "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
         "stored.StoredSource.read_points = lambda *args: time.sleep(60)"
     )

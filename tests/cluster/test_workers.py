@@ -21,7 +21,7 @@ from dask.utils import key_split
 from distributed import Client, LocalCluster, get_task_stream, wait
 
 from dask_sampling import SamplingError, balanced_indices, balanced_take, open_array, take
-from dask_sampling.graph.parallelism import default_parallelism
+from dask_sampling.graph.dask_compat import default_parallelism
 from tests.arrays import assert_same, positional
 from tests.remote.stores import ROWS, VALUES, WRITERS, sample, write
 

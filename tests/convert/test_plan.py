@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dask_sampling.convert import plan
-from dask_sampling.plan.points import box_shape, grid_shape
+from dask_sampling.plan.request import box_shape, grid_shape
 
 
 @st.composite

@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dask_sampling import SamplingError, Strata, balanced_indices, balanced_split, balanced_take
-from dask_sampling.labels import stream, tiles
+from dask_sampling.labels import blocks as label_blocks
 
 LABELS = np.random.default_rng(0).geometric(0.4, 3000)
 
@@ -21,8 +21,8 @@ LABELS = np.random.default_rng(0).geometric(0.4, 3000)
 @pytest.fixture
 def tiny_blocks(monkeypatch):
     """Stream everything, seven rows at a time."""
-    monkeypatch.setattr(tiles, "BLOCK_ROWS", 7)
-    monkeypatch.setattr(stream, "_MOST_KEPT", 0)
+    monkeypatch.setattr(label_blocks, "BLOCK_ROWS", 7)
+    monkeypatch.setattr(label_blocks, "_MOST_KEPT", 0)
 
 
 @pytest.mark.filterwarnings("ignore:The ")
@@ -34,8 +34,8 @@ def test_any_shape_and_chunking_gives_the_rows_of_the_flat_labels(tmp_path, axes
     where = LABELS[-labels.size :].reshape(shape) < 4
     expected = balanced_indices(labels.ravel(), per_cluster=3, where=where.ravel(), rng=1)
     with h5py.File(tmp_path / "labels.h5", "w") as file, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tiles, "BLOCK_ROWS", 7)
-        patch.setattr(stream, "_MOST_KEPT", 0)
+        patch.setattr(label_blocks, "BLOCK_ROWS", 7)
+        patch.setattr(label_blocks, "_MOST_KEPT", 0)
         stored = file.create_dataset("labels", data=labels, chunks=chunks)
         mask = file.create_dataset("where", data=where)
         for held, held_mask in [

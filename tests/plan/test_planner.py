@@ -4,8 +4,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dask_sampling.plan.points import Points, chunk_groups, sort_points, touched_cells
-from dask_sampling.plan.routing import block_starts, route_blocks
+from dask_sampling.plan.request import Points, chunk_groups, sort_points, touched_cells
+from dask_sampling.plan.routes import block_starts, route_blocks
 from dask_sampling.plan.tasks import ReadCost, TaskLimits, block_rows, split_tasks
 
 ascending = st.lists(st.integers(0, 30), max_size=80).map(lambda some: np.sort(np.array(some, int)))

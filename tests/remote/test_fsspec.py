@@ -10,7 +10,8 @@ from dask_sampling import open_array, take
 from dask_sampling.storage.connect import connect
 from dask_sampling.storage.location import Location
 from dask_sampling.storage.reader import FileChanged
-from dask_sampling.storage.remote import filesystem_of, retried
+from dask_sampling.storage.remote.failures import retried
+from dask_sampling.storage.remote.filesystems import filesystem_of
 from tests.arrays import assert_same
 from tests.remote.stores import ROWS, VALUES, WRITERS, sample, write
 

@@ -6,7 +6,7 @@ import pytest
 
 from dask_sampling import SamplingError, explain, open_array, take
 from dask_sampling.storage.location import Location
-from dask_sampling.storage.remote import retried
+from dask_sampling.storage.remote.failures import retried
 from tests.arrays import assert_same
 from tests.remote.stores import ROWS, VALUES, write
 

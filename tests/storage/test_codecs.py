@@ -14,10 +14,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dask_sampling import SamplingError
-from dask_sampling.storage.codecs import blosc_blocks
-from dask_sampling.storage.codecs.base import Runs
-from dask_sampling.storage.codecs.blosc import Blosc
-from dask_sampling.storage.codecs.compressed import Inflate, Zstd
+from dask_sampling.storage import blosc
+from dask_sampling.storage.blosc import Blosc
+from dask_sampling.storage.codecs import Inflate, Zstd
+from dask_sampling.storage.decoders import Runs
 from dask_sampling.storage.extents import Extents
 from dask_sampling.storage.local import LocalReader
 from dask_sampling.storage.location import Location
@@ -70,9 +70,7 @@ def encoded(request):
 @settings(max_examples=12)
 @given(data=st.data())
 def test_any_runs_equal_the_original_bytes(encoded, data, monkeypatch):
-    monkeypatch.setattr(
-        blosc_blocks, "DECODE_BYTES", data.draw(st.sampled_from([100_000, 4 << 20]))
-    )
+    monkeypatch.setattr(blosc, "DECODE_BYTES", data.draw(st.sampled_from([100_000, 4 << 20])))
     length = data.draw(st.sampled_from([1, 400, 70_001, NBYTES]))
     last = NBYTES - length
     offsets = st.lists(st.integers(0, last) | st.just(last), min_size=1, max_size=4)

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dask_sampling import SamplingError
-from dask_sampling.storage import pread, submit
+from dask_sampling.storage import io_submit, local
 from dask_sampling.storage.cache import IndexCache
 from dask_sampling.storage.extents import Extents
 from dask_sampling.storage.local import LocalReader
@@ -69,7 +69,7 @@ def assert_reads_scattered(reader):
 
 
 def test_batches_leave_no_range_to_read_one_by_one(reader, monkeypatch):
-    if not submit._call_numbers() or submit._take_context(submit._call_numbers()) is None:
+    if not io_submit._call_numbers() or io_submit._take_context(io_submit._call_numbers()) is None:
         pytest.skip("this system has no io_submit")
     calls, preadv = [], os.preadv
     monkeypatch.setattr(os, "preadv", lambda *args: calls.append(args) or preadv(*args))
@@ -84,16 +84,16 @@ def test_a_short_read_in_a_batch_is_an_error(reader):
 
 @pytest.mark.parametrize("refused", ["setup", "submit"])
 def test_a_kernel_that_refuses_batches_reads_the_same(reader, monkeypatch, refused):
-    numbers = submit._call_numbers()
-    monkeypatch.setattr(submit, "_idle_contexts", [])
+    numbers = io_submit._call_numbers()
+    monkeypatch.setattr(io_submit, "_idle_contexts", [])
     monkeypatch.setattr(
-        submit, "_call_numbers", lambda: numbers and replace(numbers, **{refused: -1})
+        io_submit, "_call_numbers", lambda: numbers and replace(numbers, **{refused: -1})
     )
     assert_reads_scattered(reader)
 
 
 def test_a_platform_without_pread_reads_the_same(reader, monkeypatch):
-    monkeypatch.setattr(submit, "_call_numbers", lambda: None)
+    monkeypatch.setattr(io_submit, "_call_numbers", lambda: None)
     for name in ("preadv", "posix_fadvise"):
         monkeypatch.delattr(os, name, raising=False)
     assert_reads_scattered(reader)
@@ -105,7 +105,7 @@ def test_ranges_are_announced_once_a_read_goes_to_disk(
     reader, monkeypatch, blocks_a_read, expected
 ):
     announced, counter = [], itertools.count(0, blocks_a_read)
-    monkeypatch.setattr(pread, "_blocks_from_disk", lambda: next(counter))
+    monkeypatch.setattr(local, "_blocks_from_disk", lambda: next(counter))
     monkeypatch.setattr(os, "posix_fadvise", lambda _, start, *advice: announced.append(start))
     assert_reads_scattered(reader)
     assert announced == expected

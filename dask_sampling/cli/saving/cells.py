@@ -16,12 +16,12 @@ from dask_sampling.cli.saving.layout import record_of
 from dask_sampling.cli.saving.rows import Rows, write_rows
 from dask_sampling.cli.saving.sinks import Sink
 from dask_sampling.errors import ArgumentError, FormatError
-from dask_sampling.labels.files.frames import Frame, StoredColumn, inside_wrapper, obs_of
-from dask_sampling.labels.files.values import decoded
-from dask_sampling.plan.points import Ints
-from dask_sampling.sources.base import ArraySource, join_rows
-from dask_sampling.sources.opening import source_of_node
-from dask_sampling.sources.tree import Node, holds_array
+from dask_sampling.formats.hierarchy import Node, holds_array
+from dask_sampling.formats.opening import source_of_node
+from dask_sampling.formats.source import ArraySource, join_rows
+from dask_sampling.labels.frames import Frame, StoredColumn, inside_wrapper, obs_of
+from dask_sampling.labels.values import decoded
+from dask_sampling.plan.request import Ints
 from dask_sampling.storage.location import Location
 
 _MOST_NAMES = 100_000

@@ -9,7 +9,7 @@ import numpy as np
 
 from dask_sampling.cli.saving.sinks import Sink
 from dask_sampling.errors import ArgumentError
-from dask_sampling.sources.opening import is_instance
+from dask_sampling.formats.opening import is_instance
 
 #: Passes over an array's values, a block at a time.
 Blocks = Callable[[], Iterable[np.ndarray]]

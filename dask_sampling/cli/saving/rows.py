@@ -13,11 +13,11 @@ from dask.callbacks import Callback
 from dask_sampling.cli.messages import Advance
 from dask_sampling.cli.saving.dtypes import converted, stored_dtype, write_array
 from dask_sampling.cli.saving.sinks import Sink
+from dask_sampling.formats.source import ArraySource, Block
+from dask_sampling.graph.dask_compat import default_parallelism
 from dask_sampling.graph.open import block_bytes
-from dask_sampling.graph.parallelism import default_parallelism
 from dask_sampling.graph.take import take
-from dask_sampling.plan.points import Ints, Shape
-from dask_sampling.sources.base import ArraySource, Block
+from dask_sampling.plan.request import Ints, Shape
 
 # Enough tasks for a progress bar to move.
 _FEWEST_TASKS = 16

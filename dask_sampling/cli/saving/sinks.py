@@ -14,7 +14,7 @@ import numpy as np
 
 from dask_sampling.display import format_bytes
 from dask_sampling.errors import ArgumentError
-from dask_sampling.plan.points import Shape
+from dask_sampling.plan.request import Shape
 
 _CHUNK_BYTES = 1 << 20
 _SURELY_FITS_BYTES = 128 << 20

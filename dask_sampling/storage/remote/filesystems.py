@@ -1,15 +1,20 @@
-"""Makes the fsspec file system of a location."""
+"""Makes the fsspec file system of a location, and reads through any that has no transport."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import asyncio
+import time
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import fsspec
+from fsspec.asyn import AsyncFileSystem
 
 from dask_sampling.errors import ArgumentError, import_extra
 from dask_sampling.storage.location import Location
-from dask_sampling.storage.remote.failures import retried
+from dask_sampling.storage.reader import Bytes, Piece, Ranges, Version
+from dask_sampling.storage.remote.concurrent import ConcurrentReader, Link, pieces_of
+from dask_sampling.storage.remote.failures import BadBody, is_absent, retried
 
 _EXTRAS = {
     "http": ("aiohttp", "http"),
@@ -52,3 +57,109 @@ def options_of(location: Location) -> dict[str, Any]:
     options.pop("asynchronous", None)
     options.pop("loop", None)
     return {**options, "use_listings_cache": False}
+
+
+# File systems do not agree on what they call the mark of a version. The first found counts.
+_TAGS = (
+    *("generation", "ETag", "etag", "blob_id", "sha", "CRC"),
+    *("mtime", "LastModified", "last_modified", "modificationTime", "modify", "created"),
+)
+
+
+class FsspecReader(ConcurrentReader):
+    def __init__(self, location: Location) -> None:
+        super().__init__(location, Link())
+        self._filesystem, self._root = filesystem_of(location)
+        self._one_at_a_time = asyncio.Lock()
+        self._read_in_ranges: set[str] = set()
+
+    def versions(self, keys: Sequence[str]) -> list[Version | None]:
+        return self.each(self._version, keys)
+
+    def read_whole(self, keys: Sequence[str]) -> list[bytes | None]:
+        return self.each(self._whole, keys)
+
+    def read_into(self, ranges: Ranges, out: Bytes) -> None:
+        keys = set(ranges.used_keys())
+        self._require_all(keys - self.pinned.keys())
+        self._read_in_ranges |= keys
+        self.each(self._fetch, list(pieces_of(ranges, out)))
+
+    def names(self, key: str, limit: int) -> list[str]:
+        return self.listed(self._names, key)[:limit]
+
+    def confirm(self, keys: Iterable[str]) -> None:
+        self._require_all({*keys, *self._read_in_ranges})
+
+    def _require_all(self, keys: set[str]) -> None:
+        ordered = sorted(keys)
+        for key, version in zip(ordered, self.versions(ordered), strict=True):
+            if version is None:
+                raise self.missing(key)
+
+    async def _version(self, key: str) -> Version | None:
+        began = time.perf_counter()
+        info = await self._unless_absent("info", key)
+        self.link.latencies.append(time.perf_counter() - began)
+        if info is None or info["type"] == "directory":
+            return None
+        tag = next((str(info[name]) for name in _TAGS if info.get(name)), None)
+        size = info["size"]
+        if size is None:
+            size = len(await self._call("cat_file", key))
+        return self.pin(key, Version(int(size), tag))
+
+    async def _whole(self, key: str) -> bytes | None:
+        # The version comes first: if the content is newer, the next look at the version says so.
+        version = await self._version(key)
+        content = None if version is None else await self._unless_absent("cat_file", key)
+        if version is None or content is None:
+            return None
+        self.meter.bytes_read += len(content)
+        if len(content) != version.size:
+            raise BadBody(f"the store gave {len(content)} of {version.size} bytes")
+        return bytes(content)
+
+    async def _fetch(self, piece: Piece) -> None:
+        key, content = piece.key, b""
+        fits = piece.end <= self.pinned[key].size
+        if fits:
+            # By name: for some file systems the second argument is a version.
+            content = await self._unless_absent("cat_file", key, start=piece.start, end=piece.end)
+        self.meter.bytes_read += len(content or b"")
+        if content is not None and len(content) == len(piece.room):
+            piece.room[:] = content
+        elif await self._version(key) is None:
+            raise self.missing(key)
+        elif fits:
+            raise BadBody(f"the store gave {len(content or b'')} bytes for {len(piece.room)}")
+        else:
+            raise self.truncated(key)
+
+    async def _names(self, key: str) -> list[str]:
+        folder = self._path(key).strip("/")
+        paths = (path.strip("/") for path in await self._call("ls", key, detail=False))
+        return sorted({path.rpartition("/")[2] for path in paths if path != folder})
+
+    async def _unless_absent(self, method: str, key: str, **arguments: Any) -> Any:
+        try:
+            return await self._call(method, key, **arguments)
+        except NotADirectoryError:
+            return None
+        except FileNotFoundError as error:
+            if is_absent(error):
+                return None
+            raise
+
+    async def _call(self, method: str, key: str, **arguments: Any) -> Any:
+        filesystem, path = self._filesystem, self._path(key)
+        # Not isinstance: a caching file system passes for the one that it wraps.
+        if issubclass(type(filesystem), AsyncFileSystem):
+            return await getattr(filesystem, f"_{method}")(path, **arguments)
+        # A blocking file system may have a single connection, or a single file position.
+        async with self._one_at_a_time:
+            return await asyncio.to_thread(getattr(filesystem, method), path, **arguments)
+
+    def _path(self, key: str) -> str:
+        root: str = self._root
+        return f"{root.rstrip('/')}/{key}" if key and root else key or root

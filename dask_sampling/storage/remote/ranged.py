@@ -13,7 +13,7 @@ from dask_sampling.storage.location import Location
 from dask_sampling.storage.reader import Bytes, Piece, Ranges, Version
 from dask_sampling.storage.remote.concurrent import ConcurrentReader, pieces_of
 from dask_sampling.storage.remote.failures import BadBody, BadStatus
-from dask_sampling.storage.remote.transport import Answer, Transport
+from dask_sampling.storage.remote.transports import Answer, Transport
 
 #: How much of a file is fetched with its size. Its format and first headers are in there.
 HEAD_BYTES = 1 << 16

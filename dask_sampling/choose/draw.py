@@ -1,0 +1,170 @@
+"""The second pass: each cluster's rows of lowest priority, from blocks or from an index.
+
+Priorities are uniform, so a cluster's size and count tell how low the wanted ones must be. A sieve
+keeps only rows under that limit, a few more than are needed, and nothing else is sorted.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dask_sampling.choose.census import Block, Blocks
+from dask_sampling.choose.priority import DRAW, G, mix, order_within, priorities, stream_key
+from dask_sampling.errors import ArgumentError
+
+# Small enough for the arithmetic on a slab to stay in the processor's cache.
+_SLAB = 1 << 15
+_STEPS = np.arange(_SLAB, dtype=np.uint64) * G
+_NO_LIMIT = np.uint64(2**64 - 1)
+
+LABELS_CHANGED = (
+    "The labels changed between being counted and being drawn from. Stop whatever writes to "
+    "them, or persist a dask array that differs on each compute."
+)
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Row positions, and the position of each one's cluster."""
+
+    rows: NDArray[np.int64]
+    cluster: NDArray[np.intp]
+
+    def __getitem__(self, which: NDArray[Any]) -> Rows:
+        return Rows(self.rows[which], self.cluster[which])
+
+
+# From the draw's key and each cluster's limit (0: none wanted), to the rows within the limits.
+Sieve = Callable[[NDArray[np.uint64], NDArray[np.uint64]], Rows]
+
+
+def draw_lowest(
+    sieve: Sieve, sizes: NDArray[np.int64], counts: NDArray[np.int64], seed: int
+) -> Rows:
+    """Return each cluster's ``counts`` rows of lowest priority, by cluster and then priority."""
+    if not counts.any():
+        return _join([])
+    key = stream_key(seed, DRAW)
+    expected = np.where(counts > 0, _with_margin(counts), 0)
+    while True:
+        found = sieve(key, _limits(expected / np.maximum(sizes, 1)))
+        held = np.bincount(found.cluster, minlength=len(sizes))
+        short = held < counts
+        if not short.any():
+            break
+        if (expected[short] >= sizes[short]).any():
+            raise ArgumentError(LABELS_CHANGED)
+        expected[short] *= 4
+    found = found[order_within(found.cluster, priorities(key, found.rows))]
+    return found[ranks(held) < counts[found.cluster]]
+
+
+def ranks(lengths: NDArray[Any]) -> NDArray[np.int64]:
+    """Return ``0, 1, ... length - 1`` for each length, end to end."""
+    starts: NDArray[np.int64] = np.repeat(np.cumsum(lengths) - lengths, lengths)
+    return np.arange(len(starts)) - starts
+
+
+def sieve_blocks(blocks: Blocks, clusters: NDArray[Any]) -> Sieve:
+    """Return the sieve that makes one pass over ``blocks``."""
+    return lambda key, limits: blocks.fold(partial(_sieve_block, clusters, key, limits), _join)
+
+
+def sieve_rows(
+    rows: range | NDArray[Any],
+    codes: NDArray[Any],
+    key: NDArray[np.uint64],
+    limits: NDArray[np.uint64],
+) -> Rows:
+    """Return the rows whose priority is within their code's limit, each with its code."""
+    kept = []
+    for start in range(0, len(rows), _SLAB):
+        slab, slab_codes = rows[start : start + _SLAB], codes[start : start + _SLAB]
+        if isinstance(slab, range):
+            priority = mix(_STEPS[: len(slab)] + (_STEPS[1:2] * np.uint64(slab.start + 1) + key))
+        else:
+            priority = priorities(key, slab)
+        # Codes are in range; "wrap" only spares take its slower bounds check.
+        at = np.flatnonzero(priority <= limits.take(slab_codes, mode="wrap"))
+        found = at + slab.start if isinstance(slab, range) else slab[at].astype(np.int64)
+        kept.append(Rows(found, slab_codes[at].astype(np.intp)))
+    joined = _join(kept)
+    return joined[limits[joined.cluster] > 0]  # One row in 2**64 has the priority 0.
+
+
+def _sieve_block(
+    clusters: NDArray[Any], key: NDArray[np.uint64], limits: NDArray[np.uint64], block: Block
+) -> Rows:
+    cluster = block.cluster_of_code(clusters)
+    found = sieve_rows(block.rows(), block.codes, key, np.append(limits, np.uint64(0))[cluster])
+    return Rows(found.rows, cluster[found.cluster])
+
+
+def _with_margin(counts: NDArray[np.int64]) -> NDArray[np.float64]:
+    """Return how many rows to aim for. Too few turn up about once in 30,000 times at worst."""
+    return np.asarray(counts + 4 * np.sqrt(counts) + 12)
+
+
+def _limits(shares: NDArray[np.float64]) -> NDArray[np.uint64]:
+    whole = shares >= 1
+    return np.where(whole, _NO_LIMIT, (np.where(whole, 0, shares) * 2.0**64).astype(np.uint64))
+
+
+def _join(parts: list[Rows]) -> Rows:
+    return Rows(
+        np.concatenate([np.empty(0, np.int64), *(part.rows for part in parts)]),
+        np.concatenate([np.empty(0, np.intp), *(part.cluster for part in parts)]),
+    )
+
+
+_Piece = tuple[tuple[slice, ...], NDArray[Any]]
+
+
+@dataclass(frozen=True)
+class Members:
+    """Cluster ``i`` has the ``sizes[i]`` ascending rows that begin at ``rows[starts[i]]``."""
+
+    rows: NDArray[Any]
+    starts: NDArray[np.int64]
+    sizes: NDArray[np.int64]
+
+    @classmethod
+    def of(cls, cluster: NDArray[Any], n_clusters: int) -> Members:
+        """Index rows by their cluster's position. Those at ``n_clusters`` are left out."""
+        sizes = np.bincount(cluster, minlength=n_clusters)[:n_clusters]
+        rows = np.argsort(cluster, kind="stable")[: sizes.sum()]
+        narrow = np.uint32 if len(cluster) < 2**32 else np.int64
+        return cls(rows.astype(narrow), np.cumsum(sizes) - sizes, sizes)
+
+    def sieve(self, key: NDArray[np.uint64], limits: NDArray[np.uint64]) -> Rows:
+        """Return the rows whose priority is within their cluster's limit."""
+        wanted = np.flatnonzero(limits)
+        starts, sizes = self.starts[wanted], self.sizes[wanted]
+        spans = zip(starts.tolist(), (starts + sizes).tolist(), strict=True)
+        rows = np.concatenate([self.rows[start:stop] for start, stop in spans])
+        cluster = np.repeat(wanted.astype(np.min_scalar_type(len(limits))), sizes)
+        return sieve_rows(rows, cluster, key, limits)
+
+
+def cluster_of_rows(blocks: Blocks, clusters: NDArray[Any]) -> NDArray[Any]:
+    """Return each row's position in ``clusters``, or ``len(clusters)`` where it has none."""
+    result = np.empty(blocks.shape, np.min_scalar_type(len(clusters)))
+    for region, positions in blocks.fold(partial(_locate, clusters), _chain):
+        result[region] = positions.reshape(result[region].shape)
+    return result.ravel()
+
+
+def _locate(clusters: NDArray[Any], block: Block) -> list[_Piece]:
+    table = block.cluster_of_code(clusters).astype(np.min_scalar_type(len(clusters)))
+    return [(block.region, table.take(block.codes))]
+
+
+def _chain(parts: list[list[_Piece]]) -> list[_Piece]:
+    return list(itertools.chain.from_iterable(parts))

@@ -1,0 +1,1 @@
+"""One module or folder for each format, and what they share. Nothing here knows dask."""

@@ -1,0 +1,239 @@
+"""An HDF5 dataset as a source: whether its raw bytes can be trusted, and how they are stored."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+
+import h5py
+import numpy as np
+
+from dask_sampling.errors import FormatError, StorageError
+from dask_sampling.formats.chunked import Access, ChunkedAccess, FlatAccess
+from dask_sampling.formats.fallback import LibraryAccess, nominal_chunks, slice_elements
+from dask_sampling.formats.hdf5.chunks import BLOSC2, ChunkStorage, Hdf5Chunks, Pipeline
+from dask_sampling.formats.hdf5.files import (
+    H5PY_FAILURES,
+    OtherFiles,
+    is_open_for_writing,
+    open_file,
+    refuse_stale_handle,
+    require_filters,
+)
+from dask_sampling.formats.hdf5.index import BTree, read_layout
+from dask_sampling.formats.npy import row_chunks
+from dask_sampling.formats.source import ArraySource
+from dask_sampling.formats.stored import Address, StoredSource
+from dask_sampling.plan.layout import ChunkLayout
+from dask_sampling.plan.request import Points, Shape, grid_shape, touched_cells
+from dask_sampling.storage.connect import connect
+from dask_sampling.storage.decoders import NotOnAllowList
+from dask_sampling.storage.location import Location
+from dask_sampling.storage.meter import counting_native_reads
+from dask_sampling.storage.reader import FileChanged, Reader
+
+
+@dataclass(frozen=True)
+class Hdf5Source(StoredSource):
+    #: The offset of contiguous data, or how chunks are stored, or ``None`` where h5py reads.
+    storage: int | ChunkStorage | None
+    other_files: OtherFiles | None
+
+    @classmethod
+    def of(cls, reader: Reader, dataset: h5py.Dataset, file: h5py.File) -> Hdf5Source:
+        """Describe a dataset of the file that ``reader`` reads and ``file`` has open."""
+        address = Address.seen_by(reader, dataset.name.lstrip("/"))
+        try:
+            shape, dtype = _shape_and_dtype(dataset)
+            if not shape:
+                storage: int | ChunkStorage | str = "h5py reads a scalar"
+            elif file.mode != "r":
+                storage = "h5py reads a file that is open for writing"
+            else:
+                storage = raw_storage(reader, dataset, file)
+        except StorageError:
+            raise
+        except H5PY_FAILURES as error:
+            raise FormatError(f"{address} cannot be read by h5py: {error}") from error
+        if isinstance(storage, int):
+            return cls(address, shape, dtype, row_chunks(shape), None, storage, None)
+        if isinstance(storage, ChunkStorage):
+            return cls(address, shape, dtype, storage.layout.chunks, None, storage, None)
+        require_filters(dataset, str(address))
+        if reader.location.remote and (dataset.is_virtual or dataset.external):
+            raise FormatError(f"{address} keeps its values in other files. Download them all.")
+        others = OtherFiles.of(dataset, reader.location.url)
+        return cls(address, shape, dtype, _library_chunks(dataset), storage, None, others)
+
+    def raw(self, reader: Reader) -> Access:
+        if self.storage is None:
+            raise NotOnAllowList
+        if isinstance(self.storage, int):
+            return FlatAccess(reader, "", self.storage, self.shape, self.dtype)
+        stored = Hdf5Chunks(reader, self.storage)
+        return ChunkedAccess(self.shape, self.dtype, self.storage.layout, stored)
+
+    @contextmanager
+    def library(self, reader: Reader) -> Iterator[Access]:
+        counting = nullcontext() if reader.location.remote else counting_native_reads()
+        watching = (
+            self.other_files.unchanged(str(self.address)) if self.other_files else nullcontext()
+        )
+        with counting, watching, open_file(reader) as file:
+            dataset = self._dataset(file)
+            self.require_unchanged(*_shape_and_dtype(dataset))
+            require_filters(dataset, str(self.address))
+            chunks, name = _library_chunks(dataset), str(self.address)
+            yield LibraryAccess(
+                lambda box: slice_elements(dataset, box), self.shape, self.dtype, chunks, name
+            )
+
+    def read_version(self, reader: Reader, job: Callable[[Access], np.ndarray]) -> np.ndarray:
+        if not self.in_process():
+            return super().read_version(reader, job)
+        # Only h5py has the unflushed data, and the version on disk changes as it flushes.
+        with self.library(reader) as access:
+            return job(access)
+
+    def look_up(self, reader: Reader) -> StoredSource:
+        if not reader.location.remote:
+            refuse_stale_handle(reader.location.url)
+        with open_file(reader) as file:
+            return self.of(reader, self._dataset(file), file)
+
+    def locations(self) -> list[Location]:
+        others = self.other_files.versions if self.other_files else ()
+        return [*super().locations(), *map(Location, others)]
+
+    def in_process(self) -> bool:
+        location = self.address.location
+        return not location.remote and is_open_for_writing(location.url)
+
+    def revision(self) -> str | None:
+        revision = super().revision()
+        return None if self.other_files is not None or self.in_process() else revision
+
+    def is_uncompressed(self) -> bool:
+        if isinstance(self.storage, ChunkStorage):
+            return not self.storage.pipeline.numbers
+        return self.storage is not None
+
+    def block_unit(self) -> Shape:
+        return (1,) * len(self.shape) if isinstance(self.storage, int) else self.chunks
+
+    def layout_hint(self) -> str:
+        return "convert it once with hdf5_to_zarr, which writes small chunks of whole rows"
+
+    def for_tasks(self, shares: Sequence[Points]) -> Sequence[ArraySource]:
+        """Look up a remote file's chunks here, once, and give each task the places of its own."""
+        storage = self.storage
+        if not (shares and self.address.location.remote and isinstance(storage, ChunkStorage)):
+            return super().for_tasks(shares)
+        ndim = len(storage.grid)
+        cells = [touched_cells(points, self.shape, self.chunks)[:, :ndim] for points in shares]
+        try:
+            with connect(self.address.location) as reader:
+                reader.pin("", self.address.version)
+                places = storage.find(reader, np.concatenate(cells))
+                reader.confirm([""])
+        except (NotOnAllowList, FileChanged):
+            places = None
+        if places is None:
+            return super().for_tasks(shares)
+        by_task = np.split(places, np.cumsum([len(own) for own in cells[:-1]], dtype=int))
+        return [
+            replace(self, storage=storage.knowing(own, found))
+            for own, found in zip(cells, by_task, strict=True)
+        ]
+
+    def _dataset(self, file: h5py.File) -> h5py.Dataset:
+        dataset = file.get(self.address.dataset)
+        if not isinstance(dataset, h5py.Dataset) or dataset.file != file:
+            raise StorageError(f"{self.address} has been removed or replaced. Open the file again.")
+        return dataset
+
+
+def _shape_and_dtype(dataset: h5py.Dataset) -> tuple[Shape, np.dtype]:
+    # An element may itself be an array, whose axes reads append.
+    shape, dtype = dataset.shape, dataset.dtype
+    return (*shape, *dtype.shape) if shape else (), dtype.base
+
+
+def _library_chunks(dataset: h5py.Dataset) -> Shape:
+    if dataset.chunks:
+        return (*dataset.chunks, *dataset.dtype.shape)
+    return nominal_chunks(*_shape_and_dtype(dataset))
+
+
+def raw_storage(reader: Reader, dataset: h5py.Dataset, file: h5py.File) -> int | ChunkStorage | str:
+    """Return a contiguous dataset's offset, a chunked one's storage, or why h5py must read it."""
+    dtype, creation = dataset.dtype, dataset.id.get_create_plist()
+    layout = creation.get_layout()
+    if layout == h5py.h5d.VIRTUAL or creation.get_external_count():
+        return "h5py reads a virtual or external dataset"
+    if dtype.hasobject or not dataset.id.get_type().equal(h5py.h5t.py_create(dtype, logical=True)):
+        return "h5py converts this type, whose stored bytes are not NumPy's"
+    if layout == h5py.h5d.CHUNKED:
+        return _chunk_storage(reader, dataset, creation, file.id.get_create_plist())
+    offset = dataset.id.get_offset()
+    # Behind a user block, a dataset that was never written still reports an offset.
+    if offset is None or dataset.id.get_storage_size() != dataset.size * dtype.itemsize:
+        return "h5py reads a compact or unwritten dataset"
+    return int(offset)
+
+
+def _chunk_storage(
+    reader: Reader, dataset: h5py.Dataset, creation: h5py.h5p.PropDCID, file: h5py.h5p.PropFCID
+) -> ChunkStorage | str:
+    dtype, base = dataset.dtype, file.get_userblock()
+    pipeline = Pipeline.of(creation, dtype.base.itemsize)
+    if isinstance(pipeline, str):
+        return pipeline
+    message = read_layout(reader, dataset, base) if file.get_sizes() == (8, 8) else None
+    if message is None or (message.edges_unfiltered and pipeline.numbers):
+        return "h5py reads this unusual chunk layout"
+    unlimited = [axis for axis, length in enumerate(dataset.maxshape) if length is None]
+    storage = ChunkStorage(
+        dataset=dataset.name,
+        grid=grid_shape(dataset.shape, dataset.chunks),
+        layout=ChunkLayout((*dataset.chunks, *dtype.shape), dtype.base.itemsize),
+        pipeline=pipeline,
+        fill=_fill(dataset, creation),
+        index=BTree(message.root, base, dataset.chunks) if message.has_btree else None,
+        # HDF5 lists wrong places when the one unlimited axis is not the first, and its releases
+        # disagree on whether addresses include the user block.
+        listable=not base and (len(unlimited) != 1 or unlimited == [0]),
+    )
+    if BLOSC2 in pipeline.numbers:
+        return _with_blosc2_blocks(reader, storage) or "h5py decodes these Blosc2 frames"
+    return storage
+
+
+def _fill(dataset: h5py.Dataset, creation: h5py.h5p.PropDCID) -> bytes | None:
+    defined = creation.fill_value_defined()
+    if defined != h5py.h5d.FILL_VALUE_USER_DEFINED:
+        return bytes(1)
+    # With fill time "never", reads give zeros whatever the fill value says.
+    if creation.get_fill_time() == h5py.h5d.FILL_TIME_NEVER or dataset.dtype.kind not in "biufc":
+        return None
+    return np.array(dataset.fillvalue, dataset.dtype).tobytes()
+
+
+def _with_blosc2_blocks(reader: Reader, storage: ChunkStorage) -> ChunkStorage | None:
+    """Learn the blocks from the first chunk's frame. Reads check that the others agree."""
+    from dask_sampling.storage.blosc_frame import FrameHeader
+
+    try:
+        places = storage.find(reader, np.zeros((1, len(storage.grid)), np.int64))
+    except NotOnAllowList:
+        return None
+    if places is None or not places["size"][0] or places["skipped"][0]:
+        return None
+    header = FrameHeader.read(reader, "", int(places["start"][0]))
+    layout, meta = storage.layout, header.nd_meta()
+    if meta is not None and meta.shape == meta.chunks == layout.chunks:
+        layout = replace(layout, blocks=meta.blocks)
+    elif header.metalayers:
+        return None
+    return replace(storage, layout=layout, pipeline=replace(storage.pipeline, frame=header.raw))

@@ -1,0 +1,244 @@
+"""Opens HDF5 files beside the handles that the process has, and watches the files behind them."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass
+
+import h5py
+
+from dask_sampling.errors import FormatError, MissingFileError, StorageError, import_extra
+from dask_sampling.storage.local import LocalReader, wait_out_clock_tick
+from dask_sampling.storage.location import Location
+from dask_sampling.storage.reader import Reader, Version
+from dask_sampling.storage.stream import ReaderStream, collection_paused
+
+#: What h5py raises for a damaged file, or for a feature that it lacks.
+H5PY_FAILURES = (OSError, RuntimeError, ValueError, TypeError, KeyError)
+
+
+def open_file(reader: Reader) -> AbstractContextManager[h5py.File]:
+    """Open the reader's file for reading, for the length of a ``with`` block."""
+    return _open_remote(reader) if reader.location.remote else _shared_files.borrow(reader)
+
+
+@contextmanager
+def _open_remote(reader: Reader) -> Iterator[h5py.File]:
+    stream = ReaderStream(reader)
+    try:
+        with collection_paused(), _opened(reader, lambda: h5py.File(stream, "r")) as file:
+            yield file
+    finally:
+        # HDF5 reports a failed request as a missing object, or as damage.
+        if stream.failure is not None:
+            raise stream.failure
+
+
+@dataclass
+class _Loan:
+    file: h5py.File
+    version: Version
+    borrowers: int = 0
+
+
+class _SharedFiles:
+    """One handle for all the threads that have a local file open, closed by the last to leave.
+
+    With two handles, HDF5 crashes on a struct with a variable-length field once the first closes.
+    """
+
+    def __init__(self) -> None:
+        self._forget()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._forget)
+
+    def _forget(self) -> None:
+        self._lock = threading.RLock()
+        self._loans: dict[tuple[int, int], _Loan] = {}
+
+    @contextmanager
+    def borrow(self, reader: Reader) -> Iterator[h5py.File]:
+        path = reader.location.url
+        version = reader.pinned.get("") or reader.require("")
+        try:
+            status = os.stat(path)
+        except OSError:
+            raise reader.missing("") from None
+        key, lock, loans = (status.st_dev, status.st_ino), self._lock, self._loans
+        with lock:
+            if key not in loans:
+                loans[key] = _Loan(_opened(reader, lambda: _open_local(path)), version)
+            loan = loans[key]
+            if loan.version != version and loan.file.mode == "r":
+                raise reader.changed("")  # HDF5 would answer from what it cached of the old file
+            loan.borrowers += 1
+        try:
+            yield loan.file
+        finally:
+            with lock:
+                loan.borrowers -= 1
+                if not loan.borrowers:
+                    loans.pop(key).file.close()
+
+    def held_by_others(self, path: str) -> bool:
+        """Tell whether the caller's own code has the file open."""
+        with self._lock:
+            ours = {loan.file.id.id for loan in self._loans.values()}
+            return any(file.id not in ours for file in _open_handles(path))
+
+
+_shared_files = _SharedFiles()
+
+
+def _opened(reader: Reader, open_it: Callable[[], h5py.File]) -> h5py.File:
+    try:
+        return open_it()
+    except H5PY_FAILURES as error:
+        raise _refusal(reader, error) from error
+
+
+def _open_local(path: str) -> h5py.File:
+    # A file that is open in this process opens again only with the same locking setting.
+    for locking in (None, False, "best-effort"):
+        try:
+            return h5py.File(path, "r", locking=locking)
+        except OSError as error:
+            if "locking" not in str(error) or "match" not in str(error):
+                raise
+    return h5py.File(path, "r", locking=True)
+
+
+def _refusal(reader: Reader, error: Exception) -> StorageError:
+    name = reader.location.name()
+    if isinstance(error, FileNotFoundError):
+        return reader.missing("")
+    if isinstance(error, BlockingIOError) or "open for write" in str(error):
+        return StorageError(
+            f"{name} is open for writing in another process; close it there. {error}"
+        )
+    return FormatError(f"{name} cannot be opened as HDF5, and may be truncated or corrupt: {error}")
+
+
+def path_of(file: h5py.File) -> str | None:
+    """Return the absolute path of a plainly opened file, if that path still leads to it."""
+    if file.driver != "sec2" or (file.swmr_mode and file.mode == "r"):
+        return None
+    descriptor = file.id.get_vfd_handle()
+    # A relative name may date from another working directory.
+    for name in (file.filename, f"/proc/self/fd/{descriptor}"):
+        with suppress(OSError):
+            path = os.path.realpath(name)
+            if os.path.samestat(os.stat(path), os.fstat(descriptor)):
+                return path
+    return None
+
+
+def is_open_for_writing(path: str) -> bool:
+    """Tell whether this process may hold data of the file that has not reached the disk."""
+    return bool(_open_handles(path, h5py.h5f.ACC_RDWR))
+
+
+def refuse_stale_handle(path: str) -> None:
+    """Raise if HDF5 would describe a file that has changed from what it cached earlier."""
+    if _shared_files.held_by_others(path) and not is_open_for_writing(path):
+        raise StorageError(
+            f"{path} has changed while h5py has it open. Close it, and open it again."
+        )
+
+
+def _open_handles(path: str, intent: int = 0) -> list[h5py.h5f.FileID]:
+    # A dataset or a group keeps its file open after the file's own handle has gone.
+    kinds, found = h5py.h5f.OBJ_FILE | h5py.h5f.OBJ_DATASET | h5py.h5f.OBJ_GROUP, []
+    for handle in h5py.h5f.get_obj_ids(types=kinds):
+        # Another thread may close a handle meanwhile, and some drivers have no descriptor.
+        with suppress(*H5PY_FAILURES):
+            file = h5py.h5i.get_file_id(handle)
+            fits = file.get_intent() & intent == intent
+            if fits and os.path.samestat(os.fstat(file.get_vfd_handle()), os.stat(path)):
+                found.append(file)
+    return found
+
+
+def require_filters(dataset: h5py.Dataset, name: str) -> None:
+    """Make sure that h5py can decode a dataset, loading ``hdf5plugin`` if it takes that."""
+    creation = dataset.id.get_create_plist()
+    for index in range(creation.get_nfilters()):
+        number, _, _, label = creation.get_filter(index)
+        if h5py.h5z.filter_avail(number):
+            continue
+        described = f"HDF5 filter {number} ({label.decode(errors='replace')[:40] or 'unnamed'})"
+        import_extra("hdf5plugin", extra="hdf5plugin", purpose=f"Reading {name}, with {described},")
+        if not h5py.h5z.filter_avail(number):
+            raise FormatError(
+                f"{name} uses {described}, which neither h5py nor hdf5plugin provides. Put the "
+                "filter on HDF5_PLUGIN_PATH, or rewrite the file with gzip."
+            )
+
+
+@dataclass(frozen=True)
+class OtherFiles:
+    """The files as they were at opening, and the working directory if any was found there."""
+
+    versions: dict[str, Version]
+    directory: str | None
+    #: The names that led to no file.
+    missing: tuple[str, ...]
+
+    @classmethod
+    def of(cls, dataset: h5py.Dataset, path: str) -> OtherFiles | None:
+        """Return ``None`` for a dataset that keeps its values in its own file."""
+        if dataset.is_virtual:
+            creation = dataset.id.get_create_plist()
+            names = {creation.get_virtual_filename(i) for i in range(creation.get_virtual_count())}
+            # A dot is the file itself, and a percent sign starts a pattern.
+            places = {
+                name: _places_of_source(name, path)
+                for name in sorted(names)
+                if name != "." and "%" not in name
+            }
+        elif dataset.external:
+            places = {os.fsdecode(name): [os.fsdecode(name)] for name, _, _ in dataset.external}
+        else:
+            return None
+        found = {name: next(filter(os.path.isfile, each), "") for name, each in places.items()}
+        paths, versions = list(filter(None, found.values())), {}
+        for location in map(Location.of, paths):
+            wait_out_clock_tick(location.url)
+            versions[location.url] = LocalReader(location).require("")
+        directory = None if all(map(os.path.isabs, paths)) else os.getcwd()
+        return cls(versions, directory, tuple(name for name in found if not found[name]))
+
+    @contextmanager
+    def unchanged(self, name: str) -> Iterator[None]:
+        """Raise after a read, or in place of its error, if the files are not what they were."""
+        try:
+            yield
+        finally:
+            self._require_unchanged(name)
+
+    def _require_unchanged(self, name: str) -> None:
+        if self.directory not in (None, os.getcwd()):
+            raise StorageError(
+                f"{name} keeps values in files that HDF5 looks for in the working directory. "
+                f"Read it from {self.directory}, where it was opened."
+            )
+        for path, version in self.versions.items():
+            (current,) = LocalReader(Location(path)).versions([""])
+            if current is None:
+                raise MissingFileError(f"{path}, which holds values of {name}, has gone.")
+            if current != version:
+                raise StorageError(
+                    f"{path}, which holds values of {name}, has changed. Open it again."
+                )
+
+
+def _places_of_source(name: str, path: str) -> list[str]:
+    """Return where HDF5 looks for a source of a virtual dataset in ``path``, in its order."""
+    relative = os.path.basename(name) if os.path.isabs(name) else name
+    beside = os.path.dirname(path)
+    prefixes = os.environ.get("HDF5_VDS_PREFIX", "").replace("${ORIGIN}", beside).split(os.pathsep)
+    folders = (*filter(None, prefixes), beside, "", os.path.dirname(os.path.realpath(path)))
+    return [name] * os.path.isabs(name) + [os.path.join(folder, relative) for folder in folders]

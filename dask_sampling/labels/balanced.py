@@ -1,0 +1,267 @@
+"""Balanced draws from labels: once, many times from an index, or split into disjoint parts."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dask_sampling.choose.allocation import Strategy
+from dask_sampling.choose.census import Blocks, count_labels, take_census
+from dask_sampling.choose.draw import LABELS_CHANGED, Members, cluster_of_rows, sieve_blocks
+from dask_sampling.choose.priority import Seed
+from dask_sampling.choose.select import (
+    NOTHING_ELIGIBLE,
+    Amount,
+    DrawOptions,
+    Order,
+    Scope,
+    natural_dtype,
+    select,
+)
+from dask_sampling.choose.selection import Selection
+from dask_sampling.choose.split import Part, check_parts, split_groups, split_rows
+from dask_sampling.errors import ArgumentError, ArgumentTypeError, warn
+from dask_sampling.labels.blocks import blocks_of, open_blocks
+from dask_sampling.labels.containers import aligned, shape_of
+
+
+def balanced_indices(
+    labels: Any,
+    N: int | None = None,
+    *,
+    per_cluster: int | None = None,
+    strategy: Strategy = "blend",
+    clusters: Any = None,
+    exclude: Any = None,
+    where: Any = None,
+    order: Order = "row",
+    rng: Seed = None,
+) -> Selection:
+    """Draw rows so that every cluster shows up, uniformly within each and without replacement.
+
+    The labels are read a block at a time, in two passes, so they need not fit in memory. Those
+    in a dask array are counted and drawn on its workers.
+
+    Parameters
+    ----------
+    labels
+        One label for each row: a list, a pandas or Arrow column, or a NumPy, dask, xarray, h5py,
+        zarr or blosc2 array of any shape. A DataFrame makes a cluster of each combination of its
+        columns. Rows with a missing label are left out, with a warning.
+    N
+        The total wanted; 1000 unless ``per_cluster`` is given. More than there is gives all rows.
+    per_cluster
+        Up to this many rows from each cluster, instead of ``N``.
+    strategy
+        How clusters are weighted: ``"blend"`` (half equal, half proportional), ``"equal"``,
+        ``"proportional"``, ``"nested"``, ``"greedy"``, a mapping from label to weight, or a
+        function from sizes to weights.
+    clusters
+        Draw only from these labels. One that does not occur is an error.
+    exclude
+        Labels to leave out, such as ``-1`` for noise.
+    where
+        A boolean mask of the eligible rows, shaped like ``labels``. Indices still refer to the
+        original rows.
+    order
+        ``"row"`` for ascending indices, ``"cluster"`` or ``"shuffle"``.
+    rng
+        A seed in ``[0, 2**64)``, a NumPy ``Generator`` that supplies one, or None for a fresh
+        one. A seed gives the same rows for any container, scheduler and release.
+
+    Returns
+    -------
+    Selection
+
+    Examples
+    --------
+    >>> labels = np.repeat(["common", "rare"], [9990, 10])
+    >>> selection = balanced_indices(labels, 100, rng=0)
+    >>> selection.clusters.tolist(), selection.counts.tolist()
+    (['common', 'rare'], [90, 10])
+    """
+    options = DrawOptions.checked(strategy, clusters, order, rng)
+    amount = Amount.checked(N, per_cluster, options.strategy)
+    if isinstance(labels, Strata):
+        strata = as_strata(labels, exclude, where)
+        return select(options.scope(strata._census), amount, strata._members.sieve)
+    blocks = open_blocks(not_drawn(labels), where)
+    census = take_census(blocks, exclude)
+    return select(options.scope(census), amount, sieve_blocks(blocks, census.clusters))
+
+
+class Strata:
+    """Labels indexed once, for many quick draws.
+
+    The index takes four bytes for each eligible row, and does not follow later changes to the
+    labels. A draw costs what the clusters it draws from cost, and gives the rows that
+    `balanced_indices` gives.
+
+    Parameters
+    ----------
+    labels, exclude, where
+        As for `balanced_indices`.
+
+    Examples
+    --------
+    >>> strata = Strata(np.arange(1000) % 10, exclude=[9])
+    >>> strata
+    Strata of 900 rows in 9 clusters
+    >>> strata.draw(per_cluster=2, clusters=[3, 7], order="cluster", rng=0).labels
+    array([3, 3, 7, 7])
+    """
+
+    def __init__(self, labels: Any, *, exclude: Any = None, where: Any = None) -> None:
+        blocks = open_blocks(not_drawn(labels), where)
+        self._census = take_census(blocks, exclude)
+        clusters = self._census.clusters
+        self._members = Members.of(cluster_of_rows(blocks, clusters), len(clusters))
+        if not np.array_equal(self._members.sizes, self._census.sizes):
+            raise ArgumentError(LABELS_CHANGED)
+
+    @property
+    def clusters(self) -> NDArray[Any]:
+        """The labels that have eligible rows, sorted."""
+        return natural_dtype(self._census.clusters).copy()
+
+    @property
+    def sizes(self) -> NDArray[np.int64]:
+        """The number of eligible rows in each cluster."""
+        return self._census.sizes.copy()
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of the labels."""
+        return self._census.shape
+
+    def draw(
+        self,
+        N: int | None = None,
+        *,
+        per_cluster: int | None = None,
+        strategy: Strategy = "blend",
+        clusters: Any = None,
+        order: Order = "row",
+        rng: Seed = None,
+    ) -> Selection:
+        """Draw a sample. The arguments are those of `balanced_indices`.
+
+        Examples
+        --------
+        >>> Strata([0] * 95 + [1] * 5).draw(10, strategy="equal", rng=0).counts
+        array([5, 5])
+        """
+        options = DrawOptions.checked(strategy, clusters, order, rng)
+        amount = Amount.checked(N, per_cluster, options.strategy)
+        return select(options.scope(self._census), amount, self._members.sieve)
+
+    def __repr__(self) -> str:
+        sizes = self._census.sizes
+        return f"Strata of {sizes.sum():,} rows in {len(sizes):,} clusters"
+
+
+def as_strata(labels: Any, exclude: Any, where: Any) -> Strata:
+    """Index the labels, unless they are an index already."""
+    if not isinstance(labels, Strata):
+        return Strata(labels, exclude=exclude, where=where)
+    if exclude is not None or where is not None:
+        raise ArgumentError(
+            "A Strata has its eligible rows fixed. Give exclude and where to Strata(...) instead."
+        )
+    return labels
+
+
+def not_drawn(labels: Any) -> Any:
+    """Refuse a ``Selection``, whose indices would otherwise be taken for labels."""
+    if isinstance(labels, Selection):
+        raise ArgumentTypeError(
+            "labels is a Selection, which is already drawn. Pass the labels it was drawn from."
+        )
+    return labels
+
+
+def labels_shape(labels: Any) -> tuple[int, ...]:
+    """Return the shape that a draw from ``labels`` sees, without reading or drawing."""
+    return labels.shape if isinstance(labels, Strata | Selection) else shape_of(labels, "labels")
+
+
+def balanced_split(
+    labels: Any,
+    parts: Mapping[str, float],
+    *,
+    groups: Any = None,
+    strategy: Strategy = "blend",
+    clusters: Any = None,
+    exclude: Any = None,
+    where: Any = None,
+    order: Order = "row",
+    rng: Seed = None,
+) -> dict[str, Selection]:
+    """Draw several samples that share no row, and with ``groups`` no group.
+
+    A warning names any part that falls short of its count or lacks a cluster.
+
+    Parameters
+    ----------
+    labels
+        One label for each row, as for `balanced_indices`.
+    parts
+        Each part's name, and its count of rows (an int) or its fraction of each cluster (a float
+        up to 1.0). Parts are drawn in this order, each from the rows that remain.
+    groups
+        One id for each row, such as a patient's. Each group goes whole to one part before any
+        row is drawn, so fractions are met only as nearly as the groups allow. Unlike the labels
+        alone, groups need memory for every row.
+    strategy
+        How a part with a count shares it out among the clusters.
+    clusters, exclude, where, order, rng
+        As for `balanced_indices`.
+
+    Returns
+    -------
+    dict of str to Selection
+        Each part's ``sizes`` and ``weights`` refer to all eligible rows.
+
+    Examples
+    --------
+    >>> labels = np.repeat(["common", "rare"], [900, 100])
+    >>> split = balanced_split(labels, {"train": 0.8, "test": 0.2}, rng=0)
+    >>> split["train"].counts, split["test"].counts
+    (array([720,  80]), array([180,  20]))
+    """
+    options, checked = DrawOptions.checked(strategy, clusters, order, rng), check_parts(parts)
+    if options.strategy not in ("blend", "proportional") and not any(p.count for p in checked):
+        raise ArgumentError(
+            "Every part is a fraction of each cluster, so strategy would have no effect. "
+            "Leave it out, or give the parts as counts of rows."
+        )
+    blocks = open_blocks(not_drawn(labels), where)
+    ids = None if groups is None else blocks_of(aligned(groups, labels, blocks.shape, "groups"))
+    scope = options.scope(take_census(blocks, exclude))
+    if not len(scope.chosen):
+        warn(f"Every part is empty: {NOTHING_ELIGIBLE}")
+    if ids is None:
+        return split_rows(scope, checked, sieve_blocks(blocks, scope.census.clusters))
+    return _split_by_group(scope, checked, blocks, ids)
+
+
+def _split_by_group(
+    scope: Scope, parts: list[Part], labels: Blocks, groups: Blocks
+) -> dict[str, Selection]:
+    ids, n_clusters = count_labels(groups, "groups").values, len(scope.chosen)
+    cluster, group = cluster_of_rows(labels, scope.clusters), cluster_of_rows(groups, ids)
+    orphans = (group == len(ids)) & (cluster < n_clusters)
+    if orphans.any():
+        warn(
+            f"{orphans.sum():,} of the eligible rows have a missing group and are left out, since "
+            "they could belong to any. Give them ids to keep them."
+        )
+        sizes = scope.census.sizes.copy()
+        sizes[scope.chosen] -= np.bincount(cluster[orphans], minlength=n_clusters)
+        scope = replace(scope, census=replace(scope.census, sizes=sizes))
+        cluster[orphans] = n_clusters
+    return split_groups(scope, parts, cluster, group)

@@ -1,0 +1,241 @@
+"""Passes over labels a block at a time, here or on dask's workers, so that they need not fit.
+
+From workers, only tallies and chosen rows come back.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from operator import call
+from typing import Any
+
+import dask
+import numpy as np
+from dask.base import is_dask_collection
+from dask.core import flatten
+from dask.delayed import Delayed
+from dask.task_spec import DataNode, Task, TaskRef
+from numpy.typing import NDArray
+
+from dask_sampling.choose.census import FAN_IN, Block, Blocks, Result, merge_in_a_tree
+from dask_sampling.choose.coding import Coded, encode, is_missing
+from dask_sampling.errors import ArgumentTypeError
+from dask_sampling.labels.containers import aligned, sliceable
+
+Region = tuple[slice, ...]
+
+BLOCK_ROWS = 1 << 20
+_BLOCK_BYTES = 1 << 25
+# Up to this many labels are read and coded once, and kept for the second pass.
+_MOST_KEPT = 8 * BLOCK_ROWS
+
+
+def open_blocks(labels: Any, where: Any = None) -> Blocks:
+    """Check labels and their mask, and return them ready to be passed over."""
+    array = sliceable(labels, "labels")
+    shape = tuple(map(int, array.shape))
+    return blocks_of(array, None if where is None else aligned(where, labels, shape, "where"))
+
+
+def blocks_of(array: Any, where: Any = None) -> Blocks:
+    """Return the blocks of a sliceable array, under a mask of the same shape."""
+    shape = tuple(map(int, array.shape))
+    return (OnWorkers if is_dask_collection(array) else _Here)(array, where, shape)
+
+
+@dataclass(frozen=True)
+class _Here:
+    labels: Any
+    where: Any
+    shape: tuple[int, ...]
+
+    def fold(
+        self, work: Callable[[Block], Result], merge: Callable[[list[Result]], Result]
+    ) -> Result:
+        blocks = self._kept if math.prod(self.shape) <= _MOST_KEPT else self._read()
+        return merge_in_a_tree(map(work, blocks), merge)
+
+    @cached_property
+    def _kept(self) -> list[Block]:
+        return list(self._read())
+
+    def _read(self) -> Iterator[Block]:
+        tile = tile_shape(self.labels)
+        for outer, where in self._masks(tile):
+            for region in tiles(outer, tile):
+                mask = None if where is None else where[within(outer, region)]
+                yield make_block(self.labels[region], mask, region, self.shape)
+
+    def _masks(self, tile: tuple[int, ...]) -> Iterator[tuple[Region, Any]]:
+        if not is_dask_collection(self.where):
+            yield tuple(slice(0, length) for length in self.shape), self.where
+            return
+        # Compute each block of the mask once, and tiny ones several at a time.
+        small = math.prod(map(max, self.where.chunks)) < math.prod(tile)
+        yield from computed_blocks(self.where.rechunk(tile) if small else self.where)
+
+
+def tile_shape(labels: Any) -> tuple[int, ...]:
+    """Return the shape of a block: whole storage chunks, grown from the last axis to the first."""
+    itemsize = labels.dtype.itemsize if hasattr(labels, "dtype") else 1
+    rows = min(BLOCK_ROWS, _BLOCK_BYTES // max(itemsize, 1))
+    chunks = getattr(labels, "chunks", None) or (1,) * len(labels.shape)
+    tile = [max(min(chunk, length), 1) for chunk, length in zip(chunks, labels.shape, strict=True)]
+    for axis in reversed(range(len(tile))):
+        grown = tile[axis] * max(rows // math.prod(tile), 1)
+        tile[axis] = max(min(grown, labels.shape[axis]), 1)
+    return tuple(tile)
+
+
+def tiles(region: Region, tile: Sequence[int]) -> Iterator[Region]:
+    """Cut a region along a grid of tiles that starts at the array's origin."""
+    return itertools.product(*map(_cut, region, tile))
+
+
+def _cut(part: slice, step: int) -> list[slice]:
+    edges = [part.start, *range((part.start // step + 1) * step, part.stop, step), part.stop]
+    return [slice(start, stop) for start, stop in itertools.pairwise(edges) if stop > start]
+
+
+def chunk_regions(chunks: Sequence[Sequence[int]]) -> Iterator[Region]:
+    """Return the region of each block of a dask array, in C order."""
+    edges = [itertools.pairwise(itertools.accumulate(axis, initial=0)) for axis in chunks]
+    return itertools.product(*([slice(*pair) for pair in axis] for axis in edges))
+
+
+def within(outer: Region, inner: Region) -> Region:
+    """Return where ``inner`` lies in an array that holds only ``outer``."""
+    return tuple(
+        slice(part.start - origin.start, part.stop - origin.start)
+        for origin, part in zip(outer, inner, strict=True)
+    )
+
+
+def make_block(labels: Any, where: Any, region: Region, shape: tuple[int, ...]) -> Block:
+    """Code the labels that were read from ``region``, and mark the rows that are not eligible."""
+    coded = labels if isinstance(labels, Coded) else encode(np.asanyarray(labels))
+    codes = coded.codes.ravel()
+    if where is not None:
+        left_out = len(coded.values) + 1
+        codes = codes.astype(np.min_scalar_type(left_out))
+        np.putmask(codes, ~as_mask(where).ravel(), left_out)
+    return Block(coded.values, codes, region, shape)
+
+
+def as_mask(where: Any) -> NDArray[np.bool_]:
+    """Return a part of ``where`` as booleans. A missing entry is not eligible."""
+    if not isinstance(where, Coded):
+        array = np.asanyarray(where)
+        if array.dtype == bool:
+            return np.asarray(np.ma.filled(array, False))
+        coded = encode(array)
+        where = Coded(coded.values, coded.codes.reshape(array.shape))
+    present = ~is_missing(where.values)
+    truth = np.zeros(len(present) + 1, bool)
+    # Many files keep a mask as 0 and 1; anything else is more likely a list of rows.
+    if not set(where.values[present].tolist()) <= {0, 1}:
+        raise ArgumentTypeError(
+            "where must be a boolean mask, but holds other values. Compare them to make one, "
+            "as in where=quality > 0."
+        )
+    truth[:-1][present] = where.values[present].astype(bool)
+    return np.asarray(truth[where.codes])
+
+
+@dataclass(frozen=True)
+class _Graph:
+    """A dask array's tasks, and the keys of its blocks in C order."""
+
+    tasks: dict[Any, Any]
+    keys: list[Any]
+
+    @classmethod
+    def of(cls, darr: Any) -> _Graph:
+        # With dask's query planning on, an array has optimize() but no to_delayed() or blocks.
+        ready = darr.optimize() if hasattr(darr, "optimize") else dask.optimize(darr)[0]
+        return cls(dict(ready.__dask_graph__()), list(flatten(ready.__dask_keys__())))
+
+
+def computed_blocks(darr: Any) -> Iterator[tuple[Region, Any]]:
+    """Compute a dask array's blocks one at a time."""
+    graph = _Graph.of(darr)
+    for region, key in zip(chunk_regions(darr.chunks), graph.keys, strict=True):
+        yield region, Delayed(key, graph.tasks).compute()
+
+
+@dataclass(frozen=True)
+class OnWorkers:
+    """Dask labels, under a mask of any kind."""
+
+    labels: Any
+    where: Any
+    shape: tuple[int, ...]
+
+    def fold(
+        self, work: Callable[[Block], Result], merge: Callable[[list[Result]], Result]
+    ) -> Result:
+        token, labels, masks = uuid.uuid4().hex, self._labels, self._masks
+        # One node holds the job, so that its table of clusters is not sent with every task.
+        job = f"label-pass-{token}"
+        tasks = {**masks.tasks, **labels.tasks}
+        tasks[job] = DataNode(job, partial(_scan, work, merge, self.shape))
+        level = []
+        for at, region in enumerate(chunk_regions(self.labels.chunks)):
+            key: Any = (f"scan-labels-{token}", at)
+            mask = TaskRef(masks.keys[at]) if masks.keys else None
+            tasks[key] = Task(key, call, TaskRef(job), TaskRef(labels.keys[at]), mask, region)
+            level.append(key)
+        while len(level) > 1:
+            below, level = level, []
+            for at in range(0, len(below), FAN_IN):
+                key = (f"merge-labels-{token}", len(below), at)
+                tasks[key] = Task(key, _merge, merge, *map(TaskRef, below[at : at + FAN_IN]))
+                level.append(key)
+        result: Result = Delayed(level[0], tasks).compute()
+        return result
+
+    @cached_property
+    def _labels(self) -> _Graph:
+        return _Graph.of(self.labels)
+
+    @cached_property
+    def _masks(self) -> _Graph:
+        if self.where is None:
+            return _Graph({}, [])
+        if dask.is_dask_collection(self.where):
+            return _Graph.of(self.where.rechunk(self.labels.chunks))
+        # An open file cannot go to a worker, so a mask that is here travels as one bit a row.
+        name, tasks = f"label-mask-{uuid.uuid4().hex}", {}
+        for at, region in enumerate(chunk_regions(self.labels.chunks)):
+            mask = as_mask(self.where[region])
+            tasks[name, at] = Task((name, at), _unpack, np.packbits(mask), mask.shape)
+        return _Graph(tasks, list(tasks))
+
+
+def _scan(
+    work: Callable[[Block], Result],
+    merge: Callable[[list[Result]], Result],
+    shape: tuple[int, ...],
+    labels: Any,
+    where: Any,
+    outer: Region,
+) -> Result:
+    def block(region: Region) -> Block:
+        part = within(outer, region)
+        return make_block(labels[part], None if where is None else where[part], region, shape)
+
+    labels = np.asanyarray(labels)
+    return merge_in_a_tree(map(work, map(block, tiles(outer, tile_shape(labels)))), merge)
+
+
+def _merge(merge: Callable[[list[Result]], Result], *parts: Result) -> Result:
+    return merge(list(parts))
+
+
+def _unpack(bits: Any, shape: tuple[int, ...]) -> Any:
+    return np.unpackbits(bits, count=math.prod(shape)).view(bool).reshape(shape)

@@ -1,1 +1,0 @@
-"""Reading labels from files: array stores, AnnData, delimited text and Parquet."""

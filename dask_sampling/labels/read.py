@@ -1,0 +1,165 @@
+"""``read_labels``: the labels in one file or in many, of any format."""
+
+from __future__ import annotations
+
+import operator
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+
+from dask_sampling.errors import ArgumentError, ArgumentTypeError, UnknownNameError, import_extra
+from dask_sampling.formats.opening import group_node, open_source
+from dask_sampling.formats.patterns import expand
+from dask_sampling.formats.registry import UnknownFormat, open_tree
+from dask_sampling.labels import parquet
+from dask_sampling.labels.columns import Column
+from dask_sampling.labels.delimited import read_delimited
+from dask_sampling.labels.frames import StoredColumn
+from dask_sampling.labels.stored import find_column, part_of_array
+from dask_sampling.labels.values import Cells, Labels, join
+from dask_sampling.storage.connect import connect
+from dask_sampling.storage.location import Location
+from dask_sampling.storage.stream import ReaderStream
+
+
+def read_labels(
+    source: object,
+    column: str | int | Sequence[str | int] | None = None,
+    *,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Any:
+    """Read one label for each row into memory.
+
+    For labels too big for memory, pass ``open_array(source, dataset)`` to the draw instead.
+
+    Parameters
+    ----------
+    source : path, URL, list or glob of those, or an open h5py, zarr or blosc2 object
+        An HDF5, Zarr, AnnData, Blosc2, ``.npy``, ``.npz``, CSV, TSV or Parquet file, told by its
+        content. Several files are joined in the order in which :func:`open_array` joins them.
+    column : str, int or list of those, optional
+        A column's name or position (``-1`` is the last), an AnnData ``obs`` column's bare name,
+        a dataset's path, or ``"table[field]"``. It may be left out when there is only one.
+    storage_options : dict, optional
+        Credentials and settings for a URL, as fsspec takes them.
+
+    Returns
+    -------
+    numpy.ndarray or pandas.DataFrame
+        Text and categories come as ``str`` objects. A missing label keeps its row, as NaN among
+        floats, NaT among times, and ``None`` otherwise. A list of columns gives a DataFrame.
+
+    Examples
+    --------
+    >>> import pathlib, tempfile
+    >>> from dask_sampling import read_labels
+    >>> path = pathlib.Path(tempfile.mkdtemp(), "cells.csv")
+    >>> _ = path.write_text("Cell;Type;Batch\\nc1;NA;1\\nc2;;1\\nc3;007;2\\n")
+    >>> read_labels(path, "type")
+    array(['NA', None, '007'], dtype=object)
+    >>> read_labels(path, -1)
+    array([1, 1, 2])
+    """
+    if column is None or isinstance(column, str) or not np.iterable(column):
+        ((_, labels),) = read_columns(source, [_checked(column)], storage_options)
+        return labels
+    columns = list(map(_checked, column))
+    if not columns or None in columns:
+        raise ArgumentError(f"column must list one or more names or positions, not {column!r}.")
+    pandas = import_extra("pandas", extra="pandas", purpose="Reading a list of columns")
+    series = []
+    for asked, (found, labels) in zip(
+        columns, read_columns(source, columns, storage_options), strict=True
+    ):
+        if labels.dtype.names or labels.size != len(labels):
+            raise ArgumentError(f"{asked!r} has several values in each row, so it is no column.")
+        native = labels.ravel().astype(labels.dtype.newbyteorder("="), copy=False)
+        series.append(pandas.Series(native, name=asked if isinstance(asked, str) else found))
+    if len(lengths := {len(each) for each in series}) > 1:
+        raise ArgumentError(f"The columns {columns} differ in length: {sorted(lengths)}.")
+    return pandas.concat(series, axis=1)
+
+
+def read_columns(
+    source: object, columns: Sequence[Column], storage_options: Mapping[str, Any] | None = None
+) -> list[tuple[str, Labels]]:
+    """Return each column's name in the first file, and its labels from all files."""
+    members = _members(source, storage_options)
+    files = [_name(member) for member in members]
+    tables = [_read_member(member, columns) for member in members]
+    return [
+        (parts[0][0], join([labels for _, labels in parts], files))
+        for parts in zip(*tables, strict=True)
+    ]
+
+
+def has_name(location: Location, name: str) -> bool:
+    """Tell whether a file has a dataset or column of exactly this name.
+
+    A text file never has, as its first row may be data.
+    """
+    try:
+        with open_tree(location) as root:
+            return find_column(root, name).title in ("", name)
+    except UnknownNameError:
+        return False
+    except UnknownFormat:
+        with connect(location) as reader:
+            is_parquet = reader.read("", 0, 4) == parquet.MAGIC
+            return is_parquet and name in parquet.names_in(ReaderStream(reader), location.name())
+
+
+def _checked(column: Any) -> Column:
+    if column is None or isinstance(column, str):
+        return column
+    if isinstance(column, bool) or not isinstance(column, int | np.integer):
+        raise ArgumentTypeError(
+            f"column must be a name, a position or a list of those, not {column!r}."
+        )
+    return operator.index(column)
+
+
+def _members(source: Any, storage_options: Mapping[str, Any] | None) -> list[object]:
+    if isinstance(source, list | tuple) and source:
+        return [member for entry in source for member in _members(entry, storage_options)]
+    if isinstance(source, str | os.PathLike | list | tuple):
+        return list(expand(source, storage_options))
+    return [source]
+
+
+def _name(member: object) -> str:
+    return member.name() if isinstance(member, Location) else f"the {type(member).__name__}"
+
+
+def _read_member(member: object, columns: Sequence[Column]) -> Sequence[tuple[str, Labels | Cells]]:
+    stored: list[StoredColumn]
+    with ExitStack() as stack:
+        if isinstance(member, Location):
+            try:
+                root = stack.enter_context(open_tree(member))
+            except UnknownFormat:
+                root = None
+            if root is None:
+                return _read_table(member, columns)
+            stored = [find_column(root, column) for column in columns]
+        elif (group := group_node(member)) is not None:
+            stored = [find_column(group, column) for column in columns]
+        else:
+            array = open_source(member)
+            name = f"The {type(member).__name__}"
+            stored = [part_of_array(array, name, column) for column in columns]
+        return [(column.title, column.labels()) for column in stored]
+
+
+def _read_table(
+    location: Location, columns: Sequence[Column]
+) -> Sequence[tuple[str, Labels | Cells]]:
+    with connect(location) as reader:
+        is_parquet = reader.read("", 0, 4) == parquet.MAGIC
+        read = parquet.read_parquet if is_parquet else read_delimited
+        found = read(ReaderStream(reader), location.name(), columns)
+        reader.confirm([""])
+    return found

@@ -1,1 +1,0 @@
-"""One source for each format: a small address that reads chosen rows. Nothing here knows dask."""

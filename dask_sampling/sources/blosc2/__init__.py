@@ -1,1 +1,0 @@
-"""Blosc2 frames."""

@@ -1,1 +1,0 @@
-"""HDF5 datasets, and the netCDF-4, PyTables and MATLAB files built on them."""

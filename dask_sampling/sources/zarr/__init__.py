@@ -1,1 +1,0 @@
-"""Zarr arrays, in formats 2 and 3."""

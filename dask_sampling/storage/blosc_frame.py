@@ -1,0 +1,129 @@
+"""Parses a contiguous Blosc2 frame without interpreting what its metalayers describe."""
+
+from __future__ import annotations
+
+import ast
+from dataclasses import dataclass
+
+import msgpack
+import numpy as np
+
+from dask_sampling.errors import FormatError
+from dask_sampling.plan.request import Ints
+from dask_sampling.storage.blosc import Blosc
+from dask_sampling.storage.decoders import NotOnAllowList, Runs
+from dask_sampling.storage.extents import Extents
+from dask_sampling.storage.reader import Bytes, Reader
+
+_FIRST_READ = 4096
+_HEADER_SIZE = slice(11, 15)
+_NBYTES, _CBYTES, _METALAYERS = slice(30, 38), slice(39, 47), 87
+_PARSE_FAILURES = (ValueError, TypeError, LookupError, SyntaxError, msgpack.UnpackException)
+
+
+@dataclass(frozen=True)
+class NdMeta:
+    """The ``b2nd`` metalayer: what makes a frame an array."""
+
+    shape: tuple[int, ...]
+    chunks: tuple[int, ...]
+    blocks: tuple[int, ...]
+    dtype_text: str | None
+
+    def dtype(self) -> np.dtype | None:
+        """Return the dtype, or ``None`` where it takes the library to work it out."""
+        try:
+            if self.dtype_text is None:
+                return None
+            structured = self.dtype_text.startswith(("[", "{", "("))
+            return np.dtype(ast.literal_eval(self.dtype_text) if structured else self.dtype_text)
+        except _PARSE_FAILURES:
+            return None
+
+
+@dataclass(frozen=True)
+class FrameHeader:
+    """The fields that open a frame. Chunks follow it, and then the index of their offsets."""
+
+    raw: bytes
+    frame_size: int
+    contiguous: bool
+    nbytes: int
+    cbytes: int
+    typesize: int
+    chunksize: int
+    metalayers: dict[str, bytes]
+
+    @classmethod
+    def parse(cls, raw: bytes, name: str) -> FrameHeader:
+        """Parse bytes that begin with a whole header. ``name`` is for errors."""
+        try:
+            unpacker = msgpack.Unpacker(raw=True, strict_map_key=False)
+            unpacker.feed(raw)
+            _, size, frame_size, flags, nbytes, cbytes, typesize, _, chunksize, *rest = (
+                unpacker.unpack()
+            )
+            _, names, contents = rest[-1]
+            metalayers = dict(zip((key.decode() for key in names), contents, strict=True))
+            contiguous = flags[1] & 0x0F == 0
+        except _PARSE_FAILURES as error:
+            raise FormatError(f"{name} has a corrupt or truncated Blosc2 header.") from error
+        return cls(
+            raw[:size], frame_size, contiguous, nbytes, cbytes, typesize, chunksize, metalayers
+        )
+
+    @classmethod
+    def read(cls, reader: Reader, key: str, start: int = 0) -> FrameHeader:
+        raw = reader.read(key, start, _FIRST_READ)
+        size = int.from_bytes(raw[_HEADER_SIZE])
+        if size > len(raw):
+            raw = reader.read(key, start, size)
+        return cls.parse(raw, reader.location.name(key))
+
+    def nd_meta(self) -> NdMeta | None:
+        try:
+            _, _, shape, chunks, blocks, *typing = msgpack.unpackb(self.metalayers["b2nd"])
+        except _PARSE_FAILURES:
+            return None
+        dtype_text = typing[1] if len(typing) == 2 and typing[0] == 0 else None
+        return NdMeta(tuple(shape), tuple(chunks), tuple(blocks), dtype_text)
+
+    def chunk_offsets(self, reader: Reader, key: str, numbers: Ints, count: int) -> Ints:
+        """Return where these of ``count`` chunks start, counted from the header's end.
+
+        A negative offset stands for a chunk with no bytes; its top byte tells which kind.
+        """
+        start = len(self.raw) + self.cbytes
+        index = Extents.within(reader, key, [start], [self.frame_size - start])
+        decoded_before = reader.meter.chunks_decoded
+        entries = Blosc().read(index, 8 * count, Runs(np.zeros_like(numbers), 8 * numbers, 8))
+        reader.meter.chunks_decoded = decoded_before  # the index is no chunk of the array
+        return entries.view("<i8").ravel().astype(np.int64)
+
+
+@dataclass(frozen=True)
+class SingleChunkFrames:
+    """Stored chunks that are each a frame of one chunk, with a header like ``model``."""
+
+    model: bytes
+    ndim: int
+
+    def read(self, chunks: Extents, nbytes: int, runs: Runs) -> Bytes:
+        size, model = len(self.model), np.frombuffer(self.model, np.uint8)
+        if (chunks.size <= size).any():
+            raise NotOnAllowList
+        headers = chunks.part(0, size).fetch_equal(size)
+        declared = headers[:, _NBYTES].view(">u8").ravel()
+        # Blocks of another shape pad a chunk differently, but never to twice its length on an axis.
+        chunks.require(
+            declared <= nbytes << self.ndim, f"its frame declares far more than {nbytes} bytes"
+        )
+        if (declared != nbytes).any():
+            raise NotOnAllowList
+        same = np.r_[: _HEADER_SIZE.stop, _NBYTES, _METALAYERS:size]
+        cbytes = headers[:, _CBYTES].view(">i8").ravel().astype(np.int64)
+        if (headers[:, same] != model[same]).any() or (cbytes > chunks.size - size).any():
+            raise NotOnAllowList
+        if not cbytes.all():
+            raise NotOnAllowList  # a chunk of zeros, which only the frame's index records
+        return Blosc().read(chunks.part(size, cbytes), nbytes, runs)

@@ -1,1 +1,0 @@
-"""Decoders that give chosen bytes of stored chunks, and skip what work they can."""

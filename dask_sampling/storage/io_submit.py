@@ -1,0 +1,119 @@
+"""Many ``pread`` calls as one system call, through Linux's ``io_submit``.
+
+A loop of short reads spends half its time in Python, and threads that run one only fight for the
+GIL. A submitted batch holds no GIL, so they run side by side. Where the call is missing or refused,
+``read_batch`` reads nothing, and its caller reads range by range.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import os
+import platform
+import sys
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+
+from dask_sampling.plan.request import Ints
+from dask_sampling.storage.reader import Bytes
+
+# The most ranges in one call. A context reserves this much of the system's ``fs.aio-max-nr``.
+_AT_ONCE = 256
+
+# struct iocb of a little-endian kernel, in which the opcode 0 means pread.
+_REQUEST = np.dtype(
+    {
+        "names": ["tag", "descriptor", "address", "size", "start"],
+        "formats": ["<i8", "<u4", "<u8", "<i8", "<i8"],
+        "offsets": [0, 20, 24, 32, 40],
+        "itemsize": 64,
+    }
+)
+_EVENT = np.dtype([("tag", "<i8"), ("request", "<u8"), ("result", "<i8"), ("reserved", "<i8")])
+
+
+@dataclass(frozen=True)
+class _CallNumbers:
+    setup: int
+    destroy: int
+    submit: int
+    get_events: int
+
+
+_NUMBERS = {"x86_64": _CallNumbers(206, 207, 209, 208), "aarch64": _CallNumbers(0, 1, 2, 4)}
+# Making a context is slow, so they are kept. A forked child inherits none.
+_idle_contexts: list[int] = []
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_idle_contexts.clear)
+
+
+def read_batch(descriptors: Ints, starts: Ints, sizes: Ints, places: Ints, out: Bytes) -> Ints:
+    """Read ranges to their places in ``out``; return how much of each arrived."""
+    counts = np.zeros(len(starts), np.int64)
+    numbers = _call_numbers()
+    context = _take_context(numbers) if numbers else None
+    if numbers is None or context is None:
+        return counts
+    # The kernel writes wherever it is told to.
+    inside = (places >= 0) & (sizes >= 0) & (sizes <= out.nbytes - places)
+    if not (inside.all() and out.flags.c_contiguous and out.flags.writeable):
+        raise ValueError("a range lies outside its buffer")
+    requests, events = np.zeros(len(starts), _REQUEST), np.empty(len(starts), _EVENT)
+    tags = np.arange(len(starts))
+    requests["tag"], requests["descriptor"] = tags, descriptors
+    requests["address"], requests["size"], requests["start"] = _at(out) + places, sizes, starts
+    pointers = _at(requests) + tags * _REQUEST.itemsize
+    try:
+        events = events[: _submit(numbers, context, _at(pointers), _at(events), len(starts))]
+    except BaseException:
+        _call(numbers.destroy, context)  # waits until the kernel has let go of the buffer
+        raise
+    _idle_contexts.append(context)
+    counts[events["tag"]] = np.maximum(events["result"], 0)
+    return counts
+
+
+def _submit(numbers: _CallNumbers, context: int, pointers: int, events: int, count: int) -> int:
+    """Run requests until the kernel refuses one; return how many ran, and so left an event."""
+    done = 0
+    while done < count:
+        waiting = _call(numbers.submit, context, min(_AT_ONCE, count - done), pointers + 8 * done)
+        if waiting <= 0:
+            break
+        while waiting:
+            room = events + _EVENT.itemsize * done
+            finished = _call(numbers.get_events, context, waiting, waiting, room, 0)
+            if finished < 0 and (cause := ctypes.get_errno()) != errno.EINTR:
+                raise OSError(cause, os.strerror(cause))
+            done, waiting = done + max(finished, 0), waiting - max(finished, 0)
+    return done
+
+
+def _take_context(numbers: _CallNumbers) -> int | None:
+    try:
+        return _idle_contexts.pop()
+    except IndexError:
+        context = ctypes.c_ulong(0)
+        return None if _call(numbers.setup, _AT_ONCE, ctypes.addressof(context)) else context.value
+
+
+@cache
+def _call_numbers() -> _CallNumbers | None:
+    is_linux_64 = sys.platform == "linux" and ctypes.sizeof(ctypes.c_void_p) == 8
+    return _NUMBERS.get(platform.machine()) if is_linux_64 else None
+
+
+@cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None, use_errno=True)
+
+
+def _call(*arguments: int) -> int:
+    return int(_libc().syscall(*map(ctypes.c_long, arguments)))
+
+
+def _at(array: np.ndarray) -> int:
+    return int(array.__array_interface__["data"][0])

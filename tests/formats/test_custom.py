@@ -1,0 +1,105 @@
+"""A user's own ``Source`` is checked, and is called chunk by chunk in bounded pieces."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import pytest
+
+from dask_sampling import SamplingError, open_array, take, take_points
+from dask_sampling.formats import custom
+from tests.arrays import assert_same, positional
+
+VALUES = positional((100, 6))
+
+
+@dataclass
+class Recording:
+    shape: object = VALUES.shape
+    dtype: object = "int32"
+    chunks: object = (10, 2)
+    version: object = "first"
+    spoil: object = np.asarray
+    calls: list = field(default_factory=list)
+
+    def token(self):
+        return self.version
+
+    def read(self, rows):
+        self.calls.append(rows.copy())
+        return self.spoil(VALUES[rows])
+
+
+SAMPLES = {
+    "rows": (lambda darr: take(darr, np.arange(99, 0, -2), parallelism=3), VALUES[99:0:-2]),
+    "columns": (lambda darr: take(darr, [5, 0], axis=1, parallelism=3), VALUES[:, [5, 0]]),
+    "points": (
+        lambda darr: take_points(darr, np.arange(300) % 100, np.arange(300) % 6, parallelism=3),
+        VALUES[np.arange(300) % 100, np.arange(300) % 6],
+    ),
+    "slice": (lambda darr: darr[5:95, 1:3], VALUES[5:95, 1:3]),
+}
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_each_chunk_goes_to_one_bounded_call(name, monkeypatch):
+    monkeypatch.setattr(custom, "_CALL_BYTES", VALUES[:10].nbytes)
+    source, (sample_of, expected) = Recording(), SAMPLES[name]
+    sample = sample_of(open_array(source))
+    assert source.calls == []
+    assert_same(sample.compute(), expected)
+    chunks = np.concatenate([np.unique(rows // 10) for rows in source.calls])
+    assert sorted(chunks) == list(range(10))
+    assert max(map(len, source.calls)) <= 10
+
+
+def test_a_new_token_gives_a_new_name():
+    source = Recording()
+    darr = open_array(source)
+    before = take(darr, [1]).name
+    assert take(Recording(), [1]).name == before
+    source.version = "second"
+    assert take(darr, [1]).name != before
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda rows: rows[:1], r"shape \(1, 6\) for 2 rows.*\(2, 6\)"),
+        (lambda rows: rows[:, :1], r"shape \(2, 1\)"),
+        (lambda rows: rows.astype("f4"), "dtype float32, but Recording.dtype is int32"),
+        (lambda rows: None, "a NoneType"),
+        (lambda rows: [rows[0], rows[1, 1:]], "a list"),
+        (np.ma.masked_array, "a masked array"),
+    ],
+)
+def test_a_wrong_result_is_a_clear_error(spoil, message):
+    with pytest.raises(SamplingError, match=f"Recording.read returned {message}"):
+        take(Recording(spoil=spoil), [3, 4]).compute()
+
+
+@pytest.mark.parametrize(
+    ("member", "value"),
+    [
+        ("shape", 100),
+        ("shape", (100.0, 6)),
+        ("chunks", (10,)),
+        ("chunks", (0, 6)),
+        ("chunks", None),
+        ("dtype", None),
+        ("dtype", "no type"),
+        ("token", "text"),
+    ],
+)
+def test_a_wrong_declaration_is_an_error_at_opening(member, value):
+    source = Recording()
+    setattr(source, member, value)
+    with pytest.raises(SamplingError, match=f"Recording.{member} "):
+        open_array(source)
+
+
+def test_missing_members_are_named():
+    class Partial:
+        shape, dtype, read = VALUES.shape, VALUES.dtype, VALUES.take
+
+    with pytest.raises(TypeError, match="with chunks, token"):
+        open_array(Partial())
