@@ -30,7 +30,7 @@ from dask_sampling.display import printable
 from dask_sampling.errors import warn
 from dask_sampling.formats.source import item_bytes
 from dask_sampling.graph.open import block_bytes
-from dask_sampling.plan.request import grid_shape
+from dask_sampling.storage.boxes import whole_chunks
 
 _SKIPPED_IN_WARNING = 5
 
@@ -98,11 +98,9 @@ def _measured_parts(array: Array) -> Iterator[MeasuredPart]:
     if not (fields := strings_to_measure(array)):
         return
     contents, values = array.contents, array.contents.values
-    grid = plan.clipped(values.shape, values.block, None)
     itemsize = item_bytes(values.dtype)
-    room = plan.TASK_BYTES // itemsize // math.prod(grid.chunks)
-    counts = plan.fitted(grid_shape(grid.shape, grid.chunks), room)
-    grid = plan.Grid(grid.shape, plan.times(counts, grid.chunks))
+    box = whole_chunks(values.shape, values.block, plan.TASK_BYTES // itemsize)
+    grid = plan.Grid(values.shape, box)
     for tile in plan.tiles(grid, grid.chunks, contents.objects_written(grid)):
         yield MeasuredPart(array.path, values, tile.box, itemsize, fields)
 

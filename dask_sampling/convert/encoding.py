@@ -13,11 +13,12 @@ import google_crc32c
 import numcodecs
 import numpy as np
 
-from dask_sampling.convert import elements, plan
+from dask_sampling.convert import elements
 from dask_sampling.convert.blosc import encode_rows
 from dask_sampling.convert.compression import codecs_for
 from dask_sampling.convert.metadata import ArrayFormat
 from dask_sampling.plan.request import Ints, Shape, grid_shape
+from dask_sampling.storage.boxes import whole
 
 _ABSENT = 2**64 - 1
 
@@ -66,7 +67,7 @@ def _one_chunk_a_row(
             padded[...] = fill
         elif values.dtype.hasobject:
             padded[...] = type(values.flat[0])()
-        padded[plan.whole(values.shape)] = values
+        padded[whole(values.shape)] = values
         values = padded
     axes = 2 * len(chunks)
     split = values.reshape([size for pair in zip(counts, chunks, strict=True) for size in pair])

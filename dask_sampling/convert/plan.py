@@ -6,13 +6,12 @@ A tile is what is in memory at once: whole stored objects, so that no two tasks 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import product
 
 import numpy as np
 
 from dask_sampling.plan.request import Box, Ints, Shape, concatenated_ranges, grid_shape
+from dask_sampling.storage.boxes import cells_in, clipped_to, fitted, pieces, times, whole
 
 #: A sampled row costs one inner chunk. Smaller ones compress worse, and save little more time.
 INNER_CHUNK_BYTES = 16 << 10
@@ -59,22 +58,13 @@ class Tile:
     cells: tuple[Shape, ...] | None = None
 
     def objects(self, grid: Grid) -> tuple[Shape, ...]:
-        return tuple(_cells_in(self.box, grid.unit)) if self.cells is None else self.cells
+        return tuple(cells_in(self.box, grid.unit)) if self.cells is None else self.cells
 
 
 def row_chunks(shape: Shape, itemsize: int, nbytes: int) -> Shape:
     """Return a chunk of about ``nbytes`` that holds whole rows, unless rows are very long."""
     row_bytes = itemsize * math.prod(shape[1:])
     return fitted(shape, min(max(nbytes, row_bytes), ROW_BYTES) // itemsize)
-
-
-def fitted(shape: Shape, room: int) -> Shape:
-    """Return a box of at most ``room`` cells, or of one, that takes the last axes whole first."""
-    box = []
-    for length in reversed(shape):
-        box.append(max(1, min(length, room)))
-        room //= box[-1]
-    return tuple(reversed(box))
 
 
 def shards_around(shape: Shape, chunks: Shape, itemsize: int, source_chunks: Shape) -> Shape | None:
@@ -100,11 +90,11 @@ def dividing(chunks: Shape, shards: Shape) -> Shape:
 
 def clipped(shape: Shape, chunks: Shape, shards: Shape | None) -> Grid:
     """Return the grid with chunks and shards cut down to what the array can fill."""
-    chunks_used = tuple(max(1, min(pair)) for pair in zip(chunks, shape, strict=True))
+    chunks_used = clipped_to(shape, chunks)
     if shards is None:
         return Grid(shape, chunks_used)
-    pairs = zip(grid_shape(shards, chunks), grid_shape(shape, chunks_used), strict=True)
-    return Grid(shape, chunks_used, times(tuple(max(1, min(pair)) for pair in pairs), chunks_used))
+    counts = clipped_to(grid_shape(shape, chunks_used), grid_shape(shards, chunks))
+    return Grid(shape, chunks_used, times(counts, chunks_used))
 
 
 def tile_shape(grid: Grid, itemsize: int, source_chunks: Shape, budget: int) -> Shape:
@@ -160,62 +150,7 @@ def objects_touched(grid: Grid, source_chunks: Shape, cells: Ints) -> Ints:
     return cells
 
 
-def whole(shape: Shape) -> Box:
-    return tuple(slice(0, length) for length in shape)
-
-
-def pieces(box: Box, step: Shape) -> Iterator[Box]:
-    """Cut a box at every multiple of ``step``."""
-    for cell in _cells_in(box, step):
-        yield tuple(
-            slice(max(part.start, index * size), min(part.stop, (index + 1) * size))
-            for part, index, size in zip(box, cell, step, strict=True)
-        )
-
-
-def reads(box: Box, source_chunks: Shape, room: int) -> Iterator[Box]:
-    """Cut a box, between source chunks, into parts whose chunks hold at most ``room`` items."""
-    spans = _spans(box, source_chunks)
-    counts = fitted(tuple(map(len, spans)), room // math.prod(source_chunks))
-    cuts = [
-        [
-            slice(max(part.start, first * chunk), min(part.stop, (first + count) * chunk))
-            for first in span[::count]
-        ]
-        for part, span, count, chunk in zip(box, spans, counts, source_chunks, strict=True)
-    ]
-    return product(*cuts)
-
-
-def within(box: Box, outer: Box) -> Box:
-    """Return a box as it lies in the values of a larger one."""
-    return tuple(
-        slice(part.start - around.start, part.stop - around.start)
-        for part, around in zip(box, outer, strict=True)
-    )
-
-
-def part_of(values: np.ndarray, box: Box) -> np.ndarray:
-    """Slice an array. One with no axes stays an array."""
-    return values[box] if box else values
-
-
 def _hull(grid: Grid, cells: list[Shape]) -> Box:
     low = grid.box_of(tuple(map(min, zip(*cells, strict=True))))
     high = grid.box_of(tuple(map(max, zip(*cells, strict=True))))
     return tuple(slice(first.start, last.stop) for first, last in zip(low, high, strict=True))
-
-
-def _spans(box: Box, step: Shape) -> list[range]:
-    return [
-        range(part.start // size, -(-part.stop // size))
-        for part, size in zip(box, step, strict=True)
-    ]
-
-
-def _cells_in(box: Box, step: Shape) -> Iterator[Shape]:
-    return product(*_spans(box, step))
-
-
-def times(counts: Shape, sizes: Shape) -> Shape:
-    return tuple(count * size for count, size in zip(counts, sizes, strict=True))

@@ -21,6 +21,7 @@ from dask_sampling.convert.verify import verify_box
 from dask_sampling.convert.workspace import Workspace
 from dask_sampling.errors import StorageError
 from dask_sampling.plan.request import Box, box_shape
+from dask_sampling.storage.boxes import bounded_reads, part_of, within
 from dask_sampling.storage.location import key_in
 
 _MOST_PARTS_IN_TASK = 64
@@ -84,7 +85,7 @@ def measure_parts(parts: Sequence[MeasuredPart]) -> list[tuple[str, elements.Mea
 
 def _measures(part: MeasuredPart) -> Iterator[elements.Measures]:
     # Few at a time, as nothing yet tells how long the strings are.
-    for box in plan.reads(part.box, part.values.block, _STRINGS_AT_ONCE):
+    for box in bounded_reads(part.box, part.values.block, _STRINGS_AT_ONCE):
         yield elements.measure(part.values.read(box), part.fields)
 
 
@@ -114,8 +115,8 @@ def _copy(workspace: Workspace, part: CopiedPart, verify: bool) -> dict[str, int
     held: dict[str, bytes] = {}
     held_bytes = 0
     for cell in part.tile.objects(form.grid):
-        own = plan.within(form.grid.box_of(cell), part.box)
-        content = encode_object(plan.part_of(values, own), form)
+        own = within(form.grid.box_of(cell), part.box)
+        content = encode_object(part_of(values, own), form)
         if content is not None:
             key = key_in(part.path, form.key(cell))
             held[key], sizes[key] = content, len(content)

@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from dask_sampling.convert import plan
 from dask_sampling.formats.source import ArraySource, item_bytes
 from dask_sampling.formats.stored import StoredSource
 from dask_sampling.plan.request import Box, Points, Shape, box_shape
+from dask_sampling.storage.boxes import bounded_reads, part_of, within
 
 _READ_BYTES = 16 << 20
 
@@ -76,20 +76,20 @@ class Values:
     def read(self, box: Box) -> np.ndarray:
         source = self.source
         if isinstance(source, np.ndarray):
-            return plan.part_of(self.pick(source), box)
+            return part_of(self.pick(source), box)
         ndim = len(source.shape)
         outer, inner = box[:ndim], (slice(None),) * ndim + box[ndim:]
         # A source decodes all the chunks that a box touches, which can be far more than the box.
         room = 0 if self.gaps else _READ_BYTES // item_bytes(source.dtype)
-        parts = list(plan.reads(outer, source.block_unit(), room))
+        parts = list(bounded_reads(outer, source.block_unit(), room))
         if len(parts) == 1 and not self.gaps:
             return self.pick(source.read_box(outer))[inner]
         out = np.empty(box_shape(box), self.dtype)
         for part in parts:
             if self.gaps and self.gaps.hold(part, source.chunks):
-                out[plan.within(part, outer)] = self.gaps.fill
+                out[within(part, outer)] = self.gaps.fill
             else:
-                out[plan.within(part, outer)] = self.pick(source.read_box(part))[inner]
+                out[within(part, outer)] = self.pick(source.read_box(part))[inner]
         return out
 
     def _sample(self) -> np.ndarray:

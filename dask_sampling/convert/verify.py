@@ -6,13 +6,14 @@ import math
 
 import numpy as np
 
-from dask_sampling.convert import elements, plan
+from dask_sampling.convert import elements
 from dask_sampling.convert.metadata import ArrayFormat
 from dask_sampling.convert.workspace import MARKER
 from dask_sampling.errors import StorageError
 from dask_sampling.formats.source import item_bytes
 from dask_sampling.formats.zarr.array import ZarrSource
 from dask_sampling.plan.request import Box, grid_shape
+from dask_sampling.storage.boxes import bounded_reads, part_of, within
 from dask_sampling.storage.connect import connect
 from dask_sampling.storage.location import Location
 
@@ -30,7 +31,7 @@ def verify_box(store: Location, path: str, form: ArrayFormat, box: Box, values: 
             if form.dtype.kind in "TO" or not found.ndim:
                 # zarr gives a scalar's text in the shortest type that holds it.
                 found = found.astype(values.dtype)
-            if not elements.identical(found, plan.part_of(values, plan.within(part, box))):
+            if not elements.identical(found, part_of(values, within(part, box))):
                 where = ", ".join(f"{span.start}:{span.stop}" for span in part)
                 raise StorageError(
                     f"{store.name(path)} does not read back as it was written, in [{where}]. "
@@ -42,7 +43,7 @@ def verify_box(store: Location, path: str, form: ArrayFormat, box: Box, values: 
         # zarr is too slow for many small chunks. It still reads one, to show that it accepts them.
         if count > _CHUNKS_FOR_ZARR or values.nbytes > _READ_BYTES:
             by_zarr = tuple(slice(span.stop - 1, span.stop) for span in box)
-            for part in plan.reads(box, chunks, _READ_BYTES // item_bytes(values.dtype)):
+            for part in bounded_reads(box, chunks, _READ_BYTES // item_bytes(values.dtype)):
                 compare(part, stored.read_box(part))
         with stored.library(reader) as zarr_itself:
             compare(by_zarr, zarr_itself.box(by_zarr))

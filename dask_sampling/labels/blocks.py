@@ -26,8 +26,8 @@ from dask_sampling.choose.census import FAN_IN, Block, Blocks, Result, merge_in_
 from dask_sampling.choose.coding import Coded, encode, is_missing
 from dask_sampling.errors import ArgumentTypeError
 from dask_sampling.labels.containers import aligned, sliceable
-
-Region = tuple[slice, ...]
+from dask_sampling.plan.request import Box
+from dask_sampling.storage.boxes import pieces, whole, whole_chunks, within
 
 BLOCK_ROWS = 1 << 20
 _BLOCK_BYTES = 1 << 25
@@ -67,13 +67,13 @@ class _Here:
     def _read(self) -> Iterator[Block]:
         tile = tile_shape(self.labels)
         for outer, where in self._masks(tile):
-            for region in tiles(outer, tile):
-                mask = None if where is None else where[within(outer, region)]
+            for region in pieces(outer, tile):
+                mask = None if where is None else where[within(region, outer)]
                 yield make_block(self.labels[region], mask, region, self.shape)
 
-    def _masks(self, tile: tuple[int, ...]) -> Iterator[tuple[Region, Any]]:
+    def _masks(self, tile: tuple[int, ...]) -> Iterator[tuple[Box, Any]]:
         if not is_dask_collection(self.where):
-            yield tuple(slice(0, length) for length in self.shape), self.where
+            yield whole(self.shape), self.where
             return
         # Compute each block of the mask once, and tiny ones several at a time.
         small = math.prod(map(max, self.where.chunks)) < math.prod(tile)
@@ -85,38 +85,16 @@ def tile_shape(labels: Any) -> tuple[int, ...]:
     itemsize = labels.dtype.itemsize if hasattr(labels, "dtype") else 1
     rows = min(BLOCK_ROWS, _BLOCK_BYTES // max(itemsize, 1))
     chunks = getattr(labels, "chunks", None) or (1,) * len(labels.shape)
-    tile = [max(min(chunk, length), 1) for chunk, length in zip(chunks, labels.shape, strict=True)]
-    for axis in reversed(range(len(tile))):
-        grown = tile[axis] * max(rows // math.prod(tile), 1)
-        tile[axis] = max(min(grown, labels.shape[axis]), 1)
-    return tuple(tile)
+    return whole_chunks(labels.shape, chunks, rows)
 
 
-def tiles(region: Region, tile: Sequence[int]) -> Iterator[Region]:
-    """Cut a region along a grid of tiles that starts at the array's origin."""
-    return itertools.product(*map(_cut, region, tile))
-
-
-def _cut(part: slice, step: int) -> list[slice]:
-    edges = [part.start, *range((part.start // step + 1) * step, part.stop, step), part.stop]
-    return [slice(start, stop) for start, stop in itertools.pairwise(edges) if stop > start]
-
-
-def chunk_regions(chunks: Sequence[Sequence[int]]) -> Iterator[Region]:
+def chunk_regions(chunks: Sequence[Sequence[int]]) -> Iterator[Box]:
     """Return the region of each block of a dask array, in C order."""
     edges = [itertools.pairwise(itertools.accumulate(axis, initial=0)) for axis in chunks]
     return itertools.product(*([slice(*pair) for pair in axis] for axis in edges))
 
 
-def within(outer: Region, inner: Region) -> Region:
-    """Return where ``inner`` lies in an array that holds only ``outer``."""
-    return tuple(
-        slice(part.start - origin.start, part.stop - origin.start)
-        for origin, part in zip(outer, inner, strict=True)
-    )
-
-
-def make_block(labels: Any, where: Any, region: Region, shape: tuple[int, ...]) -> Block:
+def make_block(labels: Any, where: Any, region: Box, shape: tuple[int, ...]) -> Block:
     """Code the labels that were read from ``region``, and mark the rows that are not eligible."""
     coded = labels if isinstance(labels, Coded) else encode(np.asanyarray(labels))
     codes = coded.codes.ravel()
@@ -161,7 +139,7 @@ class _Graph:
         return cls(dict(ready.__dask_graph__()), list(flatten(ready.__dask_keys__())))
 
 
-def computed_blocks(darr: Any) -> Iterator[tuple[Region, Any]]:
+def computed_blocks(darr: Any) -> Iterator[tuple[Box, Any]]:
     """Compute a dask array's blocks one at a time."""
     graph = _Graph.of(darr)
     for region, key in zip(chunk_regions(darr.chunks), graph.keys, strict=True):
@@ -223,14 +201,14 @@ def _scan(
     shape: tuple[int, ...],
     labels: Any,
     where: Any,
-    outer: Region,
+    outer: Box,
 ) -> Result:
-    def block(region: Region) -> Block:
-        part = within(outer, region)
+    def block(region: Box) -> Block:
+        part = within(region, outer)
         return make_block(labels[part], None if where is None else where[part], region, shape)
 
     labels = np.asanyarray(labels)
-    return merge_in_a_tree(map(work, map(block, tiles(outer, tile_shape(labels)))), merge)
+    return merge_in_a_tree(map(work, map(block, pieces(outer, tile_shape(labels)))), merge)
 
 
 def _merge(merge: Callable[[list[Result]], Result], *parts: Result) -> Result:

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from dask_sampling.convert import plan
 from dask_sampling.plan.request import box_shape, grid_shape
+from dask_sampling.storage.boxes import bounded_reads, times
 
 
 @st.composite
@@ -17,7 +18,7 @@ def copies(draw):
         return draw(st.tuples(*[st.integers(low, high)] * ndim))
 
     chunks = lengths(1, 6)
-    shards = plan.times(lengths(1, 3), chunks) if draw(st.booleans()) else None
+    shards = times(lengths(1, 3), chunks) if draw(st.booleans()) else None
     grid = plan.clipped(lengths(0, 24), chunks, shards)
     return grid, lengths(1, 24), draw(st.sampled_from([1, 4, 24])), draw(st.integers(1, 20_000))
 
@@ -70,7 +71,7 @@ def test_reads_cover_a_box_and_share_no_source_chunk(copy):
     grid, chunks, _, room = copy
     for tile in plan.tiles(grid, grid.unit)[-3:]:
         visits, seen = np.zeros(grid.shape, int), []
-        for part in plan.reads(tile.box, chunks, room):
+        for part in bounded_reads(tile.box, chunks, room):
             visits[part] += 1
             touched = plan.Tile(part).objects(plan.Grid(grid.shape, chunks))
             assert len(touched) == 1 or len(touched) * math.prod(chunks) <= room

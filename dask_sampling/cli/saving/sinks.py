@@ -15,6 +15,7 @@ import numpy as np
 from dask_sampling.display import format_bytes
 from dask_sampling.errors import ArgumentError
 from dask_sampling.plan.request import Shape
+from dask_sampling.storage.boxes import fitted
 
 _CHUNK_BYTES = 1 << 20
 _SURELY_FITS_BYTES = 128 << 20
@@ -156,11 +157,8 @@ class ZarrSink(Sink):
             raise ArgumentError(
                 "Zarr cannot hold rows whose fields are arrays or records. Save them as .h5."
             )
-        room, chunks = _CHUNK_BYTES // max(dtype.itemsize, 1), []
-        for length in reversed(shape):
-            chunks.append(max(1, min(length, room)))
-            room //= chunks[-1]
-        array = self._array(name, shape, dtype, tuple(reversed(chunks)))
+        chunks = fitted(shape, _CHUNK_BYTES // max(dtype.itemsize, 1))
+        array = self._array(name, shape, dtype, chunks)
         return lambda rows, values: self._run(array.__setitem__, rows, values)
 
     def appender(self, name: str, dtype: np.dtype) -> Callable[[np.ndarray], None]:
