@@ -15,13 +15,14 @@ from dask_sampling.cli.inputs import Inputs, check_one_each
 from dask_sampling.cli.messages import progress
 from dask_sampling.display import Table, format_bytes, printable
 from dask_sampling.errors import SamplingError
-from dask_sampling.formats.hierarchy import Node, holds_array, survey
+from dask_sampling.formats.anndata import obs_of
+from dask_sampling.formats.hierarchy import holds_array, inside_wrapper, survey
+from dask_sampling.formats.node import Node
 from dask_sampling.formats.opening import source_of_node
 from dask_sampling.formats.source import ArraySource
 from dask_sampling.graph.explain import explain
 from dask_sampling.graph.take import take
 from dask_sampling.labels.blocks import open_blocks
-from dask_sampling.labels.frames import inside_wrapper, obs_of
 from dask_sampling.plan.request import Points
 
 Json = dict[str, Any]
@@ -46,7 +47,7 @@ def _listing(inputs: Inputs) -> Json | None:
         if holds_array(root):
             return None
         found = survey(root, _MOST_OBJECTS)
-        if found.complete and len(found.arrays) == 1 and "error" not in _entry(found.arrays[0]):
+        if found.only and "error" not in _entry(found.only):
             return None
         obs = obs_of(inside_wrapper(root))
         return {

@@ -13,14 +13,15 @@ import dask.array as da
 import numpy as np
 
 from dask_sampling.errors import ArgumentError
-from dask_sampling.formats.hierarchy import Node
+from dask_sampling.formats.anndata import matrix_path
+from dask_sampling.formats.hierarchy import inside_wrapper
+from dask_sampling.formats.node import Node
 from dask_sampling.formats.opening import open_source
 from dask_sampling.formats.patterns import expand
 from dask_sampling.formats.registry import UnknownFormat, open_tree
 from dask_sampling.formats.source import ArraySource
 from dask_sampling.graph.open import wrap_source
 from dask_sampling.labels.columns import Column
-from dask_sampling.labels.frames import inside_wrapper, obs_of
 from dask_sampling.labels.read import has_name, read_columns
 from dask_sampling.labels.stored import find_column
 from dask_sampling.storage.location import Location
@@ -63,8 +64,7 @@ class Inputs:
         if self.dataset is not None:
             return self.dataset
         with self.root() as root:
-            store = inside_wrapper(root)
-            return store.path_to("X") if obs_of(store) and store.child("X") else None
+            return matrix_path(inside_wrapper(root))
 
     def open_data(self) -> ArraySource:
         return open_source(self.data_files, self.array_path)

@@ -12,6 +12,7 @@ from typing import Any
 import h5py
 import numpy as np
 
+from dask_sampling.formats import anndata
 from dask_sampling.formats.hdf5.files import H5PY_FAILURES
 
 # These describe dimensions, which become dimension names.
@@ -53,8 +54,7 @@ def read_attributes(
         except H5PY_FAILURES as error:
             found.skipped[name] = str(error)
             continue
-        if name == "categories" and isinstance(value, h5py.Reference) and value:
-            # anndata looks this path up in the column's own group.
+        if anndata.is_link_to_categories(name) and isinstance(value, h5py.Reference) and value:
             found.values[name] = posixpath.relpath(found.values[name], path_of(item.parent))
         if speller.changes:
             found.changed[name] = "; ".join(speller.changes)

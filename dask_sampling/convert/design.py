@@ -15,6 +15,7 @@ from dask_sampling.convert.inventory import Array
 from dask_sampling.convert.metadata import ArrayFormat, array_documents, xarray_fill
 from dask_sampling.convert.options import Options
 from dask_sampling.convert.report import Note
+from dask_sampling.formats import anndata
 from dask_sampling.plan.request import Ints
 
 _FILL = "_FillValue"
@@ -35,8 +36,7 @@ class Design:
 def strings_to_measure(array: Array) -> list[str | None]:
     """Return the fields whose values decide the stored type."""
     dtype = array.contents.values.dtype
-    # anndata decodes what it has marked as text when it reads HDF5, but not when it reads Zarr.
-    if dtype.kind == "S" and array.attributes.get("encoding-type") in ("string", "string-array"):
+    if dtype.kind == "S" and anndata.is_marked_as_text(array.attributes):
         return [None]
     return elements.string_fields(dtype)
 

@@ -1,54 +1,30 @@
-"""The groups and arrays of an open file, and how a dataset's name is found among them."""
+"""Finds arrays among the groups of an open file, by name or by a bounded look."""
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
-
-import numpy as np
 
 from dask_sampling.errors import FormatError, SamplingError, UnknownNameError, list_nearest
+from dask_sampling.formats.anndata import sparse_format
+from dask_sampling.formats.node import Node
 from dask_sampling.formats.source import ArraySource
-from dask_sampling.formats.stored import array_name
 from dask_sampling.storage.location import Location
+
+__all__ = [
+    "LoneArray",
+    "Node",
+    "Survey",
+    "find_array",
+    "holds_array",
+    "inside_wrapper",
+    "sparse_format",
+    "survey",
+]
 
 # How many objects a look for suggestions opens, and how many names of one group it reads.
 _OBJECTS_LOOKED_AT = 200
 _NAMES_LOOKED_AT = 2000
-
-
-class Node(ABC):
-    """A group or an array. It is valid while its file is open; its source stays valid after."""
-
-    location: Location
-    #: The path from the file's root, with no slash at either end.
-    path: str
-    is_array: bool
-
-    @abstractmethod
-    def source(self) -> ArraySource:
-        """Return the source of an array."""
-
-    @property
-    def attrs(self) -> Mapping[str, Any]:
-        return {}
-
-    def child(self, path: str) -> Node | None:
-        """Return the node at a relative path, without listing any group."""
-        return None
-
-    def names(self, limit: int) -> list[str]:
-        """Return at most ``limit`` names in a group. A few may turn out to be no node."""
-        return []
-
-    def path_to(self, child: str) -> str:
-        return "/".join(part for part in f"{self.path}/{child}".split("/") if part not in ("", "."))
-
-    def __str__(self) -> str:
-        return array_name(self.location, self.path)
 
 
 class LoneArray(Node):
@@ -64,24 +40,18 @@ class LoneArray(Node):
         return self._source
 
 
+def inside_wrapper(root: Node) -> Node:
+    """Return the store in a zip that holds nothing but its folder, and any other root as it is."""
+    if root.location.archive and not root.is_array:
+        names = [name for name in root.names(4) if name != "__MACOSX"]
+        if len(names) == 1 and (child := root.child(names[0])) and not child.is_array:
+            return child
+    return root
+
+
 def holds_array(node: Node) -> bool:
     """Tell whether a node opens as one array."""
     return node.is_array or sparse_format(node) is not None
-
-
-def sparse_format(node: Node) -> str | None:
-    """Return ``"csr"`` or ``"csc"`` for a group that is a sparse matrix, in either spelling."""
-    if node.is_array:
-        return None
-    for key in ("encoding-type", "h5sparse_format"):
-        value = node.attrs.get(key)
-        # Other languages' writers store text as bytes, or as an array of one string.
-        if isinstance(value, np.ndarray) and value.size == 1:
-            value = value.item()
-        text = value.decode(errors="replace") if isinstance(value, bytes) else value
-        if isinstance(text, str) and text in ("csr", "csc", "csr_matrix", "csc_matrix"):
-            return text[:3]
-    return None
 
 
 @dataclass(frozen=True)
@@ -90,6 +60,11 @@ class Survey:
 
     arrays: list[Node]
     complete: bool
+
+    @property
+    def only(self) -> Node | None:
+        """The one array, if there is surely no other."""
+        return self.arrays[0] if self.complete and len(self.arrays) == 1 else None
 
 
 def survey(group: Node, limit: int = _OBJECTS_LOOKED_AT) -> Survey:
@@ -128,8 +103,8 @@ def find_array(root: Node, dataset: str | None) -> Node:
 
 def _only_array(root: Node) -> Node:
     found = survey(root)
-    if found.complete and len(found.arrays) == 1:
-        return found.arrays[0]
+    if found.only:
+        return found.only
     if found.complete and not found.arrays:
         raise FormatError(f"{root} holds no array that can be found. If it has one, pass its name.")
     paths = [node.path for node in found.arrays] or root.names(_OBJECTS_LOOKED_AT)

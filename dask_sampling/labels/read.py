@@ -17,8 +17,7 @@ from dask_sampling.formats.registry import UnknownFormat, open_tree
 from dask_sampling.labels import parquet
 from dask_sampling.labels.columns import Column
 from dask_sampling.labels.delimited import read_delimited
-from dask_sampling.labels.frames import StoredColumn
-from dask_sampling.labels.stored import find_column, part_of_array
+from dask_sampling.labels.stored import StoredColumn, find_column, part_of_array
 from dask_sampling.labels.values import Cells, Labels, join
 from dask_sampling.storage.connect import connect
 from dask_sampling.storage.location import Location

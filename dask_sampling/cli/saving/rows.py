@@ -13,6 +13,7 @@ from dask.callbacks import Callback
 from dask_sampling.cli.messages import Advance
 from dask_sampling.cli.saving.dtypes import converted, stored_dtype, write_array
 from dask_sampling.cli.saving.sinks import Sink
+from dask_sampling.formats import anndata
 from dask_sampling.formats.source import ArraySource, Block
 from dask_sampling.graph.dask_compat import default_parallelism
 from dask_sampling.graph.open import block_bytes
@@ -90,18 +91,18 @@ def _write_dense(sink: Sink, name: str, rows: Rows, advance: Advance) -> None:
 
 
 def _write_sparse(sink: Sink, name: str, rows: Rows, advance: Advance) -> None:
-    encoding = {"encoding-type": "csr_matrix", "encoding-version": "0.1.0"}
-    sink.describe(name, {**encoding, "shape": list(rows.shape)})
-    add_data = sink.appender(f"{name}/data", rows.source.dtype)
-    add_indices = sink.appender(f"{name}/indices", _index_dtype(rows.shape[1]))
+    sink.describe(name, anndata.sparse_attributes("csr", rows.shape))
+    data, indices, indptr = (f"{name}/{member}" for member in anndata.SPARSE_MEMBERS)
+    add_data = sink.appender(data, rows.source.dtype)
+    add_indices = sink.appender(indices, _index_dtype(rows.shape[1]))
     lengths = [np.zeros(1, np.int64)]
     for block in rows.blocks(advance):
         matrix = block.tocsr()
         add_data(matrix.data)
         add_indices(matrix.indices)
         lengths.append(np.diff(matrix.indptr))
-    indptr = np.concatenate(lengths).cumsum()
-    write_array(sink, f"{name}/indptr", indptr.astype(_index_dtype(indptr[-1])))
+    bounds = np.concatenate(lengths).cumsum()
+    write_array(sink, indptr, bounds.astype(_index_dtype(bounds[-1])))
 
 
 def _index_dtype(largest: int) -> np.dtype:

@@ -1,0 +1,42 @@
+"""What every format shows of an open file: groups and arrays, with attributes."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any
+
+from dask_sampling.formats.source import ArraySource
+from dask_sampling.formats.stored import array_name
+from dask_sampling.storage.location import Location
+
+
+class Node(ABC):
+    """A group or an array. It is valid while its file is open; its source stays valid after."""
+
+    location: Location
+    #: The path from the file's root, with no slash at either end.
+    path: str
+    is_array: bool
+
+    @abstractmethod
+    def source(self) -> ArraySource:
+        """Return the source of an array."""
+
+    @property
+    def attrs(self) -> Mapping[str, Any]:
+        return {}
+
+    def child(self, path: str) -> Node | None:
+        """Return the node at a relative path, without listing any group."""
+        return None
+
+    def names(self, limit: int) -> list[str]:
+        """Return at most ``limit`` names in a group. A few may turn out to be no node."""
+        return []
+
+    def path_to(self, child: str) -> str:
+        return "/".join(part for part in f"{self.path}/{child}".split("/") if part not in ("", "."))
+
+    def __str__(self) -> str:
+        return array_name(self.location, self.path)
