@@ -1,10 +1,20 @@
-"""Tables for terminals and notebooks, in which users' text stays text."""
+"""Tables and progress bars for terminals and notebooks, in which users' text stays text."""
 
 from __future__ import annotations
 
 import html
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
+
+#: Takes the amount of work that has been done since the last call.
+Advance = Callable[[float], None]
+
+
+def no_progress(amount: float) -> None:
+    """The ``Advance`` of work that nobody watches."""
 
 
 def printable(value: object) -> str:
@@ -52,3 +62,29 @@ class Table:
             f'<div class="tex2jax_ignore mathjax_ignore">{title}{table}'
             f"{tagged('p', self.notes)}</div>"
         )
+
+
+@contextmanager
+def progress(
+    activity: str, total: float | None = 1, *, in_bytes: bool = False
+) -> Iterator[Advance]:
+    """Show a bar on a terminal while the work lasts, and nothing in a pipe.
+
+    ``total`` is ``None`` for work that cannot be measured.
+    """
+    if sys.stderr is None or not sys.stderr.isatty():
+        yield no_progress
+        return
+    from rich import progress as bars
+    from rich.console import Console
+
+    figures = (
+        [bars.DownloadColumn(), bars.TransferSpeedColumn(), bars.TimeRemainingColumn()]
+        if in_bytes
+        else [bars.TaskProgressColumn(), bars.TimeElapsedColumn()]
+    )
+    console = Console(stderr=True, soft_wrap=True, markup=False, emoji=False, highlight=False)
+    with bars.Progress(
+        activity, bars.BarColumn(), *figures, console=console, transient=True, redirect_stdout=False
+    ) as bar:
+        yield partial(bar.advance, bar.add_task(activity, total=total))

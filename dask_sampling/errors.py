@@ -7,7 +7,8 @@ import importlib
 import os
 import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from types import FrameType, ModuleType
 
 
@@ -74,6 +75,45 @@ class FormatError(StorageError, ValueError):
 
 class MissingExtraError(SamplingError, ImportError):
     """An optional dependency is not installed."""
+
+
+@dataclass(frozen=True)
+class Argument:
+    """An argument that a message speaks of, with a ``value`` as Python would spell it."""
+
+    name: str
+    value: str | None = None
+    #: What Python users read, where that is more than the name and the value.
+    wording: str | None = None
+
+    def __str__(self) -> str:
+        return self.wording or (self.name if self.value is None else f"{self.name}={self.value}")
+
+
+class Message(str):
+    """The text of an error or a warning that keeps its arguments apart from its other words.
+
+    It reads as Python, and the command line spells it again with flags.
+
+    >>> message = Message("Pass ", Argument("overwrite", "True"), ".")
+    >>> print(message, message.spelled(lambda argument: f"--{argument.name}"))
+    Pass overwrite=True. Pass --overwrite.
+    """
+
+    parts: tuple[str | Argument, ...]
+
+    def __new__(cls, *parts: str | Argument) -> Message:
+        message = super().__new__(cls, "".join(map(str, parts)))
+        message.parts = parts
+        return message
+
+    def spelled(self, spell: Callable[[Argument], str]) -> str:
+        def text(part: str | Argument) -> str:
+            if isinstance(part, Argument):
+                return spell(part)
+            return part.spelled(spell) if isinstance(part, Message) else part
+
+        return "".join(map(text, self.parts))
 
 
 def import_extra(module: str, *, extra: str, purpose: str) -> ModuleType:

@@ -19,8 +19,10 @@ from numpy.typing import ArrayLike, NDArray
 from dask_sampling.choose.coding import as_objects
 from dask_sampling.choose.names import Names
 from dask_sampling.errors import (
+    Argument,
     ArgumentError,
     ArgumentTypeError,
+    Message,
     UnknownNameError,
     list_nearest,
     warn,
@@ -85,8 +87,15 @@ def warn_if_too_few(wanted: int, weights: NDArray[Any]) -> None:
     clusters = np.count_nonzero(weights)
     if 0 < wanted < clusters:
         warn(
-            f"N={wanted:,} is less than the number of clusters, {clusters:,}, so some clusters "
-            "get no row. Raise N, or name the ones that matter with clusters=."
+            Message(
+                Argument("N", f"{wanted:,}"),
+                f" is less than the number of clusters, {clusters:,}, so some clusters get no row. "
+                "Raise ",
+                Argument("N"),
+                ", or ",
+                Argument("clusters", wording="name the ones that matter with clusters="),
+                ".",
+            )
         )
 
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from dask_sampling.choose.coding import encode, is_missing, positions_in
 from dask_sampling.choose.names import Names, listed
-from dask_sampling.errors import ArgumentError, ArgumentTypeError, warn
+from dask_sampling.errors import Argument, ArgumentError, ArgumentTypeError, Message, warn
 
 Result = TypeVar("Result")
 
@@ -117,8 +117,12 @@ def take_census(blocks: Blocks, exclude: object) -> Census:
     if tally.missing and not is_missing(np.fromiter(unwanted, object)).any():
         rows = "1 row has" if tally.missing == 1 else f"{tally.missing:,} rows have"
         warn(
-            f"{rows} a missing label and cannot be drawn. Fill the labels in to make a cluster "
-            "of them, or pass exclude=[None] to leave them out without this warning."
+            Message(
+                f"{rows} a missing label and cannot be drawn. Fill the labels in to make a cluster "
+                "of them, or pass ",
+                Argument("exclude", "[None]"),
+                " to leave them out without this warning.",
+            )
         )
     _warn_if_not_clusters(tally, blocks.shape)
     kept = ~Names(tally.values).among(unwanted)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date, datetime, time
@@ -14,7 +14,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dask_sampling.choose.coding import as_objects
-from dask_sampling.errors import ArgumentTypeError, UnknownNameError, list_nearest, warn
+from dask_sampling.errors import (
+    Argument,
+    ArgumentTypeError,
+    Message,
+    UnknownNameError,
+    list_nearest,
+    warn,
+)
 
 _MOST_COMPARED = 5000
 
@@ -142,3 +149,25 @@ def _kinds_differ(label: Any, example: object) -> bool:
         and label == label
         and any(isinstance(label, kind) != isinstance(example, kind) for kind in kinds)
     )
+
+
+def labels_typed_as(texts: Sequence[str], values: NDArray[Any], argument: str) -> list[Any]:
+    """Return the values that people mean by these texts. An empty text is a missing label."""
+    names, shown = Names(values), {label_text(value): value for value in values}
+    found: list[Any] = []
+    for text in texts:
+        position = None
+        with suppress(ValueError):
+            position = names.find(int(text) if text.lstrip("+-").isdigit() else float(text))
+        if text in shown or position is not None:
+            found.append(shown[text] if text in shown else values[position])
+        elif text:
+            known = list_nearest(text, list(shown)[:5000])
+            warn(
+                Message(
+                    f"No row has the label {text!r} that ",
+                    Argument(argument),
+                    f" names. The labels are {known}.",
+                )
+            )
+    return [*found, None] if "" in texts else found

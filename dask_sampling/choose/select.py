@@ -21,7 +21,7 @@ from dask_sampling.choose.census import Census
 from dask_sampling.choose.draw import Rows, Sieve, draw_lowest
 from dask_sampling.choose.priority import SHUFFLE, Seed, priorities, resolve_seed, stream_key
 from dask_sampling.choose.selection import Selection
-from dask_sampling.errors import ArgumentError, warn
+from dask_sampling.errors import Argument, ArgumentError, Message, warn
 
 Order = Literal["row", "cluster", "shuffle"]
 
@@ -120,8 +120,13 @@ class Amount:
             raise ArgumentError("Give N, the total, or per_cluster, but not both.")
         if strategy not in ("blend", "equal"):
             raise ArgumentError(
-                "per_cluster sets every cluster's count, so strategy would have no effect. "
-                "Leave strategy out, or give N instead."
+                Message(
+                    Argument("per_cluster"),
+                    " sets every cluster's count, so strategy would have no effect. "
+                    "Leave strategy out, or give ",
+                    Argument("N"),
+                    " instead.",
+                )
             )
         return cls(whole_number(per_cluster, "per_cluster"), per_cluster=True)
 

@@ -21,7 +21,7 @@ from dask_sampling.errors import ArgumentError, ArgumentTypeError, warn
 
 
 @dataclass(frozen=True)
-class Part:
+class SplitPart:
     """A part that wants a ``count`` of rows in all, or else a ``fraction`` of each cluster."""
 
     name: str
@@ -29,7 +29,7 @@ class Part:
     fraction: Fraction = Fraction(0)
 
 
-def check_parts(parts: Mapping[str, Any]) -> list[Part]:
+def check_parts(parts: Mapping[str, Any]) -> list[SplitPart]:
     """Read an int as a count, and a float up to 1.0 as a fraction."""
     if not isinstance(parts, Mapping) or not parts:
         raise ArgumentTypeError(
@@ -44,14 +44,14 @@ def check_parts(parts: Mapping[str, Any]) -> list[Part]:
     return checked
 
 
-def _check_part(name: str, amount: Any) -> Part:
+def _check_part(name: str, amount: Any) -> SplitPart:
     fractional = isinstance(amount, numbers.Real) and not isinstance(amount, numbers.Integral)
     if fractional and 0 < amount <= 1:
         # The simplest fraction nearby, so that three of 1/3, or 0.7 + 0.2 + 0.1, make exactly 1.
         nearby = Fraction(float(str(amount)) if isinstance(amount, np.floating) else amount)
-        return Part(name, fraction=nearby.limit_denominator(10**12))
+        return SplitPart(name, fraction=nearby.limit_denominator(10**12))
     try:
-        return Part(name, count=whole_number(amount, "A part"))
+        return SplitPart(name, count=whole_number(amount, "A part"))
     except ArgumentError as error:
         raise type(error)(
             f"parts[{name!r}] must be a whole number of rows or a fraction between 0 and 1, "
@@ -68,7 +68,7 @@ _COUNTS_TOOK_THEM = (
 )
 
 
-def split_rows(scope: Scope, parts: Sequence[Part], sieve: Sieve) -> dict[str, Selection]:
+def split_rows(scope: Scope, parts: Sequence[SplitPart], sieve: Sieve) -> dict[str, Selection]:
     """Draw all parts in one pass, and deal each cluster's rows out in order of priority."""
     left = scope.sizes.copy()
     counts = cut(left, [part.fraction for part in parts])
@@ -91,7 +91,7 @@ def split_rows(scope: Scope, parts: Sequence[Part], sieve: Sieve) -> dict[str, S
 
 
 def split_groups(
-    scope: Scope, parts: Sequence[Part], cluster: NDArray[Any], group: NDArray[Any]
+    scope: Scope, parts: Sequence[SplitPart], cluster: NDArray[Any], group: NDArray[Any]
 ) -> dict[str, Selection]:
     """Give every group to one part, then draw each part from its own groups' rows.
 
@@ -130,13 +130,13 @@ def split_groups(
     return selections
 
 
-def _wanted(scope: Scope, part: Part) -> NDArray[np.bool_]:
+def _wanted(scope: Scope, part: SplitPart) -> NDArray[np.bool_]:
     if part.count:
         return np.asarray(scope.weights(scope.sizes) > 0)
     return np.full(len(scope.chosen), part.fraction > 0)
 
 
-def _warn_of_gaps(scope: Scope, part: Part, counts: NDArray[np.int64], cause: str) -> None:
+def _warn_of_gaps(scope: Scope, part: SplitPart, counts: NDArray[np.int64], cause: str) -> None:
     gaps, wanted = [], _wanted(scope, part)
     if counts.sum() < part.count:
         gaps.append(f"{counts.sum():,} of the {part.count:,} rows asked for")
@@ -151,7 +151,7 @@ def _warn_of_gaps(scope: Scope, part: Part, counts: NDArray[np.int64], cause: st
         warn(f"The part {part.name!r} has {', and '.join(gaps)}. {cause}.")
 
 
-def _warn_of_fraction(part: Part, rows: int, ideal: int, cause: str) -> None:
+def _warn_of_fraction(part: SplitPart, rows: int, ideal: int, cause: str) -> None:
     warn(
         f"The part {part.name!r} has {rows:,} rows where its fraction would give {ideal:,}. {cause}"
     )

@@ -12,8 +12,7 @@ import dask.array as da
 import h5py
 import numpy as np
 
-from dask_sampling.cli.messages import Advance, progress
-from dask_sampling.display import Table, format_bytes
+from dask_sampling.display import Advance, Table, format_bytes, progress
 from dask_sampling.graph.explain import explain
 from dask_sampling.graph.open import open_array
 from dask_sampling.graph.take import take

@@ -9,11 +9,9 @@ from typing import Any
 import click
 import numpy as np
 
-from dask_sampling.choose.census import count_labels
 from dask_sampling.choose.names import label_text
-from dask_sampling.cli.inputs import Inputs, check_one_each
-from dask_sampling.cli.messages import progress
-from dask_sampling.display import Table, format_bytes, printable
+from dask_sampling.cli.inputs import Inputs
+from dask_sampling.display import Table, format_bytes, printable, progress
 from dask_sampling.errors import SamplingError
 from dask_sampling.formats.anndata import obs_of
 from dask_sampling.formats.hierarchy import holds_array, inside_wrapper, survey
@@ -22,17 +20,18 @@ from dask_sampling.formats.opening import source_of_node
 from dask_sampling.formats.source import ArraySource
 from dask_sampling.graph.explain import explain
 from dask_sampling.graph.take import take
-from dask_sampling.labels.blocks import open_blocks
+from dask_sampling.labels.blocks import tally_of
 from dask_sampling.plan.request import Points
+from dask_sampling.write.rows import is_sparse
 
-Json = dict[str, Any]
+Facts = dict[str, Any]
 
 _MOST_OBJECTS = 1000
 _MOST_CLUSTERS = 40
 
 
 def show_info(inputs: Inputs, n: int, *, as_json: bool) -> None:
-    with progress("Reading", measured=False):
+    with progress("Reading", total=None):
         listing = None if inputs.dataset is not None or inputs.has_labels else _listing(inputs)
         facts = listing or _details(inputs, n)
     if as_json:
@@ -41,7 +40,7 @@ def show_info(inputs: Inputs, n: int, *, as_json: bool) -> None:
         click.echo(_listing_text(facts) if listing else _details_text(facts))
 
 
-def _listing(inputs: Inputs) -> Json | None:
+def _listing(inputs: Inputs) -> Facts | None:
     """List the arrays of a file, unless it has just one."""
     with inputs.root() as root:
         if holds_array(root):
@@ -58,23 +57,23 @@ def _listing(inputs: Inputs) -> Json | None:
         }
 
 
-def _entry(node: Node) -> Json:
+def _entry(node: Node) -> Facts:
     try:
         return {"dataset": node.path, **_size(source_of_node(node))}
     except SamplingError as error:
         return {"dataset": node.path, "error": str(error)}
 
 
-def _size(source: ArraySource) -> Json:
+def _size(source: ArraySource) -> Facts:
     return {
         "shape": list(map(int, source.shape)),
         "dtype": str(source.dtype),
-        "sparse": not isinstance(source.empty((0,) * len(source.shape)), np.ndarray),
+        "sparse": is_sparse(source),
         "nbytes": int(source.nbytes(source.shape)),
     }
 
 
-def _details(inputs: Inputs, n: int) -> Json:
+def _details(inputs: Inputs, n: int) -> Facts:
     source = inputs.open_data()
     facts = {
         "file": inputs.data_files[0].name(),
@@ -84,9 +83,7 @@ def _details(inputs: Inputs, n: int) -> Json:
         **_cost(source, min(n, source.shape[0])),
     }
     if inputs.has_labels:
-        labels = inputs.open_labels()
-        check_one_each(labels, source.shape[0], inputs)
-        tally = count_labels(open_blocks(labels), "labels")
+        tally = tally_of(inputs.open_labels(source.shape[0]))
         facts["clusters"] = [
             {"label": _as_json(label), "size": int(size)}
             for label, size in zip(tally.values, tally.sizes, strict=True)
@@ -95,7 +92,7 @@ def _details(inputs: Inputs, n: int) -> Json:
     return facts
 
 
-def _cost(source: ArraySource, n: int) -> Json:
+def _cost(source: ArraySource, n: int) -> Facts:
     """Plan a sample of rows that are spread at random."""
     rows = np.sort(np.random.default_rng(0).choice(source.shape[0], n, replace=False))
     plan = explain(take(source, rows))
@@ -127,7 +124,7 @@ def _as_json(label: Any) -> Any:
     return value if is_number else label_text(label)
 
 
-def _listing_text(facts: Json) -> str:
+def _listing_text(facts: Facts) -> str:
     rows, notes = [], []
     for entry in facts["arrays"]:
         if "error" in entry:
@@ -144,11 +141,11 @@ def _listing_text(facts: Json) -> str:
     return Table(facts["file"], ["dataset", "shape", "dtype", "size"], rows, notes).text()
 
 
-def _dtype_text(facts: Json) -> str:
+def _dtype_text(facts: Facts) -> str:
     return f"sparse {facts['dtype']}" if facts["sparse"] else str(facts["dtype"])
 
 
-def _details_text(facts: Json) -> str:
+def _details_text(facts: Facts) -> str:
     layout, sample = facts["layout"], facts["sample"]
     chunks = f"chunks of {tuple(layout['chunks'])}"
     cost = f"{sample['rows']:,} rows ({format_bytes(sample['nbytes'])})"
@@ -172,7 +169,7 @@ def _details_text(facts: Json) -> str:
     return f"{text}\n\n{_clusters_text(facts)}" if "clusters" in facts else text
 
 
-def _clusters_text(facts: Json) -> str:
+def _clusters_text(facts: Facts) -> str:
     clusters = sorted(facts["clusters"], key=lambda cluster: -cluster["size"])
     total = sum(cluster["size"] for cluster in clusters)
     rows = [

@@ -194,9 +194,11 @@ def sample(
             "lists, or --labels for another file."
         )
     from dask_sampling.cli.inputs import Inputs
-    from dask_sampling.cli.sample import Draw, run_sample
+    from dask_sampling.cli.sample import DrawOptions, run_sample
 
-    draw = Draw(*(given.pop(name) for name in ("n", "per_cluster", "strategy", "exclude", "seed")))
+    draw = DrawOptions(
+        *(given.pop(name) for name in ("n", "per_cluster", "strategy", "exclude", "seed"))
+    )
     with _scheduler_at(scheduler):
         run_sample(Inputs(**given), draw, output, overwrite=overwrite, dry_run=dry_run)
 

@@ -79,14 +79,14 @@ def hdf5_to_zarr(
     >>> folder.cleanup()
     """
     from dask_sampling.convert.conversion import convert
-    from dask_sampling.convert.options import Options, share_out
+    from dask_sampling.convert.options import ConversionOptions, share_out
     from dask_sampling.convert.origin import Origin
-    from dask_sampling.convert.target import Target
+    from dask_sampling.write.destination import Destination
 
-    options = Options.parse(layout, chunks, shards, compressors, zarr_format)
-    origin, store = Origin.of(source, dataset), Target.of(target, overwrite=overwrite)
+    options = ConversionOptions.parse(layout, chunks, shards, compressors, zarr_format)
+    origin = Origin.of(source, dataset)
+    store = Destination.of(target, overwrite=overwrite, is_zarr=True, resumable=True)
     read, written = share_out(storage_options, origin.location, store.location)
     origin, store = replace(origin, location=read), replace(store, location=written)
-    store.refuse_to_hold([origin.location])
-    store.refuse_if_taken()
+    store.check([origin.location])
     return convert(origin, store, options, verify=bool(verify))

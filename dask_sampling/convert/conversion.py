@@ -6,36 +6,61 @@ import hashlib
 import math
 import sys
 import time
+import uuid
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from functools import partial
+from typing import Any, TypeVar
+
+import dask.threaded
+from dask.base import get_scheduler
+from dask.callbacks import Callback
+from dask.task_spec import Task
 
 from dask_sampling.convert import elements, plan
 from dask_sampling.convert.design import Design, design, strings_to_measure
-from dask_sampling.convert.inventory import Array, Inventory, take_inventory
-from dask_sampling.convert.metadata import group_documents, store_documents
-from dask_sampling.convert.options import Options
+from dask_sampling.convert.inventory import FoundArray, Inventory, take_inventory
+from dask_sampling.convert.options import ConversionOptions
 from dask_sampling.convert.origin import Origin
 from dask_sampling.convert.report import ConversionReport, CopiedArray, Note
-from dask_sampling.convert.running import run_tasks
-from dask_sampling.convert.target import Target
 from dask_sampling.convert.tasks import (
+    AnyPart,
     CopiedPart,
     MeasuredPart,
     copy_parts,
     in_tasks,
     measure_parts,
 )
-from dask_sampling.display import printable
+from dask_sampling.convert.workspace import FORMAT_VERSION, begin, publish
+from dask_sampling.display import no_progress, printable, progress
 from dask_sampling.errors import warn
 from dask_sampling.formats.source import item_bytes
+from dask_sampling.graph.dask_compat import default_parallelism
 from dask_sampling.graph.open import block_bytes
 from dask_sampling.storage.boxes import whole_chunks
+from dask_sampling.write.destination import Destination
+from dask_sampling.write.zarr_metadata import (
+    Chunking,
+    consolidated,
+    group_documents,
+    store_documents,
+)
 
+_STAMP = {"dask_sampling": {"format_version": FORMAT_VERSION, "must_understand": False}}
 _SKIPPED_IN_WARNING = 5
+Result = TypeVar("Result")
+Key = tuple[str, int]
+# A scheduler gets the tasks in graphs of this size, so that its memory is bounded too.
+_TASKS_IN_GRAPH = 4096
+# Less work than this is over before a bar could be read.
+_SHOWN_FROM_BYTES = 64 << 20
 
 
-def convert(origin: Origin, target: Target, options: Options, *, verify: bool) -> ConversionReport:
+def convert(
+    origin: Origin, target: Destination, options: ConversionOptions, *, verify: bool
+) -> ConversionReport:
     started = time.perf_counter()
     # The usual file systems of these two take "X" and "x" for one name.
     fold_case = not target.location.remote and sys.platform in ("darwin", "win32")
@@ -44,19 +69,20 @@ def convert(origin: Origin, target: Target, options: Options, *, verify: bool) -
         top.names(sys.maxsize)
         found = take_inventory(top, zarr_format=options.zarr_format, fold_case=fold_case)
     files = origin.files(array.contents.values for array in found.arrays)
-    target.refuse_to_hold(files.locations())
+    target.refuse_to_change(files.locations())
     designs = _design_arrays(found, options)
     nodes = {
         path: group_documents(options.zarr_format, attributes)
         for path, attributes in found.groups.items()
     }
-    documents = store_documents(nodes | {each.array.path: each.documents for each in designs})
+    nodes |= {each.array.path: each.documents for each in designs}
+    documents = store_documents(consolidated(nodes, _STAMP))
 
-    workspace = target.begin(_fingerprint(f"{origin} {files}", documents))
+    workspace = begin(target, _fingerprint(f"{origin} {files}", documents))
     tasks = list(in_tasks(part for each in designs for part in _copied_parts(each)))
     written = run_tasks("hdf5-to-zarr", partial(copy_parts, workspace, verify), tasks)
     files.require_unchanged()
-    target.publish(workspace, documents)
+    publish(target, workspace, documents)
 
     stored: Counter[str] = Counter()
     for task in written:
@@ -77,7 +103,7 @@ def convert(origin: Origin, target: Target, options: Options, *, verify: bool) -
     )
 
 
-def _design_arrays(found: Inventory, options: Options) -> list[Design]:
+def _design_arrays(found: Inventory, options: ConversionOptions) -> list[Design]:
     shapes = {array.path: array.contents.values.shape for array in found.arrays}
     options.chunks.check_applies(shapes)
     options.shards.check_applies(shapes)
@@ -94,21 +120,21 @@ def _design_arrays(found: Inventory, options: Options) -> list[Design]:
     ]
 
 
-def _measured_parts(array: Array) -> Iterator[MeasuredPart]:
+def _measured_parts(array: FoundArray) -> Iterator[MeasuredPart]:
     if not (fields := strings_to_measure(array)):
         return
     contents, values = array.contents, array.contents.values
     itemsize = item_bytes(values.dtype)
     box = whole_chunks(values.shape, values.block, plan.TASK_BYTES // itemsize)
-    grid = plan.Grid(values.shape, box)
-    for tile in plan.tiles(grid, grid.chunks, contents.objects_written(grid)):
+    chunking = Chunking(values.shape, box)
+    for tile in plan.tiles(chunking, chunking.chunks, contents.objects_written(chunking)):
         yield MeasuredPart(array.path, values, tile.box, itemsize, fields)
 
 
 def _copied_parts(each: Design) -> Iterator[CopiedPart]:
     values, form = each.array.contents.values, each.form
-    tile_shape = plan.tile_shape(form.grid, each.itemsize, values.block, block_bytes())
-    tiles = plan.tiles(form.grid, tile_shape, each.objects)
+    tile_shape = plan.tile_shape(form.chunking, each.itemsize, values.block, block_bytes())
+    tiles = plan.tiles(form.chunking, tile_shape, each.objects)
     for tile, own in zip(tiles, values.for_boxes([tile.box for tile in tiles]), strict=True):
         yield CopiedPart(each.array.path, own, tile.box, each.itemsize, form, tile)
 
@@ -119,11 +145,17 @@ def _fingerprint(source: str, documents: Mapping[str, bytes]) -> str:
 
 
 def _described(each: Design, stored_bytes: int) -> CopiedArray:
-    grid, dtype = each.form.grid, each.form.dtype
+    chunking, dtype = each.form.chunking, each.form.dtype
     name = {"T": "string", "O": "bytes"}.get(dtype.kind, str(dtype))
-    nbytes = math.prod(grid.shape) * dtype.itemsize
+    nbytes = math.prod(chunking.shape) * dtype.itemsize
     return CopiedArray(
-        each.array.path, grid.shape, name, grid.chunks, grid.shards, nbytes, stored_bytes
+        each.array.path,
+        chunking.shape,
+        name,
+        chunking.chunks,
+        chunking.shards,
+        nbytes,
+        stored_bytes,
     )
 
 
@@ -132,3 +164,59 @@ def _warn_of(skipped: Sequence[Note], origin: Origin) -> None:
         listed = "; ".join(printable(note) for note in skipped[:_SKIPPED_IN_WARNING])
         more = "; the report lists the rest" if len(skipped) > _SKIPPED_IN_WARNING else ""
         warn(f"Skipped {len(skipped)} of the objects of {origin}: {listed}{more}.")
+
+
+def run_tasks(
+    name: str, work: Callable[[Sequence[AnyPart]], Result], tasks: Sequence[Sequence[AnyPart]]
+) -> list[Result]:
+    """Return ``work(parts)`` for each task. After an error or Ctrl-C, no further task starts."""
+    # Never the keys of an earlier call, whose results a cluster may still hold.
+    label = f"{name}-{uuid.uuid4().hex}"
+    weights = [sum(part.nbytes for part in parts) for parts in tasks]
+    results: list[Result] = []
+    total = sum(weights)
+    is_long = total >= _SHOWN_FROM_BYTES
+    with progress(name, total, in_bytes=True) if is_long else nullcontext(no_progress) as advance:
+        for first in range(0, len(tasks), _TASKS_IN_GRAPH):
+            graph = {
+                (label, number): Task((label, number), partial(work, parts))
+                for number, parts in enumerate(tasks[first : first + _TASKS_IN_GRAPH], first)
+            }
+            results += _compute(graph, lambda key: advance(weights[key[1]]))
+    return results
+
+
+def _compute(graph: Mapping[Key, Task], finished: Callable[[Key], None]) -> list[Any]:
+    get = get_scheduler() or dask.threaded.get
+    client = getattr(get, "__self__", None)
+    if hasattr(client, "scheduler_info"):
+        return _on_cluster(client, graph, finished)
+
+    def after_task(key: Any, *state: object) -> None:
+        # Callbacks also hear of what other threads compute.
+        if key in graph:
+            finished(key)
+
+    with Callback(posttask=after_task):
+        if get is not dask.threaded.get or dask.config.get("pool", None):
+            return list(get(graph, list(graph)))
+        # Leaving the pool waits for running tasks, so that none writes after this call has ended.
+        with ThreadPoolExecutor(default_parallelism()) as pool:
+            return list(get(graph, list(graph), pool=pool))
+
+
+def _on_cluster(
+    client: Any, graph: Mapping[Key, Task], finished: Callable[[Key], None]
+) -> list[Any]:
+    from distributed import as_completed
+
+    futures = client.get(graph, list(graph), sync=False)
+    try:
+        for future in as_completed(futures, loop=client.loop):
+            if future.status != "finished":
+                future.result()
+            finished(future.key)
+        return list(client.gather(futures))
+    except BaseException:
+        client.cancel(futures)
+        raise

@@ -1,7 +1,9 @@
-"""Decides how each array of an inventory is stored: its type, fill value, grid and attributes."""
+"""Decides how each array of an inventory is stored: its type, fill value, chunks and attributes."""
 
 from __future__ import annotations
 
+import base64
+import struct
 import warnings
 from dataclasses import dataclass
 from typing import Any
@@ -10,20 +12,19 @@ import h5py
 import numpy as np
 
 from dask_sampling.convert import elements
-from dask_sampling.convert.compression import Json
-from dask_sampling.convert.inventory import Array
-from dask_sampling.convert.metadata import ArrayFormat, array_documents, xarray_fill
-from dask_sampling.convert.options import Options
+from dask_sampling.convert.inventory import FoundArray
+from dask_sampling.convert.options import ConversionOptions
 from dask_sampling.convert.report import Note
 from dask_sampling.formats import anndata
 from dask_sampling.plan.request import Ints
+from dask_sampling.write.zarr_metadata import ArrayFormat, Json, array_documents
 
 _FILL = "_FillValue"
 
 
 @dataclass(frozen=True)
 class Design:
-    array: Array
+    array: FoundArray
     form: ArrayFormat
     #: About how much memory an item takes.
     itemsize: int
@@ -33,7 +34,7 @@ class Design:
     changed: list[Note]
 
 
-def strings_to_measure(array: Array) -> list[str | None]:
+def strings_to_measure(array: FoundArray) -> list[str | None]:
     """Return the fields whose values decide the stored type."""
     dtype = array.contents.values.dtype
     if dtype.kind == "S" and anndata.is_marked_as_text(array.attributes):
@@ -41,11 +42,13 @@ def strings_to_measure(array: Array) -> list[str | None]:
     return elements.string_fields(dtype)
 
 
-def design(array: Array, measures: elements.Measures, options: Options, *, netcdf: bool) -> Design:
+def design(
+    array: FoundArray, measures: elements.Measures, options: ConversionOptions, *, netcdf: bool
+) -> Design:
     contents, values = array.contents, array.contents.values
     dtype = elements.stored_dtype(values.dtype, measures)
     itemsize = elements.item_weight(dtype, measures)
-    grid = options.grid(array.path, values.shape, dtype, itemsize, contents.chunks)
+    chunking = options.chunking(array.path, values.shape, dtype, itemsize, contents.chunks)
     unwritten = elements.converted(contents.fill, dtype)
     blank = elements.converted(elements.blank(values.dtype), dtype)
     mask = _mask(array.attributes.get(_FILL), dtype)
@@ -57,8 +60,8 @@ def design(array: Array, measures: elements.Measures, options: Options, *, netcd
     absent = blank if fill is None and _reads_as_blank(dtype) else fill
     objects = None
     if absent is not None and elements.identical(absent, unwritten):
-        objects = contents.objects_written(grid)
-    form = ArrayFormat(options.zarr_format, grid, dtype, fill, options.compressors)
+        objects = contents.objects_written(chunking)
+    form = ArrayFormat(options.zarr_format, chunking, dtype, fill, options.compressors)
     attributes, changes = _attributes(array, form, mask)
     changes += _changes_of_type(measures)
     notes = [Note(array.origin, change) for change in changes]
@@ -96,14 +99,16 @@ def _plain_nan(fill: np.ndarray) -> np.ndarray:
     return fill
 
 
-def _attributes(array: Array, form: ArrayFormat, mask: np.ndarray | None) -> tuple[Json, list[str]]:
+def _attributes(
+    array: FoundArray, form: ArrayFormat, mask: np.ndarray | None
+) -> tuple[Json, list[str]]:
     attributes, changes = dict(array.attributes), []
     if _FILL in attributes and form.zarr_format == 3:
         if mask is None:
             attributes[f"hdf5{_FILL}"] = attributes.pop(_FILL)
             changes.append(f"xarray would refuse its {_FILL}, so that is named hdf5{_FILL}")
         else:
-            attributes[_FILL] = xarray_fill(mask)
+            attributes[_FILL] = _xarray_fill(mask)
     if members := _enum_members(array.contents.values.dtype):
         attributes.setdefault("hdf5_enum", members)
     return attributes, changes
@@ -120,3 +125,15 @@ def _changes_of_type(measures: elements.Measures) -> list[str]:
     if None in measures:
         return [] if measures[None].are_utf8 else ["its strings are no UTF-8, so they stay bytes"]
     return ["the strings in its fields have a fixed length, that of the longest"] * bool(measures)
+
+
+def _xarray_fill(fill: np.ndarray) -> Any:
+    """Return a numeric ``_FillValue`` attribute in the form that xarray demands of format 3."""
+
+    def packed(number: float) -> str:
+        return base64.standard_b64encode(struct.pack("<d", number)).decode()
+
+    item = fill.item()
+    if fill.dtype.kind == "c":
+        return [packed(item.real), packed(item.imag)]
+    return packed(item) if fill.dtype.kind == "f" else item

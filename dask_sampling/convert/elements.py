@@ -1,8 +1,4 @@
-"""Maps HDF5's element types to those that every supported release of zarr reads.
-
-In a stored dtype, ``TEXT`` stands for strings of any length and ``object`` for bytes of any
-length. In memory both are object arrays.
-"""
+"""Maps HDF5's element types to those that every supported release of zarr reads."""
 
 from __future__ import annotations
 
@@ -13,14 +9,15 @@ import h5py
 import numpy as np
 
 from dask_sampling.formats.source import item_bytes
+from dask_sampling.write.zarr_chunks import as_words
+from dask_sampling.write.zarr_metadata import TEXT
 
-TEXT = np.dtypes.StringDType()
 #: What measuring found, by field; ``None`` stands for an array that has no fields.
-Measures = Mapping[str | None, "Strings"]
+Measures = Mapping[str | None, "StringSizes"]
 
 
 @dataclass(frozen=True)
-class Strings:
+class StringSizes:
     """What must be known of some byte strings to choose their type and their chunks."""
 
     count: int
@@ -29,7 +26,7 @@ class Strings:
     are_utf8: bool
 
     @classmethod
-    def of(cls, values: np.ndarray) -> Strings:
+    def of(cls, values: np.ndarray) -> StringSizes:
         items = values.ravel().tolist()
         lengths = list(map(len, items))
         sizes = len(items), sum(lengths), max(lengths, default=0)
@@ -39,8 +36,8 @@ class Strings:
             return cls(*sizes, are_utf8=False)
         return cls(*sizes, are_utf8=True)
 
-    def __or__(self, other: Strings) -> Strings:
-        return Strings(
+    def __or__(self, other: StringSizes) -> StringSizes:
+        return StringSizes(
             self.count + other.count,
             self.nbytes + other.nbytes,
             max(self.longest, other.longest),
@@ -78,7 +75,7 @@ def string_fields(dtype: np.dtype) -> list[str | None]:
 
 
 def measure(values: np.ndarray, fields: Iterable[str | None]) -> Measures:
-    return {name: Strings.of(values if name is None else values[name]) for name in fields}
+    return {name: StringSizes.of(values if name is None else values[name]) for name in fields}
 
 
 def merged(one: Measures, other: Measures) -> Measures:
@@ -100,7 +97,7 @@ def stored_dtype(dtype: np.dtype, measures: Measures) -> np.dtype:
     return np.dtype([(name, _field_dtype(dtype[name], measures.get(name))) for name in dtype.names])
 
 
-def _field_dtype(dtype: np.dtype, strings: Strings | None) -> np.dtype:
+def _field_dtype(dtype: np.dtype, strings: StringSizes | None) -> np.dtype:
     if strings is None:
         return stored_dtype(dtype, {})
     return np.dtype(f"<{'U' if strings.are_utf8 else 'S'}{max(strings.longest, 1)}")
@@ -139,9 +136,3 @@ def identical(left: np.ndarray, right: np.ndarray) -> bool:
     if left.dtype.hasobject:
         return bool((left == right).all())
     return np.array_equal(as_words(left), as_words(right))
-
-
-def as_words(values: np.ndarray) -> np.ndarray:
-    """View values as unsigned integers, with each item's along one more axis."""
-    width = next(size for size in (8, 4, 2, 1) if values.dtype.itemsize % size == 0)
-    return values[..., None].view(f"u{width}")

@@ -1,41 +1,44 @@
-"""Walks an HDF5 file, and lists the groups and arrays that its copy will have."""
+"""Walks an HDF5 file, and lists the groups and arrays that its copy will have, under safe names."""
 
 from __future__ import annotations
 
+import hashlib
 import posixpath
 import sys
 from collections import Counter, deque
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 import h5py
 
 from dask_sampling.convert import elements
-from dask_sampling.convert.attributes import read_attributes
-from dask_sampling.convert.compression import Json
-from dask_sampling.convert.datasets import Contents, read_contents
-from dask_sampling.convert.dimensions import (
+from dask_sampling.convert.attributes import (
     NON_COORDINATE,
-    Declared,
+    DeclaredAxis,
     Dimensions,
     declared_names,
     is_bare_dimension,
     is_netcdf,
+    read_attributes,
 )
-from dask_sampling.convert.names import safe_names
+from dask_sampling.convert.datasets import Contents, read_contents
 from dask_sampling.convert.report import Note
 from dask_sampling.errors import FormatError, MissingExtraError, StorageError
 from dask_sampling.formats.hdf5 import Hdf5Node
 from dask_sampling.formats.hdf5.files import H5PY_FAILURES
 from dask_sampling.storage.location import key_in
+from dask_sampling.write.destination import UNFINISHED
+from dask_sampling.write.zarr_metadata import DOCUMENTS, Json
 
 # Links between groups can multiply the paths to an object without bound.
 _MOST_COPIES_OF_GROUP = 100
+_RESERVED = {*DOCUMENTS, UNFINISHED}
+_LONGEST_BYTES = 255
 
 
 @dataclass(frozen=True)
-class Array:
+class FoundArray:
     """An array to be. ``path`` is its place in the target, ``origin`` that in the source."""
 
     path: str
@@ -50,7 +53,7 @@ class Inventory:
     netcdf: bool
     #: The attributes of each group, by its path in the target.
     groups: dict[str, Json] = field(default_factory=dict)
-    arrays: list[Array] = field(default_factory=list)
+    arrays: list[FoundArray] = field(default_factory=list)
     skipped: list[Note] = field(default_factory=list)
     changed: list[Note] = field(default_factory=list)
     stored_bytes: int = 0
@@ -96,7 +99,7 @@ class _Walk:
         if node.item.shape is None:
             self._change(origin, "it has no dataspace, and is stored with no elements")
         declared = declared_names(node.item, self._path_of)
-        array = Array(path, origin, contents, self._attributes(node), ())
+        array = FoundArray(path, origin, contents, self._attributes(node), ())
         self._array(array, declared, dimensions)
         self.found.stored_bytes += node.item.id.get_storage_size()
 
@@ -110,7 +113,9 @@ class _Walk:
                 raise
             self.found.skipped.append(Note(origin, str(error).rstrip(".")))
 
-    def _array(self, array: Array, declared: list[Declared | None], dimensions: Dimensions) -> None:
+    def _array(
+        self, array: FoundArray, declared: list[DeclaredAxis | None], dimensions: Dimensions
+    ) -> None:
         values = array.contents.values
         dtype = values.dtype
         nesting = self._zarr_format == 3 and not dtype.hasobject
@@ -125,14 +130,14 @@ class _Walk:
                 self._change(array.origin, f"{given.name!r} has another length here: {name!r}")
         self.found.arrays.append(replace(array, dimensions=names))
 
-    def _split(self, array: Array, declared: list[Declared | None]) -> None:
+    def _split(self, array: FoundArray, declared: list[DeclaredAxis | None]) -> None:
         self._change(array.origin, "Zarr has no such compound type, so each field is an array")
         self.found.groups[array.path] = array.attributes
         dimensions, fields = Dimensions(), array.contents.values.dtype.names or ()
         for name, safe in safe_names(fields, fold_case=self._fold_case).items():
             origin, path = f"{array.origin}[{name!r}]", key_in(array.path, safe)
             with self.skipping(origin):
-                part = Array(path, origin, array.contents.field(name), {}, ())
+                part = FoundArray(path, origin, array.contents.field(name), {}, ())
                 self._array(part, declared, dimensions)
 
     def _children(self, node: Hdf5Node, path: str) -> Iterator[tuple[Hdf5Node, str]]:
@@ -219,3 +224,31 @@ def _why_no_child(group: h5py.Group, name: str) -> str:
     if isinstance(link, h5py.SoftLink):
         return f"it is a link to {link.path}, which does not exist"
     return "h5py cannot open it"
+
+
+def safe_names(names: Iterable[str], *, fold_case: bool) -> dict[str, str]:
+    """Map the names in one group to distinct safe ones. A name that is safe stays as it is."""
+    spelled = {name: _escaped(name) for name in names}
+    taken: set[str] = set()
+    for name in sorted(spelled, key=lambda name: spelled[name] != name):
+        while (folded := spelled[name].casefold() if fold_case else spelled[name]) in taken:
+            spelled[name] += "_"
+        taken.add(folded)
+    return spelled
+
+
+def _escaped(name: str) -> str:
+    # Zarr reads a backslash as a slash. A byte that is no UTF-8 is an unprintable surrogate here.
+    text = "".join(
+        char if char.isprintable() and char not in "/\\" else _percent(char) for char in name
+    )
+    if text.casefold() in _RESERVED or not text.strip("."):
+        text = text.replace(".", _percent("."))
+    encoded = text.encode()
+    if len(encoded) <= _LONGEST_BYTES:
+        return text
+    return f"{encoded[:200].decode(errors='ignore')}-{hashlib.sha256(encoded).hexdigest()[:16]}"
+
+
+def _percent(char: str) -> str:
+    return "".join(f"%{byte:02X}" for byte in char.encode(errors="surrogateescape"))

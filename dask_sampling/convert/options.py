@@ -7,20 +7,30 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import numcodecs
 import numpy as np
+from numcodecs.abc import Codec
 
 from dask_sampling.convert import plan
-from dask_sampling.convert.compression import Json, parse_compressors
-from dask_sampling.errors import ArgumentError, ArgumentTypeError, UnknownNameError, list_nearest
+from dask_sampling.errors import (
+    Argument,
+    ArgumentError,
+    ArgumentTypeError,
+    Message,
+    UnknownNameError,
+    list_nearest,
+)
 from dask_sampling.plan.request import Shape
 from dask_sampling.storage.location import Location
+from dask_sampling.write.zarr_metadata import COMPRESSORS, SHUFFLES, Chunking, Json
 
 Layout = Literal["sampling", "keep"]
 #: A number of whole rows, or a length for each axis, in which -1 is the whole axis.
 Size = int | Sequence[int]
 Sizes = Size | Mapping[str, Size] | None
-
 _WHOLE_AXIS = -1
+_FORMAT_3 = Argument("zarr_format", "3")
+_LOSSLESS = ("blosc", "zstd", "gzip", "crc32c", "zlib", "lz4", "bz2", "lzma")
 
 
 @dataclass(frozen=True)
@@ -70,7 +80,7 @@ class Override:
 
 
 @dataclass(frozen=True)
-class Options:
+class ConversionOptions:
     """The arguments that decide what is stored."""
 
     layout: Layout
@@ -82,24 +92,26 @@ class Options:
     @classmethod
     def parse(
         cls, layout: Layout, chunks: Sizes, shards: Sizes, compressors: object, zarr_format: int
-    ) -> Options:
+    ) -> ConversionOptions:
         if layout not in ("sampling", "keep"):
             raise ArgumentError(f"layout must be 'sampling' or 'keep', not {layout!r}.")
         if zarr_format not in (2, 3):
             raise ArgumentError(f"zarr_format must be 2 or 3, not {zarr_format!r}.")
         if zarr_format == 2 and shards is not None:
-            raise ArgumentError("Zarr format 2 has no shards. Drop shards, or pass zarr_format=3.")
+            raise ArgumentError(
+                Message("Zarr format 2 has no shards. Drop shards, or pass ", _FORMAT_3, ".")
+            )
         return cls(
             layout,
             Override.parse("chunks", chunks),
             Override.parse("shards", shards),
-            parse_compressors(compressors, zarr_format),
+            _parse_compressors(compressors, zarr_format),
             int(zarr_format),
         )
 
-    def grid(
+    def chunking(
         self, path: str, shape: Shape, dtype: np.dtype, itemsize: int, source_chunks: Shape | None
-    ) -> plan.Grid:
+    ) -> Chunking:
         """Return how to store an array. ``source_chunks`` is ``None`` if it is contiguous."""
         # zarr 3.1 cannot read compound or opaque items from a shard.
         can_shard = self.zarr_format == 3 and dtype.kind != "V"
@@ -117,12 +129,12 @@ class Options:
                 f"The shards {shards} of {path or 'the array'!r} are no multiple of its chunks "
                 f"{chunks}. Change shards or chunks."
             )
-        grid = plan.clipped(shape, chunks, shards or None)
+        chunking = plan.clipped(shape, chunks, shards or None)
         if shards or not sharded:
-            return grid
+            return chunking
         aligned_to = source_chunks or (1,) * len(shape)
-        return plan.Grid(
-            shape, grid.chunks, plan.shards_around(shape, grid.chunks, itemsize, aligned_to)
+        return Chunking(
+            shape, chunking.chunks, plan.shards_around(shape, chunking.chunks, itemsize, aligned_to)
         )
 
 
@@ -156,3 +168,48 @@ def share_out(
         grouped = set(options) <= set(kinds)
         shares = [options.get(str(kind)) for kind in kinds] if grouped else [None, options]
     return Location.of(source.url, shares[0]), Location.of(target.url, shares[1])
+
+
+def _parse_compressors(compressors: object, zarr_format: int) -> tuple[Json, ...]:
+    """Return the numcodecs configuration of each compressor, in the order of writing."""
+    given = compressors if isinstance(compressors, list | tuple) else [compressors]
+    configs = [config for item in given if item is not None for config in _configs(item)]
+    if zarr_format == 2 and len(configs) > 1:
+        raise ArgumentError(
+            Message("Zarr format 2 holds one compressor. Pass one, or ", _FORMAT_3, ".")
+        )
+    return tuple(configs)
+
+
+def _configs(item: Any) -> list[Json]:
+    try:
+        configs = COMPRESSORS[item] if isinstance(item, str) else [_numcodecs_form(item)]
+        return [_checked(config) for config in configs]
+    except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
+        raise ArgumentError(
+            f"compressors={item!r} cannot be used. Pass one of "
+            f"{', '.join(map(repr, COMPRESSORS))}, or a zarr or numcodecs codec among "
+            f"{', '.join(_LOSSLESS)} with valid settings."
+        ) from error
+
+
+def _numcodecs_form(item: Any) -> Json:
+    if isinstance(item, Codec):
+        return dict(item.get_config())
+    described = item if isinstance(item, Mapping) else item.to_dict()
+    if "id" in described:
+        return dict(described)
+    config = {"id": described["name"].removeprefix("numcodecs.")}
+    config |= described.get("configuration", {})
+    if config.get("shuffle") in SHUFFLES:
+        config["shuffle"] = SHUFFLES.index(config["shuffle"])
+    return config
+
+
+def _checked(config: Json) -> Json:
+    """Return the configuration with its defaults spelled out, once it has been seen to work."""
+    if config["id"] not in _LOSSLESS or config.get("location") == "start":
+        raise ValueError(config["id"])
+    codec = numcodecs.get_codec(config)
+    codec.encode(bytes(256))
+    return {key: value for key, value in codec.get_config().items() if key != "typesize"}

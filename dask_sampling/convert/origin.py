@@ -9,11 +9,12 @@ from dataclasses import dataclass
 
 import h5py
 
-from dask_sampling.convert.values import Values
+from dask_sampling.convert.datasets import DatasetValues
 from dask_sampling.errors import (
     ArgumentError,
     ArgumentTypeError,
     FormatError,
+    Message,
     StorageError,
     UnknownNameError,
     list_nearest,
@@ -27,6 +28,7 @@ from dask_sampling.formats.stored import array_name
 from dask_sampling.storage.connect import connect
 from dask_sampling.storage.location import Location
 from dask_sampling.storage.reader import Version
+from dask_sampling.write.destination import OVERWRITE
 
 _NAMES_LOOKED_AT = 2000
 
@@ -72,7 +74,7 @@ class Origin:
                 )
             yield top
 
-    def files(self, arrays: Iterable[Values]) -> Files:
+    def files(self, arrays: Iterable[DatasetValues]) -> SourceFiles:
         """Return this file, and those that links and virtual datasets lead to."""
         versions: dict[Location, Version] = {}
         others = [self.location]
@@ -87,11 +89,11 @@ class Origin:
         for location in others:
             if location not in versions:
                 versions[location] = _version(location)
-        return Files(versions)
+        return SourceFiles(versions)
 
 
 @dataclass(frozen=True)
-class Files:
+class SourceFiles:
     """The files that hold the values, as they were when the conversion began."""
 
     versions: Mapping[Location, Version]
@@ -107,8 +109,12 @@ class Files:
         for location, version in self.versions.items():
             if _version(location) != version:
                 raise StorageError(
-                    f"{location.name()} changed while it was being converted. Convert it again, "
-                    "with overwrite=True, when nothing is writing to it."
+                    Message(
+                        f"{location.name()} changed while it was being converted. "
+                        "Convert it again, with ",
+                        OVERWRITE,
+                        ", when nothing is writing to it.",
+                    )
                 )
 
 

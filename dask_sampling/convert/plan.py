@@ -12,6 +12,7 @@ import numpy as np
 
 from dask_sampling.plan.request import Box, Ints, Shape, concatenated_ranges, grid_shape
 from dask_sampling.storage.boxes import cells_in, clipped_to, fitted, pieces, times, whole
+from dask_sampling.write.zarr_metadata import Chunking
 
 #: A sampled row costs one inner chunk. Smaller ones compress worse, and save little more time.
 INNER_CHUNK_BYTES = 16 << 10
@@ -29,27 +30,6 @@ _TOLERATED_WASTE = 1.125
 
 
 @dataclass(frozen=True)
-class Grid:
-    """How an array is stored. ``shards`` is a multiple of ``chunks``, or ``None``."""
-
-    shape: Shape
-    chunks: Shape
-    shards: Shape | None = None
-
-    @property
-    def unit(self) -> Shape:
-        """The shape of one stored object."""
-        return self.shards or self.chunks
-
-    def box_of(self, cell: Shape) -> Box:
-        """Return the part of the array that an object holds."""
-        return tuple(
-            slice(index * size, min((index + 1) * size, length))
-            for index, size, length in zip(cell, self.unit, self.shape, strict=True)
-        )
-
-
-@dataclass(frozen=True)
 class Tile:
     """A box of whole objects, and the places in the grid of those that are to be written."""
 
@@ -57,8 +37,8 @@ class Tile:
     #: ``None`` stands for every object in the box.
     cells: tuple[Shape, ...] | None = None
 
-    def objects(self, grid: Grid) -> tuple[Shape, ...]:
-        return tuple(cells_in(self.box, grid.unit)) if self.cells is None else self.cells
+    def objects(self, chunking: Chunking) -> tuple[Shape, ...]:
+        return tuple(cells_in(self.box, chunking.unit)) if self.cells is None else self.cells
 
 
 def row_chunks(shape: Shape, itemsize: int, nbytes: int) -> Shape:
@@ -70,12 +50,12 @@ def row_chunks(shape: Shape, itemsize: int, nbytes: int) -> Shape:
 def shards_around(shape: Shape, chunks: Shape, itemsize: int, source_chunks: Shape) -> Shape | None:
     """Return large shards of these chunks, or ``None`` if a shard would hold only one."""
     room = min(SHARD_BYTES // (itemsize * math.prod(chunks)), _MOST_CHUNKS_IN_SHARD)
-    grid = grid_shape(shape, chunks)
-    counts = list(fitted(grid, room))
+    available = grid_shape(shape, chunks)
+    counts = list(fitted(available, room))
     for axis, (chunk, source) in enumerate(zip(chunks, source_chunks, strict=True)):
         # A shard that ends where a source chunk ends shares none with its neighbour.
         step = math.lcm(chunk, source) // chunk
-        if step <= counts[axis] < grid[axis]:
+        if step <= counts[axis] < available[axis]:
             counts[axis] -= counts[axis] % step
     return times(tuple(counts), chunks) if math.prod(counts) > 1 else None
 
@@ -88,21 +68,21 @@ def dividing(chunks: Shape, shards: Shape) -> Shape:
     )
 
 
-def clipped(shape: Shape, chunks: Shape, shards: Shape | None) -> Grid:
-    """Return the grid with chunks and shards cut down to what the array can fill."""
+def clipped(shape: Shape, chunks: Shape, shards: Shape | None) -> Chunking:
+    """Return the chunking with chunks and shards cut down to what the array can fill."""
     chunks_used = clipped_to(shape, chunks)
     if shards is None:
-        return Grid(shape, chunks_used)
+        return Chunking(shape, chunks_used)
     counts = clipped_to(grid_shape(shape, chunks_used), grid_shape(shards, chunks))
-    return Grid(shape, chunks_used, times(counts, chunks_used))
+    return Chunking(shape, chunks_used, times(counts, chunks_used))
 
 
-def tile_shape(grid: Grid, itemsize: int, source_chunks: Shape, budget: int) -> Shape:
+def tile_shape(chunking: Chunking, itemsize: int, source_chunks: Shape, budget: int) -> Shape:
     """Return a multiple of the unit that is within ``budget`` bytes, or else is one unit.
 
     It grows first towards whole source chunks, as each tile decodes all that it touches.
     """
-    unit, available = grid.unit, grid_shape(grid.shape, grid.unit)
+    unit, available = chunking.unit, grid_shape(chunking.shape, chunking.unit)
     unit_bytes = itemsize * math.prod(unit)
     counts = [1] * len(unit)
 
@@ -128,29 +108,29 @@ def tile_shape(grid: Grid, itemsize: int, source_chunks: Shape, budget: int) -> 
     return times(tuple(counts), unit)
 
 
-def tiles(grid: Grid, tile: Shape, objects: Ints | None = None) -> list[Tile]:
+def tiles(chunking: Chunking, tile: Shape, objects: Ints | None = None) -> list[Tile]:
     """Return the tiles that hold these objects, one a row; by default, all of them."""
     if objects is None:
-        return [Tile(box) for box in pieces(whole(grid.shape), tile)]
+        return [Tile(box) for box in pieces(whole(chunking.shape), tile)]
     by_tile: dict[Shape, list[Shape]] = {}
-    owners = objects // grid_shape(tile, grid.unit)
+    owners = objects // grid_shape(tile, chunking.unit)
     for owner, cell in zip(owners.tolist(), objects.tolist(), strict=True):
         by_tile.setdefault(tuple(owner), []).append(tuple(cell))
-    return [Tile(_hull(grid, cells), tuple(cells)) for cells in by_tile.values()]
+    return [Tile(_hull(chunking, cells), tuple(cells)) for cells in by_tile.values()]
 
 
-def objects_touched(grid: Grid, source_chunks: Shape, cells: Ints) -> Ints:
+def objects_touched(chunking: Chunking, source_chunks: Shape, cells: Ints) -> Ints:
     """Return the objects that overlap these chunks of the source, one a row."""
-    for axis, (source, unit) in enumerate(zip(source_chunks, grid.unit, strict=True)):
+    for axis, (source, unit) in enumerate(zip(source_chunks, chunking.unit, strict=True)):
         first = cells[:, axis] * source // unit
-        last = (np.minimum((cells[:, axis] + 1) * source, grid.shape[axis]) - 1) // unit
+        last = (np.minimum((cells[:, axis] + 1) * source, chunking.shape[axis]) - 1) // unit
         cells = np.repeat(cells, last - first + 1, axis=0)
         cells[:, axis] = concatenated_ranges(first, last - first + 1)
         cells = np.unique(cells, axis=0)
     return cells
 
 
-def _hull(grid: Grid, cells: list[Shape]) -> Box:
-    low = grid.box_of(tuple(map(min, zip(*cells, strict=True))))
-    high = grid.box_of(tuple(map(max, zip(*cells, strict=True))))
+def _hull(chunking: Chunking, cells: list[Shape]) -> Box:
+    low = chunking.box_of(tuple(map(min, zip(*cells, strict=True))))
+    high = chunking.box_of(tuple(map(max, zip(*cells, strict=True))))
     return tuple(slice(first.start, last.stop) for first, last in zip(low, high, strict=True))

@@ -1,4 +1,4 @@
-"""The work that runs on dask's workers: copying tiles, and measuring strings."""
+"""The work that runs on dask's workers: measuring strings, and copying and verifying tiles."""
 
 from __future__ import annotations
 
@@ -14,27 +14,31 @@ from typing import TypeVar
 import numpy as np
 
 from dask_sampling.convert import elements, plan
-from dask_sampling.convert.encoding import encode_object
-from dask_sampling.convert.metadata import ArrayFormat
-from dask_sampling.convert.values import Values
-from dask_sampling.convert.verify import verify_box
+from dask_sampling.convert.datasets import DatasetValues
 from dask_sampling.convert.workspace import Workspace
 from dask_sampling.errors import StorageError
-from dask_sampling.plan.request import Box, box_shape
+from dask_sampling.formats.source import item_bytes
+from dask_sampling.formats.zarr.array import ZarrSource
+from dask_sampling.plan.request import Box, box_shape, grid_shape
 from dask_sampling.storage.boxes import bounded_reads, part_of, within
-from dask_sampling.storage.location import key_in
+from dask_sampling.storage.connect import connect
+from dask_sampling.storage.location import Location
+from dask_sampling.write.destination import MARKER
+from dask_sampling.write.zarr_chunks import write_objects
+from dask_sampling.write.zarr_metadata import ArrayFormat
 
 _MOST_PARTS_IN_TASK = 64
-_HELD_BYTES = 8 << 20
 _STRINGS_AT_ONCE = 4096
+_READ_BYTES = 8 << 20
+_CHUNKS_FOR_ZARR = 4
 
 
 @dataclass(frozen=True)
-class Part:
+class ArrayPart:
     """A box of the array at ``path``."""
 
     path: str
-    values: Values
+    values: DatasetValues
     box: Box
     itemsize: int
 
@@ -44,12 +48,12 @@ class Part:
 
 
 @dataclass(frozen=True)
-class MeasuredPart(Part):
+class MeasuredPart(ArrayPart):
     fields: Sequence[str | None]
 
 
 @dataclass(frozen=True)
-class CopiedPart(Part):
+class CopiedPart(ArrayPart):
     form: ArrayFormat
     tile: plan.Tile
 
@@ -62,7 +66,7 @@ class Written:
     resumed: bool
 
 
-AnyPart = TypeVar("AnyPart", bound=Part)
+AnyPart = TypeVar("AnyPart", bound=ArrayPart)
 
 
 def in_tasks(parts: Iterable[AnyPart]) -> Iterator[list[AnyPart]]:
@@ -111,21 +115,8 @@ def _read(part: CopiedPart) -> np.ndarray:
 def _copy(workspace: Workspace, part: CopiedPart, verify: bool) -> dict[str, int]:
     """Return the size of each object written, by key."""
     values, form = _read(part), part.form
-    sizes: dict[str, int] = {}
-    held: dict[str, bytes] = {}
-    held_bytes = 0
-    for cell in part.tile.objects(form.grid):
-        own = within(form.grid.box_of(cell), part.box)
-        content = encode_object(part_of(values, own), form)
-        if content is not None:
-            key = key_in(part.path, form.key(cell))
-            held[key], sizes[key] = content, len(content)
-            held_bytes += len(content)
-        # Small objects are written together, which hides the latency of an object store.
-        if held_bytes > _HELD_BYTES:
-            workspace.write(held)
-            held, held_bytes = {}, 0
-    workspace.write(held)
+    cells = part.tile.objects(form.chunking)
+    sizes = write_objects(workspace.write, part.path, form, part.box, values, cells)
     if verify:
         verify_box(workspace.location, part.path, form, part.box, values)
     return sizes
@@ -138,3 +129,34 @@ def _is_intact(workspace: Workspace, part: CopiedPart) -> bool:
     except StorageError:
         return False
     return True
+
+
+def verify_box(store: Location, path: str, form: ArrayFormat, box: Box, values: np.ndarray) -> None:
+    """Raise ``StorageError`` unless the store gives these values for a box of an array.
+
+    It reads by code that shares nothing with the writer.
+    """
+    with connect(store) as reader:
+        # The array has no metadata in the store yet, so the marker stands in for it.
+        stored = ZarrSource.of(reader, path, MARKER, form.document())
+
+        def compare(part: Box, found: np.ndarray) -> None:
+            if form.dtype.kind in "TO" or not found.ndim:
+                # zarr gives a scalar's text in the shortest type that holds it.
+                found = found.astype(values.dtype)
+            if not elements.identical(found, part_of(values, within(part, box))):
+                where = ", ".join(f"{span.start}:{span.stop}" for span in part)
+                raise StorageError(
+                    f"{store.name(path)} does not read back as it was written, in [{where}]. "
+                    "Check the storage, then run the same call again."
+                )
+
+        chunks, by_zarr = form.chunking.chunks, box
+        count = math.prod(grid_shape(values.shape, chunks))
+        # zarr is too slow for many small chunks. It still reads one, to show that it accepts them.
+        if count > _CHUNKS_FOR_ZARR or values.nbytes > _READ_BYTES:
+            by_zarr = tuple(slice(span.stop - 1, span.stop) for span in box)
+            for part in bounded_reads(box, chunks, _READ_BYTES // item_bytes(values.dtype)):
+                compare(part, stored.read_box(part))
+        with stored.library(reader) as zarr_itself:
+            compare(by_zarr, zarr_itself.box(by_zarr))

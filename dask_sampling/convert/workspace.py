@@ -1,7 +1,8 @@
-"""A store while it is being written: its marker, and the receipts that let a later call resume.
+"""A store while it is being written, with the marker and receipts that let a later call resume.
 
-Chunks go straight to their final keys, and the metadata comes last. Until then nothing opens, so
-no rename is needed, which an object store does not have.
+Chunks go straight to their final keys, and the metadata comes last. Until then nothing opens, so a
+new store needs no rename. Every step of replacing an old one can be repeated, so a call that finds
+that half done finishes it.
 """
 
 from __future__ import annotations
@@ -10,19 +11,28 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from dask_sampling.convert.folders import folder_at
-from dask_sampling.convert.metadata import FORMAT_VERSION
-from dask_sampling.convert.names import UNFINISHED
-from dask_sampling.errors import StorageError
+from dask_sampling.errors import Message, StorageError, TargetExistsError
 from dask_sampling.storage.connect import connect
 from dask_sampling.storage.location import Location
+from dask_sampling.write.destination import (
+    MARKER,
+    OVERWRITE,
+    UNFINISHED,
+    Destination,
+    Occupant,
+    empty_store,
+)
+from dask_sampling.write.folders import folder_at
+from dask_sampling.write.zarr_metadata import in_turns
 
-MARKER = f"{UNFINISHED}/conversion.json"
+#: The version of the rules by which HDF5 maps to Zarr. Raise it when one of them changes.
+FORMAT_VERSION = 1
+_REPLACED = f"{UNFINISHED}/replaced"
 #: The size of each object that a task wrote, by the array's path and then by key.
 Sizes = dict[str, dict[str, int]]
 
 
-def marker_of(fingerprint: str) -> bytes:
+def _marker_of(fingerprint: str) -> bytes:
     return json.dumps({"format_version": FORMAT_VERSION, "fingerprint": fingerprint}).encode()
 
 
@@ -42,7 +52,7 @@ class Workspace:
         """A worker with a disk of its own would otherwise write chunks that nobody ever sees."""
         with connect(self.location) as reader:
             (marker,) = reader.read_whole([MARKER])
-        if marker != marker_of(self.fingerprint):
+        if marker != _marker_of(self.fingerprint):
             raise StorageError(
                 f"The conversion in {self.location.name()} has been removed or replaced, or this "
                 "process cannot see it: every worker of a cluster needs the target at the same "
@@ -69,3 +79,96 @@ class Workspace:
             expected = {key: size for own in sizes.values() for key, size in own.items()}
             found = [version and version.size for version in reader.versions(list(expected))]
         return sizes if found == list(expected.values()) else None
+
+
+def begin(target: Destination, fingerprint: str) -> Workspace:
+    """Return where to write: an unfinished store of this very conversion, or an empty one."""
+    _finish_replacing(target)
+    found, name, marker = target.require_free(), target.location.name(), _marker_of(fingerprint)
+    if not target.overwrite and found.marker not in (None, marker):
+        raise TargetExistsError(
+            Message(
+                f"{name} holds an unfinished conversion that cannot be resumed, as the source or "
+                "the options have changed. Pass ",
+                OVERWRITE,
+                " to start again.",
+            )
+        )
+    if not found.is_store or found.marker == marker:
+        return _open(target.location, found, fingerprint)
+    if target.beside is None:
+        raise TargetExistsError(
+            Message(
+                f"{name} is a whole bucket, which ",
+                OVERWRITE,
+                " cannot replace safely. Empty it, or name a folder in it.",
+            )
+        )
+    found = Occupant.at(target.beside)
+    if found.is_foreign or found.is_finished_store:
+        raise TargetExistsError(
+            Message(
+                f"{target.beside.name()} is in the way: ",
+                OVERWRITE,
+                " builds the new store there. Move it.",
+            )
+        )
+    return _open(target.beside, found, fingerprint)
+
+
+def publish(target: Destination, workspace: Workspace, documents: Mapping[str, bytes]) -> None:
+    """Write the metadata, take the old store's place if there is one, and tidy up."""
+    workspace.require_open()
+    for batch in in_turns(documents):
+        workspace.write({key: documents[key] for key in batch})
+    if workspace.location != target.location:
+        _replace(target, workspace.location)
+    if (left_over := _replacement(target)) is not None:
+        empty_store(left_over)
+        folder_at(left_over).delete("")
+    folder = folder_at(target.location)
+    # While the marker is there, a later call finishes the tidying.
+    for key in (_REPLACED, workspace.scratch, UNFINISHED):
+        folder.delete(key)
+
+
+def _open(location: Location, found: Occupant, fingerprint: str) -> Workspace:
+    workspace = Workspace(location, fingerprint, resuming=found.marker == _marker_of(fingerprint))
+    folder = folder_at(location)
+    if found.marker is not None and not workspace.resuming:
+        empty_store(location)
+        folder.delete(UNFINISHED)
+    folder.make(workspace.scratch)
+    if not workspace.resuming:
+        workspace.write({MARKER: _marker_of(fingerprint)})
+    return workspace
+
+
+def _finish_replacing(target: Destination) -> None:
+    """Complete a replacement that was interrupted after the old store had been touched."""
+    if (new := _replacement(target)) is None:
+        return
+    old = Occupant.at(target.location)
+    if not (old.is_finished_store or old.is_foreign) and Occupant.at(new).is_store:
+        _replace(target, new)
+
+
+def _replacement(target: Destination) -> Location | None:
+    """Return where a replacement of the store has been begun, if one has."""
+    if target.beside is None:
+        return None
+    try:
+        with connect(target.beside) as reader:
+            return target.beside if reader.versions([MARKER])[0] else None
+    except StorageError:
+        # Credentials may reach no further than the target itself.
+        if target.overwrite:
+            raise
+        return None
+
+
+def _replace(target: Destination, new: Location) -> None:
+    # Locally the old store moves into the new one's unfinished folder, and goes with that.
+    if not new.remote:
+        folder_at(new).delete(_REPLACED)
+    target.swap_in(new, aside=f"{new.url}/{_REPLACED}")

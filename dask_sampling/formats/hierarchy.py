@@ -5,7 +5,14 @@ from __future__ import annotations
 from collections import deque
 from dataclasses import dataclass
 
-from dask_sampling.errors import FormatError, SamplingError, UnknownNameError, list_nearest
+from dask_sampling.errors import (
+    Argument,
+    FormatError,
+    Message,
+    SamplingError,
+    UnknownNameError,
+    list_nearest,
+)
 from dask_sampling.formats.anndata import sparse_format
 from dask_sampling.formats.node import Node
 from dask_sampling.formats.source import ArraySource
@@ -87,12 +94,21 @@ def survey(group: Node, limit: int = _OBJECTS_LOOKED_AT) -> Survey:
     return Survey(arrays, complete)
 
 
-def find_array(root: Node, dataset: str | None) -> Node:
-    """Return the array called ``dataset``, or the only array when no name is given."""
+def find_array(root: Node, dataset: str | None, *, argument: str = "dataset") -> Node:
+    """Return the array called ``dataset``, or the only array when no name is given.
+
+    ``argument`` is what the caller's own caller knows that name as.
+    """
     if dataset is None or not dataset.strip("/"):
-        return root if holds_array(root) else _only_array(root)
+        return root if holds_array(root) else _only_array(root, argument)
     if root.is_array:
-        raise UnknownNameError(f"{root} is a single array, with no {dataset!r}. Leave dataset out.")
+        raise UnknownNameError(
+            Message(
+                f"{root} is a single array, with no {dataset!r}. Leave ",
+                Argument(argument),
+                " out.",
+            )
+        )
     node = root.child(dataset)
     if node is None:
         raise UnknownNameError(f"{root} has no dataset {dataset!r}. {_suggest(root, dataset)}")
@@ -101,7 +117,7 @@ def find_array(root: Node, dataset: str | None) -> Node:
     return node
 
 
-def _only_array(root: Node) -> Node:
+def _only_array(root: Node, argument: str) -> Node:
     found = survey(root)
     if found.only:
         return found.only
@@ -109,8 +125,11 @@ def _only_array(root: Node) -> Node:
         raise FormatError(f"{root} holds no array that can be found. If it has one, pass its name.")
     paths = [node.path for node in found.arrays] or root.names(_OBJECTS_LOOKED_AT)
     raise UnknownNameError(
-        f"{root} holds more than one array, so name one as dataset, such as "
-        f"{list_nearest('', paths)}."
+        Message(
+            f"{root} holds more than one array, so name one as ",
+            Argument(argument),
+            f", such as {list_nearest('', paths)}.",
+        )
     )
 
 

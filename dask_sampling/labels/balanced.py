@@ -23,7 +23,7 @@ from dask_sampling.choose.select import (
     select,
 )
 from dask_sampling.choose.selection import Selection
-from dask_sampling.choose.split import Part, check_parts, split_groups, split_rows
+from dask_sampling.choose.split import SplitPart, check_parts, split_groups, split_rows
 from dask_sampling.errors import ArgumentError, ArgumentTypeError, warn
 from dask_sampling.labels.blocks import blocks_of, open_blocks
 from dask_sampling.labels.containers import aligned, shape_of
@@ -250,7 +250,7 @@ def balanced_split(
 
 
 def _split_by_group(
-    scope: Scope, parts: list[Part], labels: Blocks, groups: Blocks
+    scope: Scope, parts: list[SplitPart], labels: Blocks, groups: Blocks
 ) -> dict[str, Selection]:
     ids, n_clusters = count_labels(groups, "groups").values, len(scope.chosen)
     cluster, group = cluster_of_rows(labels, scope.clusters), cluster_of_rows(groups, ids)

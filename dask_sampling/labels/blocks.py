@@ -22,7 +22,15 @@ from dask.delayed import Delayed
 from dask.task_spec import DataNode, Task, TaskRef
 from numpy.typing import NDArray
 
-from dask_sampling.choose.census import FAN_IN, Block, Blocks, Result, merge_in_a_tree
+from dask_sampling.choose.census import (
+    FAN_IN,
+    Block,
+    Blocks,
+    Result,
+    Tally,
+    count_labels,
+    merge_in_a_tree,
+)
 from dask_sampling.choose.coding import Coded, encode, is_missing
 from dask_sampling.errors import ArgumentTypeError
 from dask_sampling.labels.containers import aligned, sliceable
@@ -40,6 +48,11 @@ def open_blocks(labels: Any, where: Any = None) -> Blocks:
     array = sliceable(labels, "labels")
     shape = tuple(map(int, array.shape))
     return blocks_of(array, None if where is None else aligned(where, labels, shape, "where"))
+
+
+def tally_of(labels: Any) -> Tally:
+    """Count the rows of each label."""
+    return count_labels(open_blocks(labels), "labels")
 
 
 def blocks_of(array: Any, where: Any = None) -> Blocks:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import unicodedata
 from collections.abc import Sequence
 
-from dask_sampling.errors import UnknownNameError, list_nearest
+from dask_sampling.errors import Argument, Message, UnknownNameError, list_nearest
 
 #: A name, a position, or ``None`` for the only column.
 Column = str | int | None
@@ -32,7 +32,11 @@ def position_of(column: Column, names: Sequence[str], table: str) -> int:
         if len(names) == 1:
             return 0
         raise UnknownNameError(
-            f"{table} has {len(names)} columns, so name one as column. {_listed('label', names)}"
+            Message(
+                f"{table} has {len(names)} columns, so name one as ",
+                Argument("column"),
+                f". {_listed('label', names)}",
+            )
         )
     if isinstance(column, int):
         return checked_position(column, len(names), table)
@@ -41,8 +45,12 @@ def position_of(column: Column, names: Sequence[str], table: str) -> int:
         raise UnknownNameError(f"{table} has no column {column!r}. {_listed(column, names)}")
     if len(found) > 1:
         raise UnknownNameError(
-            f"{table} has {len(found)} columns called {column!r}, at the positions {found}. "
-            "Give a position as column."
+            Message(
+                f"{table} has {len(found)} columns called {column!r}, at the positions {found}. "
+                "Give a position as ",
+                Argument("column"),
+                ".",
+            )
         )
     return found[0]
 

@@ -13,12 +13,12 @@ from operator import itemgetter
 
 import numpy as np
 
-from dask_sampling.errors import FormatError, UnknownNameError, warn
+from dask_sampling.errors import Argument, FormatError, Message, UnknownNameError, warn
 from dask_sampling.labels.columns import Column, checked_position, position_of
 from dask_sampling.labels.header import (
     NO_DELIMITER,
-    Header,
     Row,
+    TableHeader,
     declared_delimiter,
     find_delimiter,
     find_header,
@@ -28,7 +28,7 @@ from dask_sampling.labels.header import (
     parse,
 )
 from dask_sampling.labels.text import open_text, repaired
-from dask_sampling.labels.values import Cells
+from dask_sampling.labels.values import TextColumn
 
 _HEAD_LINES = 300
 _HEAD_CHARACTERS = 1 << 18
@@ -38,7 +38,7 @@ _TOTALS = ("total", "totals", "total:", "grand total", "sum")
 
 def read_delimited(
     stream: io.RawIOBase, name: str, columns: Sequence[Column]
-) -> list[tuple[str, Cells]]:
+) -> list[tuple[str, TextColumn]]:
     """Return the name and the cells of each column."""
     with open_text(stream, name) as lines:
         head = _first_lines(lines)
@@ -93,20 +93,24 @@ def _first_rows(head: list[str], delimiter: str) -> list[Row]:
     return rows
 
 
-def _place(column: Column, header: Header, rows: list[Row], name: str) -> int:
+def _place(column: Column, header: TableHeader, rows: list[Row], name: str) -> int:
     if header.names is not None:
         # pandas and R put an unnamed index before the only column.
         only = column is None and header.width == 2 and not header.names[0]
         return 1 if only else position_of(column, header.names, name)
     if column is None and header.width > 1:
         raise UnknownNameError(
-            f"{name} has {header.width} columns, so give one as column: a name or a position "
-            f"(-1 is the last). Its first row is {rows[header.skip][:20]}."
+            Message(
+                f"{name} has {header.width} columns, so give one as ",
+                Argument("column"),
+                ": a name or a position (-1 is the last). "
+                f"Its first row is {rows[header.skip][:20]}.",
+            )
         )
     return checked_position(column if isinstance(column, int) else 0, header.width, name)
 
 
-def _first_recurs(cells: Cells) -> bool:
+def _first_recurs(cells: TextColumn) -> bool:
     same = [code for code, text in enumerate(cells.texts) if text == cells.texts[cells.codes[0]]]
     return bool(cells.texts[same[0]]) and bool(np.isin(cells.codes[1:], same).any())
 
@@ -114,7 +118,7 @@ def _first_recurs(cells: Cells) -> bool:
 class _Body:
     """Collects the wanted cells of the rows below the header, as codes."""
 
-    def __init__(self, name: str, header: Header, places: list[int]) -> None:
+    def __init__(self, name: str, header: TableHeader, places: list[int]) -> None:
         self.name, self.header, self.places = name, header, places
         self.tables: list[defaultdict[str, int]] = [
             defaultdict(itertools.count().__next__) for _ in places
@@ -144,9 +148,9 @@ class _Body:
                 'quote must end with one, and each quote inside it must be doubled: "5"" disk".'
             ) from error
 
-    def cells(self) -> list[Cells]:
+    def cells(self) -> list[TextColumn]:
         return [
-            Cells([*map(repaired, table)], np.array(codes, np.int32))
+            TextColumn([*map(repaired, table)], np.array(codes, np.int32))
             for table, codes in zip(self.tables, self.codes, strict=True)
         ]
 

@@ -103,7 +103,7 @@ _NAMES_OF_NUMBERS = ("x", "y", "v1")
 
 
 @dataclass(frozen=True)
-class Header:
+class TableHeader:
     """The columns' ``names``, if the file has any, and how many rows lie above its data."""
 
     names: list[str] | None
@@ -128,7 +128,7 @@ def is_one_column(rows: list[Row], columns: Sequence[Column], *, row_names: bool
     return not is_matrix or any(map(_is_usual_name, above))
 
 
-def find_header(rows: list[Row], wanted: Sequence[str], *, row_names: bool) -> Header:
+def find_header(rows: list[Row], wanted: Sequence[str], *, row_names: bool) -> TableHeader:
     """Find the header in a file's first rows.
 
     ``wanted`` are names that it must have. With ``row_names``, the first column may lack one.
@@ -139,7 +139,7 @@ def find_header(rows: list[Row], wanted: Sequence[str], *, row_names: bool) -> H
         named = _row_with(wanted[0], rows, start, width)
         return _header_at(rows, start if named is None else named, row_names)
     if start == len(rows):
-        return Header(None, start, width)
+        return TableHeader(None, start, width)
     verdict = _is_header(rows[start], [row for row in rows[start + 1 :] if any(row)])
     if verdict:
         return _header_at(rows, start, row_names)
@@ -152,10 +152,10 @@ def find_header(rows: list[Row], wanted: Sequence[str], *, row_names: bool) -> H
     while start and not any(rows[start]):  # Below a title, an empty row only sets it apart.
         start += 1
     width = _used_width(rows[start:], max(width, len(rows[start])))
-    return Header(None, start, width, in_doubt=verdict is None)
+    return TableHeader(None, start, width, in_doubt=verdict is None)
 
 
-def is_second_header(rows: list[Row], header: Header) -> bool:
+def is_second_header(rows: list[Row], header: TableHeader) -> bool:
     """Tell whether the first row of data has words, such as units, above columns of numbers."""
     body = [row for row in rows[header.skip :] if len(row) == header.width]
     if header.names is None or len(body) < 3:
@@ -171,7 +171,7 @@ def _used_width(rows: list[Row], width: int) -> int:
     return width
 
 
-def _header_at(rows: list[Row], at: int, row_names: bool) -> Header:
+def _header_at(rows: list[Row], at: int, row_names: bool) -> TableHeader:
     names = list(rows[at]) if at < len(rows) else []
     body = [row for row in rows[at + 1 :] if any(row)]
     # R writes no name above the row names.
@@ -179,7 +179,7 @@ def _header_at(rows: list[Row], at: int, row_names: bool) -> Header:
     if row_names and longer:
         names.insert(0, "")
     del names[_used_width([names, *body], len(names)) :]
-    return Header(names, at + 1, len(names))
+    return TableHeader(names, at + 1, len(names))
 
 
 def _filled(row: Row) -> int:

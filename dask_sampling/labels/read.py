@@ -5,23 +5,34 @@ from __future__ import annotations
 import operator
 import os
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import numpy as np
 
-from dask_sampling.errors import ArgumentError, ArgumentTypeError, UnknownNameError, import_extra
+from dask_sampling.errors import (
+    Argument,
+    ArgumentError,
+    ArgumentTypeError,
+    Message,
+    UnknownNameError,
+    import_extra,
+)
 from dask_sampling.formats.opening import group_node, open_source
 from dask_sampling.formats.patterns import expand
 from dask_sampling.formats.registry import UnknownFormat, open_tree
+from dask_sampling.formats.source import ArraySource
 from dask_sampling.labels import parquet
 from dask_sampling.labels.columns import Column
 from dask_sampling.labels.delimited import read_delimited
 from dask_sampling.labels.stored import StoredColumn, find_column, part_of_array
-from dask_sampling.labels.values import Cells, Labels, join
+from dask_sampling.labels.values import Labels, TextColumn, join
 from dask_sampling.storage.connect import connect
 from dask_sampling.storage.location import Location
 from dask_sampling.storage.stream import ReaderStream
+
+# More labels than this are streamed, if they are numbers in arrays.
+_MOST_LABELS_HELD = 1 << 23
 
 
 def read_labels(
@@ -111,6 +122,62 @@ def has_name(location: Location, name: str) -> bool:
             return is_parquet and name in parquet.names_in(ReaderStream(reader), location.name())
 
 
+def label_locations(files: Sequence[Location], columns: Sequence[Column]) -> list[Location]:
+    """Return the label files, and those that links in these columns lead to."""
+    found = list(files)
+    for location in files:
+        with suppress(UnknownFormat), open_tree(location) as root:
+            for column in columns:
+                found += find_column(root, column).locations()
+    return found
+
+
+def read_combined(files: Sequence[Location], columns: Sequence[Column]) -> Labels:
+    """Return one column as it is, and several as records, which needs no pandas."""
+    arrays = [labels for _, labels in read_columns(files, columns)]
+    if len(arrays) == 1:
+        return arrays[0]
+    if len(shapes := {labels.shape for labels in arrays}) > 1:
+        raise ArgumentError(f"The columns {columns} differ in shape: {sorted(shapes)}.")
+    return np.asarray(np.rec.fromarrays(arrays))
+
+
+def sources_to_stream(files: Sequence[Location], columns: Sequence[Column]) -> list[ArraySource]:
+    """Return each file's array of labels if they are too many to hold, and plain numbers alike."""
+    if len(columns) != 1:
+        return []
+    sources = []
+    for location in files:
+        try:
+            with open_tree(location) as root:
+                stored = find_column(root, columns[0])
+        except UnknownFormat:
+            return []
+        if not stored.is_plain:
+            return []
+        sources.append(stored.source)
+    alike = len({(source.dtype, source.shape[1:]) for source in sources}) == 1
+    many = sum(source.shape[0] for source in sources) > _MOST_LABELS_HELD
+    return sources if alike and many else []
+
+
+def require_one_each(shape: Sequence[int], rows: int, file: Location) -> None:
+    """Refuse labels whose shape does not line up with an array's rows."""
+    shape = tuple(shape)
+    if shape not in ((rows,), (rows, 1), (1, rows)):
+        found = f"are {shape[0]:,} labels" if len(shape) == 1 else f"are labels of shape {shape}"
+        raise ArgumentError(
+            Message(
+                f"There {found} in {file.name()}, but the array has {rows:,} rows. "
+                "Each row needs exactly one: check ",
+                Argument("dataset"),
+                " and ",
+                Argument("column"),
+                ".",
+            )
+        )
+
+
 def _checked(column: Any) -> Column:
     if column is None or isinstance(column, str):
         return column
@@ -133,7 +200,9 @@ def _name(member: object) -> str:
     return member.name() if isinstance(member, Location) else f"the {type(member).__name__}"
 
 
-def _read_member(member: object, columns: Sequence[Column]) -> Sequence[tuple[str, Labels | Cells]]:
+def _read_member(
+    member: object, columns: Sequence[Column]
+) -> Sequence[tuple[str, Labels | TextColumn]]:
     stored: list[StoredColumn]
     with ExitStack() as stack:
         if isinstance(member, Location):
@@ -155,7 +224,7 @@ def _read_member(member: object, columns: Sequence[Column]) -> Sequence[tuple[st
 
 def _read_table(
     location: Location, columns: Sequence[Column]
-) -> Sequence[tuple[str, Labels | Cells]]:
+) -> Sequence[tuple[str, Labels | TextColumn]]:
     with connect(location) as reader:
         is_parquet = reader.read("", 0, 4) == parquet.MAGIC
         read = parquet.read_parquet if is_parquet else read_delimited

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from dask_sampling.choose.coding import Coded
-from dask_sampling.errors import FormatError, UnknownNameError
+from dask_sampling.errors import Argument, FormatError, Message, UnknownNameError
 from dask_sampling.formats.anndata import ColumnArrays, StoredTable, column_at, obs_of
 from dask_sampling.formats.hierarchy import find_array, inside_wrapper, survey
 from dask_sampling.formats.node import Node
@@ -138,7 +138,13 @@ def part_of_array(source: ArraySource, name: str, column: Column) -> StoredColum
         field = fields[position_of(column, fields, name)]
         return StoredColumn(name, source, field, title=field)
     if isinstance(column, str) or len(source.shape) > 2:
-        raise UnknownNameError(f"{name} is one array, with no column {column!r}. Leave column out.")
+        raise UnknownNameError(
+            Message(
+                f"{name} is one array, with no column {column!r}. Leave ",
+                Argument("column"),
+                " out.",
+            )
+        )
     if len(source.shape) == 1:
         checked_position(column, 1, name)
         return StoredColumn(name, source)
@@ -193,8 +199,5 @@ def _in_only_array(root: Node, column: Column) -> StoredColumn:
     only = survey(root).only
     if only and (not isinstance(column, str) or StoredTable.at(only, root)):
         return _part_of(only, root, column)
-    try:
-        node = find_array(root, column if isinstance(column, str) else None)
-    except UnknownNameError as error:
-        raise UnknownNameError(str(error).replace(" as dataset", " as column")) from None
+    node = find_array(root, column if isinstance(column, str) else None, argument="column")
     return _part_of(node, root, None)

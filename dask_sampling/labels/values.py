@@ -22,7 +22,7 @@ _THOUSANDS = re.compile(r"-?[1-9][0-9]{0,2}\.[0-9]{3}")
 
 
 @dataclass(frozen=True)
-class Cells:
+class TextColumn:
     """A column of a text file, not yet typed: each row's position in ``texts``."""
 
     texts: list[str]
@@ -53,18 +53,18 @@ def decoded(values: Labels) -> Labels:
     return np.fromiter(texts, object, len(texts)).take(coded.codes).reshape(values.shape)
 
 
-def join(parts: Sequence[Labels | Cells], files: Sequence[str]) -> Labels:
+def join(parts: Sequence[Labels | TextColumn], files: Sequence[str]) -> Labels:
     """Put the labels of several files end to end."""
     # One file's 7 must stay text if another has 007, so text files are typed together.
-    texts = {text for part in parts if isinstance(part, Cells) for text in part.texts} - {""}
+    texts = {text for part in parts if isinstance(part, TextColumn) for text in part.texts} - {""}
     position = {text: at for at, text in enumerate(texts)} | {"": len(texts)}
     values = _typed(list(texts))
 
-    def typed(cells: Cells) -> Labels:
+    def typed(cells: TextColumn) -> Labels:
         codes = np.array([position[text] for text in cells.texts], np.int32)
         return expand(Coded(values, codes[cells.codes]))
 
-    arrays = [typed(part) if isinstance(part, Cells) else part for part in parts]
+    arrays = [typed(part) if isinstance(part, TextColumn) else part for part in parts]
     return arrays[0] if len(arrays) == 1 else _concatenate(arrays, files)
 
 

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 import zarr
 
-from dask_sampling import balanced_indices
+from dask_sampling import balanced_indices, read_labels
 
 
 def assert_kept(run, command, path):
@@ -80,3 +80,39 @@ def test_references_are_refused_as_such(run, data, suffix):
     with h5py.File("big.h5", "a") as file:
         file.create_dataset("r", data=[file["x"].ref] * 600, dtype=h5py.ref_dtype)
     assert "HDF5 references" in run(f"sample big.h5 -d r -c y -o o{suffix}", status=1).output
+
+
+@pytest.mark.parametrize("name", ["storage_options", "overwrite=True", "as dataset"])
+def test_a_name_that_reads_like_an_argument_is_shown_as_typed(run, data, name):
+    assert f"no dataset {name!r}" in run("info big.h5 -d x -c", name, status=1).stderr
+
+
+def test_advice_names_arguments_in_python_and_options_in_a_command(run, data):
+    with h5py.File("big.h5", "a") as file:
+        file["kept as dataset"] = [1]
+    with pytest.raises(KeyError, match=r"name one as column, such as .*'kept as dataset'"):
+        read_labels("big.h5")
+    shown = run("info big.h5 -d x -l big.h5", status=1).stderr
+    assert "name one as --column, such as" in shown
+    assert "'kept as dataset'" in shown
+
+
+@pytest.mark.parametrize(
+    ("command", "advice"),
+    [
+        ("convert big.h5 o.zarr --zarr-format 2 --shards 10", "or pass --zarr-format 3."),
+        ("convert big.h5 big.h5", "not even --overwrite allows"),
+        (
+            "sample big.h5 -d x -c y --per-cluster 2 --strategy greedy --dry-run",
+            "--per-cluster sets every cluster's count",
+        ),
+    ],
+)
+def test_an_error_names_options(run, data, command, advice):
+    assert advice in run(command, status=1).stderr
+
+
+def test_a_refusing_server_is_answered_with_the_storage_option(run, data, http_server):
+    http_server.fault = lambda request: 403
+    shown = run("info", http_server.url("big.h5"), status=1).stderr
+    assert "Check the credentials in --storage-option or" in shown

@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 import scipy.sparse
 import zarr
+from dask.callbacks import Callback
 from distributed import get_task_stream
 
 from dask_sampling import balanced_indices, open_array
-from dask_sampling.cli.saving import rows as saving_rows
 from tests.arrays import assert_same
 
 SAMPLE = "sample big.h5 -d x -c y -n 50 --seed 3"
@@ -92,8 +92,8 @@ def test_options_reach_the_draw(run, data, labels, options, draw):
 
 
 def test_very_many_labels_are_streamed_to_the_same_sample(run, data, labels, monkeypatch):
-    monkeypatch.setattr("dask_sampling.cli.inputs._MOST_LABELS_HELD", 100)
-    monkeypatch.delattr("dask_sampling.cli.inputs.read_columns")
+    monkeypatch.setattr("dask_sampling.labels.read._MOST_LABELS_HELD", 100)
+    monkeypatch.delattr("dask_sampling.labels.read.read_columns")
     run(f"{SAMPLE} --exclude -1 -o out.npz")
     assert_same(load("out.npz")["indices"], balanced_indices(labels, 50, exclude=-1, rng=3).indices)
 
@@ -105,6 +105,7 @@ def test_text_labels_are_excluded_as_text_and_a_typo_gets_a_warning(run):
     assert plain(load("out.npz")["labels"]) == ["7", "noise", "7"]
     assert "label 'Noise' that --exclude names. The labels are 'noise'" in result.stderr
     assert "Warning: 1 row has a missing label" in result.stderr
+    assert "or pass --exclude '' to leave" in result.stderr
     assert "Warning" not in run("sample x.npy -l y.csv -c y --dry-run --exclude", "").stderr
 
 
@@ -209,7 +210,7 @@ def test_a_sample_streams_in_far_less_memory_than_its_size(run, suffix):
 
 
 def test_an_npz_too_big_for_memory_is_refused(run, data, monkeypatch):
-    monkeypatch.setattr("dask_sampling.cli.saving.sinks._SURELY_FITS_BYTES", 0)
+    monkeypatch.setattr("dask_sampling.write.sinks._SURELY_FITS_BYTES", 0)
     monkeypatch.setattr("distributed.system.memory_limit", lambda: 1000)
     assert "Save it as .h5 or .zarr" in run(f"{SAMPLE} -o out.npz", status=1).stderr
 
@@ -221,17 +222,14 @@ def test_a_dry_run_prints_the_plan_and_neither_reads_nor_writes(run, data, no_co
 
 
 @pytest.mark.parametrize("suffix", SUFFIXES)
-def test_an_output_is_replaced_only_on_request_and_only_by_a_whole_one(
-    run, data, suffix, monkeypatch
-):
+def test_an_output_is_replaced_only_on_request_and_only_by_a_whole_one(run, data, suffix):
     run(f"{SAMPLE} -o out{suffix}")
     assert "--overwrite" in run(f"{SAMPLE} -n 9 -o out{suffix}", status=1).stderr
 
     def interrupt(*args):
         raise KeyboardInterrupt
 
-    with monkeypatch.context() as patch:
-        patch.setattr(saving_rows, "converted", interrupt)
+    with Callback(posttask=interrupt):
         assert run(f"{SAMPLE} -o out{suffix} --overwrite", status=130).stderr == "Interrupted.\n"
     assert len(load(f"out{suffix}")["rows"]) == 50
     run(f"{SAMPLE} -n 9 -o out{suffix} --overwrite")
@@ -239,13 +237,9 @@ def test_an_output_is_replaced_only_on_request_and_only_by_a_whole_one(
     assert sorted(os.listdir()) == ["big.h5", f"out{suffix}"]
 
 
-def test_a_file_that_appears_meanwhile_is_not_replaced(run, data, monkeypatch):
-    def appear(block, dtype):
-        Path("out.h5").write_text("another's")
-        return block
-
-    monkeypatch.setattr(saving_rows, "converted", appear)
-    assert "--overwrite" in run(f"{SAMPLE} -o out.h5", status=1).stderr
+def test_a_file_that_appears_meanwhile_is_not_replaced(run, data):
+    with Callback(posttask=lambda *state: Path("out.h5").write_text("another's")):
+        assert "--overwrite" in run(f"{SAMPLE} -o out.h5", status=1).stderr
     assert Path("out.h5").read_text() == "another's"
 
 

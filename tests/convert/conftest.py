@@ -1,14 +1,13 @@
 import dask
 import pytest
 
-from dask_sampling.convert import tasks
 from tests.convert import stores
 
 
 @pytest.fixture
 def six_tasks(monkeypatch):
     """With ``SMALL``, give each shard of ``VALUES`` a tile, and a task, of its own."""
-    monkeypatch.setattr(tasks, "_MOST_PARTS_IN_TASK", 1)
+    monkeypatch.setattr("dask_sampling.convert.tasks._MOST_PARTS_IN_TASK", 1)
     with dask.config.set({"array.chunk-size": stores.VALUES[:100].nbytes}):
         yield
 

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import tensorstore
 import zarr
+from dask.callbacks import Callback
 
 from tests.arrays import assert_same, positional
 
@@ -37,6 +38,21 @@ def failing(owner, name, *, after, error=KeyboardInterrupt):
         patch.setattr(owner, name, stand_in)
         with pytest.raises(error):
             yield
+
+
+@contextmanager
+def interrupted_after(*, tasks):
+    """Press Ctrl-C when this many tasks have finished. The body must end with that."""
+    finished = []
+
+    def count(*state):
+        finished.append(None)
+        if len(finished) == tasks:
+            raise KeyboardInterrupt
+
+    stopping = Callback(posttask=count)
+    with stopping, dask.config.set(scheduler="sync"), pytest.raises(KeyboardInterrupt):
+        yield
 
 
 def snapshot(folder):

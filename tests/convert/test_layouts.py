@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from zarr.codecs import BloscCodec, Crc32cCodec, GzipCodec, ZstdCodec
 
 from dask_sampling import SamplingError, explain, hdf5_to_zarr, open_array, take
-from dask_sampling.convert import plan, running, values
+from dask_sampling.convert import conversion, datasets, plan
 from dask_sampling.formats.hdf5.dataset import Hdf5Source
 from dask_sampling.formats.opening import open_source
 from tests.arrays import assert_same, positional
@@ -161,10 +161,10 @@ def test_columns_are_decoded_as_often_as_the_memory_bound_forces(
 
 
 def test_a_tile_of_tall_chunks_never_holds_the_whole_array(columns, monkeypatch):
-    monkeypatch.setattr(values, "_READ_BYTES", 200_000)
+    monkeypatch.setattr(datasets, "_READ_BYTES", 200_000)
     with h5py.File(columns) as file:
         expected = file["x"][-1000:]
-    reader = values.Values(open_source(columns, "x"))
+    reader = datasets.DatasetValues(open_source(columns, "x"))
     tracemalloc.start()
     try:
         found = reader.read((slice(49_000, 50_000), slice(0, 40)))
@@ -197,8 +197,8 @@ def test_progress_shows_on_a_terminal_only(
     stderr = io.StringIO()
     stderr.isatty = lambda: terminal
     monkeypatch.setattr(sys, "stderr", stderr)
-    monkeypatch.setattr(running, "_SHOWN_FROM_BYTES", 1)
-    monkeypatch.setattr(running, "_TASKS_IN_GRAPH", 4)
+    monkeypatch.setattr(conversion, "_SHOWN_FROM_BYTES", 1)
+    monkeypatch.setattr(conversion, "_TASKS_IN_GRAPH", 4)
     monkeypatch.setenv("TERM", "xterm")
     hdf5_to_zarr(source, target, **SMALL)
     assert ("16.8/16.8 kB" in stderr.getvalue()) if terminal else not stderr.getvalue()

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from dask_sampling.convert import plan
 from dask_sampling.plan.request import box_shape, grid_shape
 from dask_sampling.storage.boxes import bounded_reads, times
+from dask_sampling.write.zarr_metadata import Chunking
 
 
 @st.composite
@@ -50,7 +51,7 @@ def test_with_room_enough_little_is_decoded_twice(copy):
 @given(copies(), st.randoms(use_true_random=False))
 def test_just_the_objects_that_overlap_written_chunks_are_planned(copy, random):
     grid, source_chunks, itemsize, budget = copy
-    source = plan.Grid(grid.shape, source_chunks)
+    source = Chunking(grid.shape, source_chunks)
     cells = [c for c in np.ndindex(grid_shape(grid.shape, source_chunks)) if random.random() < 0.2]
     written = np.zeros(grid.shape, bool)
     for cell in cells:
@@ -73,7 +74,7 @@ def test_reads_cover_a_box_and_share_no_source_chunk(copy):
         visits, seen = np.zeros(grid.shape, int), []
         for part in bounded_reads(tile.box, chunks, room):
             visits[part] += 1
-            touched = plan.Tile(part).objects(plan.Grid(grid.shape, chunks))
+            touched = plan.Tile(part).objects(Chunking(grid.shape, chunks))
             assert len(touched) == 1 or len(touched) * math.prod(chunks) <= room
             seen += touched
         assert len(seen) == len(set(seen))
@@ -101,11 +102,11 @@ def test_sampling_chunks_are_small_whole_rows_in_bounded_shards(shape, itemsize,
 
 def test_shards_end_where_source_chunks_end_and_each_is_one_tile():
     shape, source_chunks = (10**6, 100), (1000, 100)
-    grid = plan.Grid(shape, (40, 100), plan.shards_around(shape, (40, 100), 4, source_chunks))
+    grid = Chunking(shape, (40, 100), plan.shards_around(shape, (40, 100), 4, source_chunks))
     assert grid.shards[0] % 1000 == 0
     assert plan.tile_shape(grid, 4, source_chunks, 128 << 20) == grid.shards
 
 
 def test_a_source_in_columns_gets_tiles_as_tall_as_the_budget_allows():
-    grid = plan.Grid((10**6, 100), (40, 100), (40_000, 100))
+    grid = Chunking((10**6, 100), (40, 100), (40_000, 100))
     assert plan.tile_shape(grid, 4, (10**6, 1), 130_000_000) == (320_000, 100)

@@ -11,16 +11,17 @@ import pytest
 import zarr
 
 from dask_sampling import SamplingError, hdf5_to_zarr, open_array, take
-from dask_sampling.convert import conversion, tasks
-from dask_sampling.convert.folders import RemoteFolder
+from dask_sampling.convert import conversion
 from dask_sampling.convert.options import share_out
 from dask_sampling.storage.location import Location
+from dask_sampling.write.folders import RemoteFolder
 from tests.arrays import assert_same, positional
 from tests.convert.stores import (
     SMALL,
     VALUES,
     assert_nothing_opens,
     failing,
+    interrupted_after,
     read,
     read_with_tensorstore,
     snapshot,
@@ -86,7 +87,7 @@ def test_each_end_gets_only_its_own_options():
 def test_s3_to_s3_resumes_and_stores_no_secret(s3, source, target, six_tasks):
     url, options = s3.url("out [1].zarr"), {"storage_options": s3.options}
     original = s3.upload(source)
-    with failing(tasks, "encode_object", after=3):
+    with interrupted_after(tasks=3):
         hdf5_to_zarr(original, url, **SMALL, **options)
     assert_nothing_opens(url, **options)
     unfinished = objects(s3)
@@ -154,7 +155,7 @@ def test_no_array_data_passes_through_the_client(cluster, tmp_path, target, monk
 
     monkeypatch.setattr(conversion, "run_tasks", watched)
     # Workers have their own copy of this module, so only a read in this process would fail.
-    monkeypatch.setattr("dask_sampling.convert.values.Values.read", None)
+    monkeypatch.setattr("dask_sampling.convert.datasets.DatasetValues.read", None)
     with dask.config.set({"array.chunk-size": "500kB"}):
         hdf5_to_zarr(source, target, shards=5000)
     assert sum(map(len, travelled)) < expected.nbytes / 100

@@ -13,16 +13,16 @@ import dask
 import h5py
 import pytest
 import zarr
+from dask.callbacks import Callback
 
 from dask_sampling import SamplingError, hdf5_to_zarr, open_array
-from dask_sampling.convert import encoding, tasks
-from dask_sampling.convert.folders import LocalFolder
+from dask_sampling.write import zarr_chunks
 from tests.arrays import assert_same, positional
 from tests.convert.stores import (
     SMALL,
     VALUES,
     assert_nothing_opens,
-    failing,
+    interrupted_after,
     read,
     read_with_tensorstore,
     snapshot,
@@ -33,7 +33,7 @@ from tests.convert.stores import (
 @pytest.fixture
 def interrupted(source, target, six_tasks):
     """A target of which four shards in six have been written."""
-    with failing(tasks, "encode_object", after=4):
+    with interrupted_after(tasks=4):
         hdf5_to_zarr(source, target, **SMALL)
     return sorted(target.glob("x/c/*/0"))
 
@@ -111,16 +111,13 @@ def test_after_a_change_it_starts_again_only_with_overwrite(source, target, inte
     assert not (target / "x/c").exists()
 
 
-def test_a_source_that_changes_midway_gives_no_store(source, target, six_tasks, monkeypatch):
-    real = tasks.verify_box
-
-    def verify_then_edit(*args):
-        real(*args)
+def test_a_source_that_changes_midway_gives_no_store(source, target, six_tasks):
+    def edit(*state):
         with h5py.File(source, "r+") as file:
             file["x"][:] += 1
 
-    monkeypatch.setattr(tasks, "verify_box", verify_then_edit)
-    with dask.config.set(scheduler="sync"), pytest.raises(OSError, match="changed while"):
+    editing = Callback(posttask=edit)
+    with editing, dask.config.set(scheduler="sync"), pytest.raises(OSError, match="changed while"):
         hdf5_to_zarr(source, target, **SMALL)
     assert_nothing_opens(target)
 
@@ -166,7 +163,7 @@ def stopping_after(allowed):
         return step
 
     with pytest.MonkeyPatch.context() as patch, dask.config.set(scheduler="sync"):
-        for owner, name in [(os, "replace"), (os, "rename"), (LocalFolder, "delete")]:
+        for owner, name in [(os, "replace"), (os, "unlink"), (shutil, "rmtree")]:
             patch.setattr(owner, name, counted(getattr(owner, name)))
         yield steps
 
@@ -190,14 +187,15 @@ def test_a_disk_that_refuses_more_leaves_the_old_store_and_resumes(source, targe
 
 # Each shard is slowed, so that the signal is sure to arrive in the middle.
 SLOW_CONVERSION = """
-import signal, sys, time, dask
-from dask_sampling.convert import api, tasks
+import os, signal, sys, time, dask
+from dask_sampling import hdf5_to_zarr
+from dask_sampling.convert import tasks
 signal.signal(signal.SIGINT, signal.default_int_handler)
-encode = tasks.encode_object
-tasks.encode_object = lambda *args: time.sleep(0.2) or encode(*args)
+move = os.replace
+os.replace = lambda *args: time.sleep(0.1) or move(*args)
 tasks._MOST_PARTS_IN_TASK = 1
 dask.config.set({"array.chunk-size": 2800, "num_workers": 2})
-api.hdf5_to_zarr(*sys.argv[1:], chunks=10, shards=100)
+hdf5_to_zarr(*sys.argv[1:], chunks=10, shards=100)
 """
 
 
@@ -234,7 +232,7 @@ FAULTS = {
 @pytest.mark.parametrize("fault", FAULTS)
 def test_verifying_catches_a_fault_in_the_writer(source, target, monkeypatch, fault):
     name, broken = FAULTS[fault]
-    monkeypatch.setattr(encoding, name, broken(getattr(encoding, name)))
+    monkeypatch.setattr(zarr_chunks, name, broken(getattr(zarr_chunks, name)))
     with pytest.raises(SamplingError, match=r"does not read back|checksum"):
         hdf5_to_zarr(source, target, **SMALL)
     assert_nothing_opens(target)

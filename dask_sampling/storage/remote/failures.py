@@ -13,7 +13,14 @@ from http.client import responses
 from typing import TypeVar
 from urllib.parse import quote, unquote
 
-from dask_sampling.errors import MissingExtraError, MissingFileError, SamplingError, StorageError
+from dask_sampling.errors import (
+    Argument,
+    Message,
+    MissingExtraError,
+    MissingFileError,
+    SamplingError,
+    StorageError,
+)
 from dask_sampling.storage.location import Location, credentials_in, without_credentials
 
 Result = TypeVar("Result")
@@ -75,7 +82,7 @@ class Attempts:
         if isinstance(error, ImportError):
             return MissingExtraError(message)
         kind = MissingFileError if is_absent(error) else StorageError
-        return kind(f"{message} {_advice(error)}")
+        return kind(Message(f"{message} ", _advice(error)))
 
 
 def retried(
@@ -164,16 +171,19 @@ def _is_refusal(error: BaseException) -> bool:
 
 
 def _advice(error: BaseException) -> str:
+    options = Argument("storage_options")
     if passes(error):
         return "Check that the server is up and that this machine reaches it, then try again."
     if status_of(error) in (401, 403) or isinstance(error, PermissionError):
-        return (
-            "Check the credentials in storage_options or in the URL. A store that may not be "
-            "listed can also answer so for an object that does not exist."
+        return Message(
+            "Check the credentials in ",
+            options,
+            " or in the URL. A store that may not be listed can also answer so for an object "
+            "that does not exist.",
         )
     if type(error).__name__ == "NoCredentialsError":
-        return "Give keys in storage_options, or {'anon': True} for a public bucket."
-    return "Check the URL and storage_options."
+        return Message("Give keys in ", options, ", or {'anon': True} for a public bucket.")
+    return Message("Check the URL and ", options, ".")
 
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://\S+")

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numcodecs import Blosc
 
-from dask_sampling.convert.blosc import encode_rows
+from dask_sampling.write.zarr_chunks import encode_rows
 
 
 @given(

@@ -1,4 +1,4 @@
-"""Streaming the sampled rows of one array into a sink, a block at a time."""
+"""Streams the sampled rows of one array into a sink, a block at a time."""
 
 from __future__ import annotations
 
@@ -10,26 +10,21 @@ import numpy as np
 from dask.array.core import Array
 from dask.callbacks import Callback
 
-from dask_sampling.cli.messages import Advance
-from dask_sampling.cli.saving.dtypes import converted, stored_dtype, write_array
-from dask_sampling.cli.saving.sinks import Sink
+from dask_sampling.display import Advance, no_progress
 from dask_sampling.formats import anndata
 from dask_sampling.formats.source import ArraySource, Block
 from dask_sampling.graph.dask_compat import default_parallelism
 from dask_sampling.graph.open import block_bytes
 from dask_sampling.graph.take import take
 from dask_sampling.plan.request import Ints, Shape
+from dask_sampling.write.sinks import Sink, as_stored, stored_dtype, write_array
 
 # Enough tasks for a progress bar to move.
 _FEWEST_TASKS = 16
 
 
-def _ignore(share: float) -> None:
-    pass
-
-
 @dataclass(frozen=True)
-class Rows:
+class SampledRows:
     """Ascending rows of a source."""
 
     source: ArraySource
@@ -39,21 +34,21 @@ class Rows:
     def shape(self) -> Shape:
         return (len(self.indices), *self.source.shape[1:])
 
-    @property
-    def is_sparse(self) -> bool:
-        return not isinstance(self.source.empty((0,) * len(self.shape)), np.ndarray)
-
     def lazy(self, part: slice = slice(None)) -> Array:
         tasks = max(_FEWEST_TASKS, default_parallelism())
         return take(self.source, self.indices[part], parallelism=tasks)
 
-    def blocks(self, advance: Advance = _ignore) -> Iterator[Block]:
+    def blocks(self, advance: Advance = no_progress) -> Iterator[Block]:
         """Yield the rows in order, about ``array.chunk-size`` at a time."""
         count = len(self.indices)
         step = max(1, block_bytes() // max(1, self.source.nbytes(self.shape[1:])))
         for start in range(0, count, step):
             share = min(step, count - start) / count
             yield _computed(self.lazy(slice(start, start + step)), share, advance)
+
+
+def is_sparse(source: ArraySource) -> bool:
+    return not isinstance(source.empty((0,) * len(source.shape)), np.ndarray)
 
 
 def _computed(sample: Array, share: float, advance: Advance) -> Block:
@@ -73,24 +68,23 @@ def _computed(sample: Array, share: float, advance: Advance) -> Block:
     return block
 
 
-def write_rows(sink: Sink, name: str, rows: Rows, advance: Advance) -> None:
+def write_rows(sink: Sink, name: str, rows: SampledRows, advance: Advance) -> None:
     """Store dense rows as an array, and sparse ones as a CSR group."""
-    if rows.is_sparse:
+    if is_sparse(rows.source):
         _write_sparse(sink, name, rows, advance)
     else:
         _write_dense(sink, name, rows, advance)
 
 
-def _write_dense(sink: Sink, name: str, rows: Rows, advance: Advance) -> None:
+def _write_dense(sink: Sink, name: str, rows: SampledRows, advance: Advance) -> None:
     dtype = stored_dtype(sink, rows.source.dtype, rows.blocks)
-    put, start = sink.create(name, rows.shape, dtype), 0
+    append = sink.create(name, rows.shape, dtype)
     for block in rows.blocks(advance):
         if block.size:
-            put(slice(start, start + len(block)), converted(block, dtype))
-        start += len(block)
+            append(as_stored(block, dtype))
 
 
-def _write_sparse(sink: Sink, name: str, rows: Rows, advance: Advance) -> None:
+def _write_sparse(sink: Sink, name: str, rows: SampledRows, advance: Advance) -> None:
     sink.describe(name, anndata.sparse_attributes("csr", rows.shape))
     data, indices, indptr = (f"{name}/{member}" for member in anndata.SPARSE_MEMBERS)
     add_data = sink.appender(data, rows.source.dtype)

@@ -3,74 +3,73 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from dask_sampling.choose.selection import Selection
-from dask_sampling.cli.inputs import Inputs
-from dask_sampling.cli.messages import Advance
-from dask_sampling.cli.saving.dtypes import write_array
-from dask_sampling.cli.saving.layout import record_of
-from dask_sampling.cli.saving.rows import Rows, write_rows
-from dask_sampling.cli.saving.sinks import Sink
-from dask_sampling.errors import ArgumentError, FormatError
+from dask_sampling.display import Advance
+from dask_sampling.errors import Argument, ArgumentError, FormatError, Message
 from dask_sampling.formats import anndata
 from dask_sampling.formats.hierarchy import inside_wrapper
 from dask_sampling.formats.node import Node
 from dask_sampling.formats.opening import source_of_node
+from dask_sampling.formats.registry import open_tree
 from dask_sampling.formats.source import ArraySource, join_rows
 from dask_sampling.labels.stored import StoredColumn
 from dask_sampling.labels.values import decoded
 from dask_sampling.plan.request import Ints
 from dask_sampling.storage.location import Location
+from dask_sampling.write.rows import SampledRows, is_sparse, write_rows
+from dask_sampling.write.sinks import Sink, write_array
 
 _RECORD = f"{anndata.UNS}/dask_sampling"
 
 
 @dataclass(frozen=True)
-class Table:
+class _OpenTable:
     """A dataframe's columns, after its index."""
 
     columns: list[StoredColumn]
 
     @classmethod
-    def of(cls, table: anndata.StoredTable) -> Table:
+    def of(cls, table: anndata.StoredTable) -> _OpenTable:
         return cls([StoredColumn.of(table.column(name)) for name in table.index_and_names])
 
 
-Element = ArraySource | Table | StoredColumn
+Element = ArraySource | _OpenTable | StoredColumn
 
 
 @dataclass(frozen=True)
-class Cells:
-    """``per_cell`` has, by their paths, the elements with a row for each cell."""
+class AnnDataFile:
+    """What is copied. ``per_cell`` has the elements with a row for each cell, by path."""
 
     per_cell: Mapping[str, Element]
-    var: Table | None
+    var: _OpenTable | None
     left_out: list[str]
 
     @classmethod
-    def of(cls, inputs: Inputs) -> Cells:
-        with inputs.root() as outer:
-            root = inside_wrapper(outer)
-            obs = anndata.obs_of(root)
-            if obs is None or len(inputs.data_files) > 1:
+    def of(cls, files: Sequence[Location], dataset: str | None) -> AnnDataFile:
+        with open_tree(files[0]) if len(files) == 1 else nullcontext() as outer:
+            root = outer and inside_wrapper(outer)
+            if root is None or (obs := anndata.obs_of(root)) is None:
                 raise ArgumentError(
                     "Only a sample of one AnnData file can be saved as .h5ad. "
                     "Save this one as .npz, .h5 or .zarr."
                 )
-            if inputs.dataset is not None and inputs.dataset.strip("/") != root.path_to(
-                anndata.MATRIX
-            ):
+            if dataset is not None and dataset.strip("/") != root.path_to(anndata.MATRIX):
                 raise ArgumentError(
-                    "A .h5ad output holds X, obsm and layers together, so leave --dataset out."
+                    Message(
+                        "A .h5ad output holds X, obsm and layers together, so leave ",
+                        Argument("dataset"),
+                        " out.",
+                    )
                 )
             found = {anndata.OBS: obs, **anndata.per_cell_elements(root)}
             var, left_out = anndata.var_of(root), anndata.other_elements(root)
             left_out += [path for path, element in found.items() if element is None]
             per_cell = {path: _opened(each) for path, each in found.items() if each is not None}
-            cells = cls(per_cell, Table.of(var) if var else None, left_out)
+            cells = cls(per_cell, _OpenTable.of(var) if var else None, left_out)
             cells._check_lengths(str(root))
         return cells
 
@@ -89,28 +88,33 @@ class Cells:
             if any(source.shape[:1] != self.main.shape[:1] for source in _sources(element)):
                 raise FormatError(f"{file} is corrupt: its {path!r} has no row for each cell.")
 
-    def write(self, sink: Sink, selection: Selection, origin: str, advance: Advance) -> None:
+    def write(
+        self, sink: Sink, indices: Ints, record: Mapping[str, np.ndarray], advance: Advance
+    ) -> None:
+        """Write the cells at ``indices``, with the ``record`` of their draw."""
         sink.describe("/", anndata.root_attributes())
         for group in (*anndata.PER_CELL_GROUPS, anndata.UNS, _RECORD):
             sink.describe(group, anndata.mapping_attributes())
-        for name, values in record_of(selection, origin).items():
+        for name, values in record.items():
             _write_values(sink, f"{_RECORD}/{name}", values)
         if self.var is not None:
             _write_table(sink, anndata.VAR, self.var, None)
         sizes = {path: _row_bytes(element) for path, element in self.per_cell.items()}
         for path, element in self.per_cell.items():
             share = sizes[path] / sum(sizes.values())
-            _write(sink, path, element, selection.indices, _scaled(advance, share))
+            _write(sink, path, element, indices, _scaled(advance, share))
 
 
 def _opened(found: Node | anndata.StoredTable | anndata.ColumnArrays) -> Element:
     if isinstance(found, Node):
         return source_of_node(found)
-    return Table.of(found) if isinstance(found, anndata.StoredTable) else StoredColumn.of(found)
+    return (
+        _OpenTable.of(found) if isinstance(found, anndata.StoredTable) else StoredColumn.of(found)
+    )
 
 
 def _parts(element: Element) -> Sequence[ArraySource | StoredColumn]:
-    return element.columns if isinstance(element, Table) else [element]
+    return element.columns if isinstance(element, _OpenTable) else [element]
 
 
 def _sources(element: Element) -> list[ArraySource]:
@@ -127,20 +131,20 @@ def _scaled(advance: Advance, share: float) -> Advance:
 
 def _write(sink: Sink, path: str, element: Element, indices: Ints, advance: Advance) -> None:
     if isinstance(element, ArraySource):
-        rows = Rows(element, indices)
+        rows = SampledRows(element, indices)
         write_rows(sink, path, rows, advance)
-        if not rows.is_sparse:
+        if not is_sparse(element):
             is_text = element.dtype.kind in "OTU"
             sink.describe(path, anndata.array_attributes(len(rows.shape), is_text=is_text))
         return
-    if isinstance(element, Table):
+    if isinstance(element, _OpenTable):
         _write_table(sink, path, element, indices)
     else:
         _write_column(sink, path, element, indices)
     advance(1)
 
 
-def _write_table(sink: Sink, path: str, table: Table, indices: Ints | None) -> None:
+def _write_table(sink: Sink, path: str, table: _OpenTable, indices: Ints | None) -> None:
     index, *columns = table.columns
     order = np.array(
         [column.title for column in columns], sink.holder(np.dtype(str), is_field=False)
@@ -175,5 +179,7 @@ def _write_values(sink: Sink, path: str, values: np.ndarray) -> None:
 def _read(column: StoredColumn, indices: Ints | None) -> np.ndarray:
     if indices is None:
         return column.stored()
-    values: np.ndarray = join_rows([*map(column.pick, Rows(column.source, indices).blocks())])
+    values: np.ndarray = join_rows(
+        [*map(column.pick, SampledRows(column.source, indices).blocks())]
+    )
     return values

@@ -1,4 +1,4 @@
-"""The writing and deleting that a conversion does, in a local folder or below a URL."""
+"""Writing, listing and deleting objects, in a local folder or below a URL."""
 
 from __future__ import annotations
 
@@ -16,6 +16,10 @@ from dask_sampling.errors import MissingFileError, StorageError
 from dask_sampling.storage.location import Location
 
 _REQUESTS_AT_ONCE = 16
+
+
+class FolderError(StorageError):
+    """The file system refused a step. Its own error is the cause."""
 
 
 class Folder(ABC):
@@ -102,10 +106,10 @@ class LocalFolder(Folder):
             self.delete(key)
 
     def rename(self, path: str) -> None:
-        """Move the folder itself, if it exists."""
+        """Move the folder itself, or a file at its place, if it exists."""
         if os.path.lexists(self.location.url):
             with self._failing("", "renamed"):
-                os.rename(self.location.url, path)
+                os.replace(self.location.url, path)
 
     def _names(self) -> list[str]:
         with self._failing("", "listed"), suppress(FileNotFoundError):
@@ -128,7 +132,7 @@ class LocalFolder(Folder):
         try:
             yield
         except OSError as error:
-            raise StorageError(
+            raise FolderError(
                 f"{self.location.name(key)} cannot be {verb}: {error.strerror or error}. Once that "
                 "is put right, the same call resumes."
             ) from error

@@ -1,1 +1,0 @@
-"""Saved samples: their layout, and the files that hold them."""

@@ -1,0 +1,1 @@
+"""Writes files and stores, so that what appears is whole and nothing else is lost."""

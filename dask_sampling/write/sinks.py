@@ -1,0 +1,302 @@
+"""The containers of saved samples. Each stores named arrays, in dtypes that it can hold.
+
+Text is stored as text, and nothing is pickled.
+"""
+
+from __future__ import annotations
+
+import math
+import posixpath
+import zipfile
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dask_sampling.display import format_bytes
+from dask_sampling.errors import ArgumentError
+from dask_sampling.formats.opening import is_instance
+from dask_sampling.plan.request import Shape
+from dask_sampling.storage.boxes import fitted
+from dask_sampling.storage.location import Location
+from dask_sampling.write.folders import LocalFolder
+from dask_sampling.write.zarr_chunks import RowWriter
+from dask_sampling.write.zarr_metadata import (
+    COMPRESSORS,
+    TEXT,
+    ArrayFormat,
+    Chunking,
+    Json,
+    array_documents,
+    group_documents,
+    store_documents,
+)
+
+_CHUNK_BYTES = 1 << 20
+_SURELY_FITS_BYTES = 128 << 20
+_GROWING_CHUNK = 1 << 16
+
+#: Stores the next rows of an array, or the value of a scalar.
+Append = Callable[[np.ndarray], None]
+
+
+class Sink(ABC):
+    """A file that is being written."""
+
+    @abstractmethod
+    def create(self, name: str, shape: Shape, dtype: np.dtype) -> Append:
+        """Make an array, and return the function that fills it, from its first row on."""
+
+    @abstractmethod
+    def appender(self, name: str, dtype: np.dtype) -> Append:
+        """Make an empty 1-D array, and return the function that adds values to its end."""
+
+    @abstractmethod
+    def holder(self, dtype: np.dtype, *, is_field: bool) -> np.dtype | None:
+        """Return the dtype that stores ``dtype``, or ``None`` if it takes text of a fixed width."""
+
+    def describe(self, name: str, attributes: Mapping[str, Any]) -> None:  # noqa: B027
+        """Give attributes to an array or to a group, which is made if need be."""
+
+    def finish(self) -> None:  # noqa: B027
+        """Write what has been held back."""
+
+    def close(self) -> None:  # noqa: B027
+        """Release the file, finished or not."""
+
+
+def _in_order(put: Callable[[Any, np.ndarray], None]) -> Append:
+    """Give each block to ``put`` with the slice of rows that is next, or a scalar with ``...``."""
+    start = 0
+
+    def append(values: np.ndarray) -> None:
+        nonlocal start
+        if values.ndim:
+            put(slice(start, start + len(values)), values)
+            start += len(values)
+        else:
+            put(..., values)
+
+    return append
+
+
+class NpzSink(Sink):
+    """Holds the arrays in memory, as a zip file takes its members one after another."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._parts: dict[str, list[np.ndarray]] = {}
+
+    def create(self, name: str, shape: Shape, dtype: np.dtype) -> Append:
+        _require_memory(math.prod(shape) * dtype.itemsize)
+        self._parts[name] = [np.zeros(shape, dtype)]
+        return _in_order(self._parts[name][0].__setitem__)
+
+    def appender(self, name: str, dtype: np.dtype) -> Append:
+        parts = self._parts[name] = [np.empty(0, dtype)]
+
+        def append(values: np.ndarray) -> None:
+            parts.append(values.astype(dtype))
+            _require_memory(sum(part.nbytes for part in parts))
+
+        return append
+
+    def holder(self, dtype: np.dtype, *, is_field: bool) -> np.dtype | None:
+        return None if dtype.kind in "OT" else np.dtype(dtype.str)
+
+    def finish(self) -> None:
+        with zipfile.ZipFile(self._path, "w") as archive:
+            for name, parts in self._parts.items():
+                values = parts[0] if len(parts) == 1 else np.concatenate(parts)
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.lib.format.write_array(member, values, allow_pickle=False)
+
+
+def _require_memory(nbytes: int) -> None:
+    if nbytes < _SURELY_FITS_BYTES:
+        return
+    from distributed.system import memory_limit
+
+    if 2 * nbytes > memory_limit():
+        raise ArgumentError(
+            f"The sample takes {format_bytes(nbytes)} or more, which is too much to hold in memory "
+            "for a .npz file. Save it as .h5 or .zarr."
+        )
+
+
+class Hdf5Sink(Sink):
+    def __init__(self, path: Path) -> None:
+        import h5py
+
+        # After a failed write, HDF5 may crash on closing its own driver, but not a file object.
+        self._stream = path.open("w+b")
+        self._h5py, self._file = h5py, h5py.File(self._stream, "w")
+
+    def create(self, name: str, shape: Shape, dtype: np.dtype) -> Append:
+        array = self._file.create_dataset(name, shape, dtype)
+        # Assignment would mistake ragged rows that are equally long for one more axis.
+        return _in_order(
+            lambda rows, values: array.write_direct(
+                np.array(values, copy=None, order="C"), None, rows
+            )
+        )
+
+    def appender(self, name: str, dtype: np.dtype) -> Append:
+        array = self._file.create_dataset(name, (0,), dtype, maxshape=(None,), chunks=(1 << 13,))
+
+        def append(values: np.ndarray) -> None:
+            start = len(array)
+            array.resize((start + len(values),))
+            array[start:] = values
+
+        return append
+
+    def holder(self, dtype: np.dtype, *, is_field: bool) -> np.dtype | None:
+        h5py = self._h5py
+        if dtype.kind in "Mm":
+            dtype = h5py.opaque_dtype(dtype)
+        elif dtype.kind in "OTU" and h5py.check_vlen_dtype(dtype) is None:
+            dtype = h5py.string_dtype()
+        return dtype
+
+    def describe(self, name: str, attributes: Mapping[str, Any]) -> None:
+        item = self._file[name] if name in self._file else self._file.create_group(name)
+        item.attrs.update(attributes)
+
+    def close(self) -> None:
+        with self._stream:
+            self._file.close()
+
+
+class ZarrSink(Sink):
+    """Writes format 2, in which structured and fixed-width dtypes have a settled description."""
+
+    def __init__(self, path: Path) -> None:
+        self._folder = LocalFolder(Location(str(path)))
+        self._folder.make("")
+        self._arrays: dict[str, RowWriter] = {}
+        self._attributes: dict[str, dict[str, Any]] = {}
+
+    def create(self, name: str, shape: Shape, dtype: np.dtype) -> Append:
+        if any(dtype[field].shape or dtype[field].names for field in dtype.names or ()):
+            raise ArgumentError(
+                "Zarr cannot hold rows whose fields are arrays or records. Save them as .h5."
+            )
+        chunks = fitted(shape, _CHUNK_BYTES // max(dtype.itemsize, 1))
+        return self._array(name, Chunking(shape, chunks), dtype)
+
+    def appender(self, name: str, dtype: np.dtype) -> Append:
+        append = self._array(name, Chunking((0,), (_GROWING_CHUNK,)), dtype)
+        return lambda values: append(values.astype(dtype))
+
+    def _array(self, name: str, chunking: Chunking, dtype: np.dtype) -> Append:
+        stored = TEXT if dtype.kind == "O" else dtype
+        # With no fill value, every chunk is written, even one of zeros.
+        form = ArrayFormat(2, chunking, stored, None, tuple(COMPRESSORS["lz4"]))
+        self._arrays[name] = RowWriter(self._write, name, form)
+        return self._arrays[name].append
+
+    def holder(self, dtype: np.dtype, *, is_field: bool) -> np.dtype | None:
+        if dtype.char in "gG" and np.finfo(dtype).bits > 64:
+            raise ArgumentError(f"Zarr cannot hold {dtype} values. Save them as .h5.")
+        if dtype.kind in "OT":
+            return None if is_field else np.dtype(object)
+        return np.dtype(dtype.str)
+
+    def describe(self, name: str, attributes: Mapping[str, Any]) -> None:
+        self._attributes.setdefault(name.strip("/"), {}).update(attributes)
+
+    def finish(self) -> None:
+        nodes: dict[str, Json] = {}
+        for path in ("", *self._attributes, *self._arrays):
+            while path not in nodes:
+                attributes, array = self._attributes.get(path, {}), self._arrays.get(path)
+                if array is None:
+                    nodes[path] = group_documents(2, attributes)
+                else:
+                    nodes[path] = array_documents(array.finish(), attributes)
+                path = posixpath.dirname(path)
+        self._write(store_documents(nodes))
+
+    def _write(self, contents: Mapping[str, bytes]) -> None:
+        self._folder.write(contents, scratch="")
+
+
+SINKS: dict[str, Callable[[Path], Sink]] = {
+    ".npz": NpzSink,
+    ".h5": Hdf5Sink,
+    ".hdf5": Hdf5Sink,
+    ".zarr": ZarrSink,
+    ".h5ad": Hdf5Sink,
+}
+
+
+def stored_dtype(
+    sink: Sink,
+    dtype: np.dtype,
+    blocks: Callable[[], Iterable[np.ndarray]],
+    *,
+    is_field: bool = False,
+) -> np.dtype:
+    """Return the dtype to store. Text that needs a fixed width costs a pass over the values."""
+    if dtype.names:
+
+        def field(name: str) -> tuple[str, np.dtype, tuple[int, ...]]:
+            held = stored_dtype(
+                sink, dtype[name].base, lambda: (block[name] for block in blocks()), is_field=True
+            )
+            return name, held, dtype[name].shape
+
+        return np.dtype(list(map(field, dtype.names)))
+    held = sink.holder(dtype, is_field=is_field)
+    if held is None:
+        widths = (len(_text(item)) for block in blocks() for item in block.flat)
+        return np.dtype(f"U{max(widths, default=0) or 1}")
+    return held
+
+
+def as_stored(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Return values in the dtype that `stored_dtype` chose for them."""
+    if dtype.names:
+        records = np.empty(values.shape, dtype)
+        for name in dtype.names:
+            records[name] = as_stored(values[name], dtype[name].base)
+        return records
+    if dtype.kind in "Mm":
+        return values.view(dtype)  # h5py knows times by a mark on the dtype.
+    # HDF5's own items of variable length, which need not be UTF-8 or text, go back as they came.
+    item_type = dtype.metadata.get("vlen") if dtype.metadata else None
+    if values.dtype.kind not in "OTU" or isinstance(item_type, np.dtype):
+        return values if item_type is None else values.view(dtype)
+    keep = () if item_type is None else bytes
+    texts = [item if isinstance(item, keep) else _text(item) for item in values.flat]
+    return np.array(texts, dtype).reshape(values.shape)
+
+
+def _text(item: Any) -> str:
+    if is_instance(item, "h5py", "Reference"):
+        raise ArgumentError(
+            "The rows hold HDF5 references, which mean nothing outside their own file, so no "
+            "format can save them. Sample the dataset that they point to, or take them in Python."
+        )
+    try:
+        text = item.decode() if isinstance(item, bytes) else item
+    except UnicodeDecodeError:
+        text = None
+    if not isinstance(text, str) or "\0" in text:
+        raise ArgumentError(
+            f"The value {item!r:.60} is neither a number nor plain UTF-8 text, so this format "
+            "cannot hold it. Rows of an HDF5 file can be saved as .h5; take others in Python."
+        )
+    return str(text)
+
+
+def write_array(sink: Sink, name: str, values: Any) -> None:
+    """Store an array that is in memory."""
+    array = np.asarray(values)
+    dtype = stored_dtype(sink, array.dtype, lambda: [array])
+    append = sink.create(name, array.shape, dtype)
+    if array.size:
+        append(as_stored(array, dtype))
