@@ -41,3 +41,21 @@ def assert_same(actual, expected):
     elif actual.tobytes() != expected.tobytes():
         np.testing.assert_array_equal(actual, expected)
         raise AssertionError("equal values with different bits")
+
+
+def windows_of(values, size, axes, before, fill=0):
+    """Return what ``window_view`` should give, by padding and slicing."""
+    margins = [max(abs(lead), length) + length for length, lead in zip(size, before, strict=True)]
+    shape, inner = list(values.shape), [slice(None)] * values.ndim
+    for axis, margin in zip(axes, margins, strict=True):
+        shape[axis] += 2 * margin
+        inner[axis] = slice(margin, -margin)
+    padded = np.full_like(values, fill, shape=shape)
+    padded[tuple(inner)] = values
+    window = [dict(zip(axes, size, strict=True)).get(at, n) for at, n in enumerate(values.shape)]
+    out = np.empty_like(values, shape=[*(values.shape[axis] for axis in axes), *window])
+    for position in np.ndindex(*out.shape[: len(axes)]):
+        for axis, at, margin, lead in zip(axes, position, margins, before, strict=True):
+            inner[axis] = slice(at + margin - lead, at + margin - lead + window[axis])
+        out[position] = padded[tuple(inner)]
+    return out

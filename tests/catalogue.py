@@ -24,6 +24,7 @@ from zarr.codecs import (
 )
 
 from dask_sampling import open_array, open_frames
+from dask_sampling.formats.registry import FORMATS
 
 
 @dataclass(frozen=True)
@@ -34,13 +35,18 @@ class Layout:
     dataset: str | None = None
     #: Whether raw bytes are decoded, rather than the format's library being called.
     raw: bool = True
-    #: Whether a read decodes chunks, and so counts them.
-    compressed: bool = True
+    #: Whether a read decodes chunks, and so counts them; ``None`` if either will do.
+    compressed: bool | None = True
     kinds: str = "biufc"
     #: What ``open_array`` is given for the path.
     given: Callable = Path
     #: Whether it is opened by ``open_frames``, which chooses its own blocks.
     stacked: bool = False
+
+    def assert_decodes_once(self, plan):
+        decoded = sum(task.exec_stats.chunks_decoded for task in plan.tasks)
+        allowed = {True: [plan.chunks_touched], False: [0], None: [0, plan.chunks_touched]}
+        assert decoded in allowed[self.compressed]
 
     def open(self, path, chunks="auto"):
         if self.stacked:
@@ -233,11 +239,23 @@ class Rows:
         return np.array(mapped(self.path)[rows])
 
 
+def example(module):
+    def write(path, values, chunks):
+        module.write_example(path, values, chunks)
+        return values
+
+    return write
+
+
 X = "group/x"
 LATEST = {"libver": "latest"}
 FILTER = blosc2.Filter
 LAYOUTS = {
-    "npy": Layout(npy("C"), compressed=False),
+    **{
+        each.name: Layout(example(each.module), compressed=None)
+        for each in FORMATS
+        if hasattr(each.module, "write_example")
+    },
     "npy-fortran": Layout(npy("F"), compressed=False),
     "npz": Layout(npz(np.savez), "x", compressed=False),
     "npz-compressed": Layout(npz(np.savez_compressed), "x"),

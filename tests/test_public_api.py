@@ -41,6 +41,7 @@ SIGNATURES = {
     "read_labels": "(source, column=None, *, storage_options=None)",
     "take": "(darr, indices, *, axis=0, parallelism=None)",
     "take_points": "(darr, *coords, parallelism=None)",
+    "window_view": "(darr, size, *, axis=0, before=None, fill=0)",
     "Strata": "(labels, *, exclude=None, where=None)",
     "Strata.draw": (
         "(N=None, *, per_cluster=None, strategy='blend', clusters=None, order='row', rng=None)"

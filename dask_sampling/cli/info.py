@@ -21,7 +21,7 @@ from dask_sampling.formats.source import ArraySource
 from dask_sampling.graph.explain import explain
 from dask_sampling.graph.take import take
 from dask_sampling.labels.blocks import tally_of
-from dask_sampling.plan.request import Points
+from dask_sampling.plan.request import Request
 from dask_sampling.write.rows import is_sparse
 
 Facts = dict[str, Any]
@@ -97,7 +97,7 @@ def _cost(source: ArraySource, n: int) -> Facts:
     rows = np.sort(np.random.default_rng(0).choice(source.shape[0], n, replace=False))
     plan = explain(take(source, rows))
     returned = sum(task.size_bytes for task in plan.tasks)
-    by_row = source.cost(Points.along(0, rows)).divisible
+    by_row = all(leaf.cost(Request.at({0: rows}, leaf.shape)).divisible for leaf in source.leaves())
     share = plan.chunks_touched / max(plan.chunks_total, 1)
     return {
         "layout": {

@@ -36,9 +36,8 @@ from dask_sampling.convert.tasks import (
 from dask_sampling.convert.workspace import FORMAT_VERSION, begin, publish
 from dask_sampling.display import no_progress, printable, progress
 from dask_sampling.errors import warn
-from dask_sampling.formats.source import item_bytes
-from dask_sampling.graph.dask_compat import default_parallelism
-from dask_sampling.graph.open import block_bytes
+from dask_sampling.graph.dask_compat import block_bytes, default_parallelism
+from dask_sampling.plan.answers import item_bytes
 from dask_sampling.storage.boxes import whole_chunks
 from dask_sampling.write.destination import Destination
 from dask_sampling.write.zarr_metadata import (

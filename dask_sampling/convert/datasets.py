@@ -14,9 +14,10 @@ from dask_sampling.errors import FormatError, StorageError
 from dask_sampling.formats.hdf5 import Hdf5Node
 from dask_sampling.formats.hdf5.files import OtherFiles
 from dask_sampling.formats.hdf5.index import ChunkTable
-from dask_sampling.formats.source import ArraySource, item_bytes
+from dask_sampling.formats.source import ArraySource
 from dask_sampling.formats.stored import StoredSource
-from dask_sampling.plan.request import Box, Ints, Points, Shape, box_shape, grid_shape
+from dask_sampling.plan.answers import item_bytes
+from dask_sampling.plan.request import Box, Ints, Request, Shape, box_shape, grid_shape
 from dask_sampling.storage.boxes import bounded_reads, part_of, within
 from dask_sampling.storage.decoders import NotOnAllowList
 from dask_sampling.write.zarr_metadata import Chunking
@@ -75,12 +76,8 @@ class DatasetValues:
         source = self.source
         if not (isinstance(source, StoredSource) and source.address.location.remote):
             return [self] * len(boxes)
-        step = source.chunks[0]
-        shares = [
-            Points.along(0, np.arange(box[0].start // step * step, box[0].stop, step))
-            for box in boxes
-        ]
-        return [replace(self, source=fitted) for fitted in source.for_tasks(shares)]
+        requests = [Request.of_box(box[: len(source.shape)]) for box in boxes]
+        return [replace(self, source=fitted) for fitted in source.for_tasks(requests)]
 
     def read(self, box: Box) -> np.ndarray:
         source = self.source

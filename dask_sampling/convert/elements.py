@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import h5py
 import numpy as np
 
-from dask_sampling.formats.source import item_bytes
+from dask_sampling.plan.answers import item_bytes
 from dask_sampling.write.zarr_chunks import as_words
 from dask_sampling.write.zarr_metadata import TEXT
 

@@ -24,7 +24,7 @@ from dask_sampling.formats.hdf5.dataset import Hdf5Source
 from dask_sampling.formats.hdf5.files import path_of
 from dask_sampling.formats.hierarchy import survey
 from dask_sampling.formats.registry import open_tree
-from dask_sampling.formats.stored import array_name
+from dask_sampling.formats.source import array_name
 from dask_sampling.storage.connect import connect
 from dask_sampling.storage.location import Location
 from dask_sampling.storage.reader import Version

@@ -17,9 +17,9 @@ from dask_sampling.convert import elements, plan
 from dask_sampling.convert.datasets import DatasetValues
 from dask_sampling.convert.workspace import Workspace
 from dask_sampling.errors import StorageError
-from dask_sampling.formats.source import item_bytes
 from dask_sampling.formats.zarr.array import ZarrSource
-from dask_sampling.plan.request import Box, box_shape, grid_shape
+from dask_sampling.plan.answers import item_bytes
+from dask_sampling.plan.request import Box, Request, box_shape, grid_shape
 from dask_sampling.storage.boxes import bounded_reads, part_of, within
 from dask_sampling.storage.connect import connect
 from dask_sampling.storage.location import Location
@@ -159,4 +159,4 @@ def verify_box(store: Location, path: str, form: ArrayFormat, box: Box, values: 
             for part in bounded_reads(box, chunks, _READ_BYTES // item_bytes(values.dtype)):
                 compare(part, stored.read_box(part))
         with stored.library(reader) as zarr_itself:
-            compare(by_zarr, zarr_itself.box(by_zarr))
+            compare(by_zarr, zarr_itself.read(Request.of_box(by_zarr))[0, ...])

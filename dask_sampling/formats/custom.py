@@ -1,17 +1,18 @@
-"""Fits a user's own ``Source``, which reads only whole rows, to the fuller interface."""
+"""The public ``Source`` protocol, whose objects read only whole rows, and its fit to requests."""
 
 from __future__ import annotations
 
 import operator
 from collections.abc import Iterator
 from itertools import pairwise
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
 from dask_sampling.errors import ArgumentError, ArgumentTypeError
-from dask_sampling.formats.source import ArraySource, Source
-from dask_sampling.plan.request import Box, Ints, Points, Shape, box_shape, run_bounds
+from dask_sampling.formats.source import Leaf
+from dask_sampling.plan.grid import Grid
+from dask_sampling.plan.request import Ints, Request, Shape, run_bounds
 from dask_sampling.storage.extents import batches
 from dask_sampling.storage.meter import current_meter
 
@@ -20,19 +21,64 @@ MEMBERS = ("shape", "dtype", "chunks", "token", "read")
 _CALL_BYTES = 8 << 20
 
 
-class CustomSource(ArraySource):
+@runtime_checkable
+class Source(Protocol):
+    """What `open_array` needs of a format: any object with these five members.
+
+    It should be a small picklable address that holds no open file and no data, as every read task
+    carries a copy, and several threads may call ``read`` at once.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from dask_sampling import open_array, take
+    >>> class Squares:
+    ...     shape, dtype, chunks = (1000,), np.dtype("int64"), (100,)
+    ...
+    ...     def token(self):
+    ...         return "squares-1"
+    ...
+    ...     def read(self, rows):
+    ...         return rows**2
+    >>> take(open_array(Squares()), [12, 3]).compute()
+    array([144,   9])
+    """
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of the whole array."""
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """The dtype of what ``read`` returns."""
+
+    @property
+    def chunks(self) -> tuple[int, ...]:
+        """The shape of a storage chunk. The rows of one chunk go to one call of ``read``."""
+
+    def token(self) -> str:
+        """Return a name for the data that changes whenever the data does."""
+
+    def read(self, rows: Ints) -> Any:
+        """Return ``(len(rows), *shape[1:])`` for sorted, distinct int64 positions on axis 0."""
+
+
+class CustomSource(Leaf):
     """Checks what the user's object declares and returns, and calls it in bounded pieces."""
+
+    advice = "store it in smaller chunks"
 
     def __init__(self, source: Source) -> None:
         self.source, self._class = source, type(source).__qualname__
-        self.shape = self._lengths("shape", least=0)
-        chunks = self._lengths("chunks", least=0 if 0 in self.shape else 1)
-        if len(chunks) != len(self.shape):
+        shape = self._lengths("shape", least=0)
+        chunks = self._lengths("chunks", least=0 if 0 in shape else 1)
+        if len(chunks) != len(shape):
             raise ArgumentError(
                 f"{self._class}.chunks is {chunks}, but needs one length for each axis of its "
-                f"shape {self.shape}."
+                f"shape {shape}."
             )
-        self.chunks = tuple(max(length, 1) for length in (*chunks[:1], *self.shape[1:]))
+        chunks = tuple(max(length, 1) for length in (*chunks[:1], *shape[1:]))
+        self.grid = Grid(shape, chunks, blocks=(1, *chunks[1:]))
         self.dtype = self._dtype()
         self.reason = f"{self._class}.read decodes"
         for method in ("token", "read"):
@@ -54,30 +100,17 @@ class CustomSource(ArraySource):
             )
         return repr(token)
 
-    def layout_hint(self) -> str:
-        return "store it in smaller chunks"
-
-    def read_points(self, points: Points) -> np.ndarray:
-        out = np.empty((len(points), *points.others(self.shape)), self.dtype)
-        if not out.size:
+    def read(self, request: Request) -> np.ndarray:
+        out, start = np.empty(request.shape, self.dtype), request.starts[0]
+        if 0 not in request.axes:
+            for rows, values in self._range(slice(start, start + request.size[0])):
+                out[:, rows] = request.along(0, 0, len(values)).pick(values)
             return out
-        if 0 not in points.axes:
-            for rows, values in self._range(slice(0, self.shape[0])):
-                out[:, rows] = points.pick(values)
-            return out
-        wanted, place = np.unique(points.coords[0], return_inverse=True)
+        wanted, place = np.unique(start, return_inverse=True)
         for rows, values in self._pieces(wanted):
-            # Sorted by chunk and then by position, the points' rows ascend.
+            # Sorted by chunk and then by position, the boxes' rows ascend.
             own = slice(*place.searchsorted((rows.start, rows.stop)))
-            local = (place[own] - rows.start, *points[own].coords[1:])
-            out[own] = Points(points.axes, local).pick(values)
-        return out
-
-    def read_box(self, box: Box) -> np.ndarray:
-        out = np.empty(box_shape(box), self.dtype)
-        if out.size:
-            for rows, values in self._range(box[0]):
-                out[rows] = values[(slice(None), *box[1:])]
+            out[own] = request[own].along(0, place[own] - rows.start).pick(values)
         return out
 
     def _range(self, rows: slice) -> Iterator[tuple[slice, np.ndarray]]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise, product
 from typing import Any
@@ -12,9 +12,11 @@ from typing import Any
 import numpy as np
 
 from dask_sampling.errors import SamplingError, StorageError
-from dask_sampling.formats.source import ArraySource, item_bytes
-from dask_sampling.formats.spans import Spans
-from dask_sampling.plan.request import Box, Points, Shape, box_shape, chunk_groups, run_bounds
+from dask_sampling.formats.source import Leaf
+from dask_sampling.plan.answers import item_bytes
+from dask_sampling.plan.grid import Grid
+from dask_sampling.plan.request import Box, Request, Shape, box_shape, run_bounds
+from dask_sampling.storage.boxes import fitted
 from dask_sampling.storage.meter import current_meter
 
 # A library call costs about as much as reading this many bytes more.
@@ -25,15 +27,11 @@ _BOX_BYTES = 16 << 20
 
 def nominal_chunks(shape: Shape, dtype: np.dtype) -> Shape:
     """Return the pieces in which a library should read an array that has no chunks."""
-    room, chunks = _CALL_BYTES // max(item_bytes(dtype), 1), []
-    for length in reversed(shape):
-        chunks.append(max(1, min(length, room)))
-        room //= chunks[-1]
-    return tuple(reversed(chunks))
+    return fitted(shape, _CALL_BYTES // max(item_bytes(dtype), 1))
 
 
 @dataclass(frozen=True)
-class LibraryAccess:
+class Slicer:
     """An array that ``getitem`` slices. ``name`` says which, when the library fails."""
 
     getitem: Callable[[Box], np.ndarray]
@@ -41,27 +39,38 @@ class LibraryAccess:
     dtype: np.dtype
     chunks: Shape
     name: str
+    #: How much of neighbouring chunks to read in one call.
+    call_bytes: int = _BOX_BYTES
 
-    def points(self, points: Points) -> np.ndarray:
-        out = np.empty((len(points), *points.others(self.shape)), self.dtype)
-        bounds = run_bounds(chunk_groups(points, self.shape, self.chunks))
-        tiles = self._tiles(points)
-        for low, high in pairwise(bounds.tolist()):
-            coords = points[low:high].coords
-            hull = [slice(int(at.min()), int(at.max()) + 1) for at in coords]
-            local = tuple(at - part.start for at, part in zip(coords, hull, strict=True))
-            for tile in tiles:
-                box = list(tile)
-                for axis, part in zip(points.axes, hull, strict=True):
-                    box.insert(axis, part)
-                out[(slice(low, high), *tile)] = Points(points.axes, local).pick(
-                    self.box(tuple(box))
-                )
+    def read(self, request: Request) -> np.ndarray:
+        """Read the hull of the boxes that start in one chunk, chunk after chunk in C order."""
+        if len(request) == 1:
+            return self._slice(request.hull())[None]
+        groups = Grid(self.shape, self.chunks).groups(request)
+        order = np.argsort(groups, kind="stable")
+        members = [order[low:high] for low, high in pairwise(run_bounds(groups[order]).tolist())]
+        calls = []
+        for boxes, tile in product(members, self._tiles(request)):
+            own = tile[boxes]
+            hull = own.hull()
+            cell = [part.start // chunk for part, chunk in zip(hull, self.chunks, strict=True)]
+            calls.append((cell, boxes, own, hull))
+        out = np.empty(request.shape, self.dtype)
+        for _, boxes, own, hull in sorted(calls, key=lambda call: call[0]):
+            place: list[Any] = [
+                slice(None) if axis in request.axes else slice(part.start - at, part.stop - at)
+                for axis, (part, at) in enumerate(zip(hull, request.starts, strict=True))
+            ]
+            out[boxes, *place] = own.inside(hull).pick(self._slice(hull))
         return out
 
-    def box(self, box: Box) -> np.ndarray:
+    def _slice(self, box: Box) -> np.ndarray:
+        # A piece of a box may reach past the array's end.
+        inside = tuple(
+            slice(at.start, min(at.stop, n)) for at, n in zip(box, self.shape, strict=True)
+        )
         try:
-            values = np.asarray(self.getitem(box))
+            values = np.asarray(self.getitem(inside))
         except (SamplingError, MemoryError):
             raise
         except Exception as error:
@@ -71,38 +80,43 @@ class LibraryAccess:
             ) from error
         current_meter().chunks_decoded += math.prod(
             (part.stop - 1) // chunk - part.start // chunk + 1
-            for part, chunk in zip(box, self.chunks, strict=True)
+            for part, chunk in zip(inside, self.chunks, strict=True)
         )
-        return values
+        if inside == box:
+            return values
+        padded = np.zeros(box_shape(box), values.dtype)
+        padded[tuple(map(slice, values.shape))] = values
+        return padded
 
-    def spans(self, spans: Spans) -> np.ndarray:
-        return spans.read_by_boxes(self.box, self.chunks[0], self.dtype)
-
-    def _tiles(self, points: Points) -> list[Box]:
-        room = _BOX_BYTES // max(math.prod(self.chunks) * item_bytes(self.dtype), 1)
-        parts = []
-        for length, chunk in zip(
-            points.others(self.shape), points.others(self.chunks), strict=True
-        ):
-            together = max(1, min(room, -(-length // chunk)))
+    def _tiles(self, request: Request) -> Iterator[Request]:
+        """Cut the region that all boxes share into parts of a few whole chunks."""
+        room = self.call_bytes // max(math.prod(self.chunks) * item_bytes(self.dtype), 1)
+        cuts = []
+        for axis, spanned in enumerate(Grid(self.shape, self.chunks).spanned(request)):
+            start, size = request.starts[axis], request.size[axis]
+            if axis in request.axes:
+                cuts.append([(start, size)])
+                continue
+            together = max(1, min(room, len(spanned)))
             room //= together
-            starts = range(0, length, chunk * together)
-            parts.append([slice(start, min(start + chunk * together, length)) for start in starts])
-        return list(product(*parts))
+            inner = (cell * self.chunks[axis] for cell in spanned[together::together])
+            cuts.append(
+                [(low, high - low) for low, high in pairwise([start, *inner, start + size])]
+            )
+        return (Request(*zip(*tile, strict=True)) for tile in product(*cuts))
 
 
-class HandleSource(ArraySource):
+class HandleSource(Leaf):
     """Slices the caller's own object. A task that leaves the process takes its rows along."""
 
     def __init__(self, array: Any, reason: str, chunks: Shape | None = None) -> None:
         self.array, self.reason = array, reason
         # An HDF5 element may itself be an array, whose axes reads append.
-        self.shape = (*array.shape, *array.dtype.shape)
-        self.dtype = array.dtype.base
+        shape, self.dtype = (*array.shape, *array.dtype.shape), array.dtype.base
         if chunks:
-            self.chunks = (*(max(chunk, 1) for chunk in chunks), *array.dtype.shape)
+            self.grid = Grid(shape, (*(max(chunk, 1) for chunk in chunks), *array.dtype.shape))
         else:
-            self.chunks = nominal_chunks(self.shape, self.dtype)
+            self.grid = Grid(shape, nominal_chunks(shape, self.dtype))
         self._token = uuid.uuid4().hex
 
     def token(self) -> str:
@@ -111,24 +125,11 @@ class HandleSource(ArraySource):
     def in_process(self) -> bool:
         return True
 
-    def read_points(self, points: Points) -> np.ndarray:
-        shape = (len(points), *points.others(self.shape))
-        if 0 in shape:
-            return np.empty(shape, self.dtype)
-        if isinstance(self.array, np.ndarray):
-            return points.pick(np.asarray(self.array))
-        return self._access().points(points)
-
-    def read_box(self, box: Box) -> np.ndarray:
-        return (
-            np.empty(box_shape(box), self.dtype) if 0 in box_shape(box) else self._access().box(box)
-        )
-
-    def _access(self) -> LibraryAccess:
+    def read(self, request: Request) -> np.ndarray:
         name = f"The open {type(self.array).__name__}"
-        return LibraryAccess(
+        return Slicer(
             lambda box: slice_elements(self.array, box), self.shape, self.dtype, self.chunks, name
-        )
+        ).read(request)
 
 
 def slice_elements(array: Any, box: Box) -> np.ndarray:

@@ -6,8 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any
 
-from dask_sampling.formats.source import ArraySource
-from dask_sampling.formats.stored import array_name
+from dask_sampling.formats.source import ArraySource, array_name
 from dask_sampling.storage.location import Location
 
 

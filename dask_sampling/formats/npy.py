@@ -1,20 +1,23 @@
-"""Uncompressed arrays that fill a file after some header, such as ``.npy``."""
+"""NumPy's ``.npy`` files, and its arrays in memory. This is the smallest format: start here."""
 
 from __future__ import annotations
 
 import io
 import math
+import os
 import tokenize
-from contextlib import AbstractContextManager
-from dataclasses import dataclass
-from typing import IO
+from contextlib import AbstractContextManager, nullcontext
+from typing import IO, Any
 
 import numpy as np
 from numpy.lib import format as npy_format
 
 from dask_sampling.errors import FormatError, SamplingError
-from dask_sampling.formats.chunked import Access, FlatAccess
-from dask_sampling.formats.stored import Address, StoredSource
+from dask_sampling.formats.flat import FlatArray, FlatSource
+from dask_sampling.formats.hierarchy import LoneArray, Node
+from dask_sampling.formats.memory import source_of_numpy
+from dask_sampling.formats.source import ArraySource
+from dask_sampling.formats.stored import Address
 from dask_sampling.plan.request import Shape
 from dask_sampling.storage.reader import Reader
 from dask_sampling.storage.stream import ReaderStream
@@ -23,60 +26,38 @@ from dask_sampling.storage.stream import ReaderStream
 _MAX_HEADER = 1 << 20
 
 
-def row_chunks(shape: Shape) -> Shape:
-    """Return the storage chunk of an unchunked array: one row."""
-    return (1, *(max(length, 1) for length in shape[1:]))[: len(shape)]
+def open_root(reader: Reader) -> AbstractContextManager[Node]:
+    address = Address.seen_by(reader)
+    array = read_header(ReaderStream(reader), reader, address)
+    return nullcontext(LoneArray(reader.location, FlatSource.of(address, array)))
 
 
-@dataclass(frozen=True)
-class FlatSource(StoredSource):
-    """The array starts at ``offset`` in the object at its address."""
+def adopt(item: Any) -> ArraySource | None:
+    # A subclass may give its values another meaning, as a masked array does.
+    return source_of_numpy(item) if type(item) in (np.ndarray, np.memmap) else None
 
-    offset: int
-    fortran: bool
 
-    def raw(self, reader: Reader) -> Access:
-        return FlatAccess(
-            reader, self.address.key, self.offset, self.shape, self.dtype, self.fortran
+def write_example(path: os.PathLike[str], values: np.ndarray, chunks: Shape) -> None:
+    with open(path, "wb") as file:
+        np.save(file, np.ascontiguousarray(values))
+
+
+def read_header(stream: IO[bytes] | io.RawIOBase, reader: Reader, address: Address) -> FlatArray:
+    """Parse the header that opens a stream of the object at an address."""
+    try:
+        shape, fortran, dtype = _parse_header(stream)
+    except SamplingError:
+        raise
+    except (ValueError, TypeError, SyntaxError, EOFError, tokenize.TokenError) as error:
+        raise FormatError(f"{address} has a corrupt or truncated .npy header: {error}") from error
+    if dtype.hasobject:
+        raise FormatError(
+            f"{address} holds Python objects, and reading it would need unpickling, which can run "
+            "any code. If you trust it, load it with NumPy and save it as numbers or strings."
         )
-
-    def library(self, reader: Reader) -> AbstractContextManager[Access]:
-        raise AssertionError("raw reads cover every flat array")
-
-    def is_uncompressed(self) -> bool:
-        return True
-
-    def reads_per_point(self, axes: tuple[int, ...]) -> int:
-        # One for each step along the axes that are stored more slowly than a sampled one.
-        slower = range(axes[0], len(self.shape)) if self.fortran else range(axes[-1])
-        return math.prod(self.shape[axis] for axis in slower if axis not in axes)
-
-    def block_unit(self) -> Shape:
-        return (1,) * len(self.shape)
-
-
-@dataclass(frozen=True)
-class NpyHeader:
-    shape: Shape
-    dtype: np.dtype
-    fortran: bool
-    size: int
-
-    @classmethod
-    def read(cls, stream: IO[bytes] | io.RawIOBase, name: str) -> NpyHeader:
-        """Parse the header at the start of a stream. ``name`` is for errors."""
-        try:
-            shape, fortran, dtype = _parse_header(stream)
-        except SamplingError:
-            raise
-        except (ValueError, TypeError, SyntaxError, EOFError, tokenize.TokenError) as error:
-            raise FormatError(f"{name} has a corrupt or truncated .npy header: {error}") from error
-        if dtype.hasobject:
-            raise FormatError(
-                f"{name} holds Python objects, and reading it would need unpickling, which can run "
-                "any code. If you trust it, load it with NumPy and save it as numbers or strings."
-            )
-        return cls(shape, dtype, fortran, stream.tell())
+    if stream.tell() + math.prod(shape) * dtype.itemsize > address.version.size:
+        raise reader.truncated(address.key)
+    return FlatArray(address.key, stream.tell(), shape, dtype, fortran)
 
 
 def _parse_header(stream: IO[bytes] | io.RawIOBase) -> tuple[Shape, bool, np.dtype]:
@@ -91,20 +72,3 @@ def _parse_header(stream: IO[bytes] | io.RawIOBase) -> tuple[Shape, bool, np.dty
     elif version != (2, 0):
         raise ValueError(f"unknown version {version}")
     return npy_format.read_array_header_2_0(stream, _MAX_HEADER)
-
-
-@dataclass(frozen=True)
-class NpySource(FlatSource):
-    """A ``.npy`` file, or one that is stored without compression in a zip file."""
-
-    @classmethod
-    def open(cls, reader: Reader, dataset: str = "", key: str = "") -> NpySource:
-        address = Address.seen_by(reader, dataset, key)
-        header = NpyHeader.read(ReaderStream(reader, key), str(address))
-        if header.size + math.prod(header.shape) * header.dtype.itemsize > address.version.size:
-            raise reader.truncated(key)
-        chunks = row_chunks(header.shape)
-        return cls(address, header.shape, header.dtype, chunks, None, header.size, header.fortran)
-
-    def look_up(self, reader: Reader) -> StoredSource:
-        return self.open(reader, self.address.dataset, self.address.key)

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import math
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
@@ -14,15 +13,16 @@ from typing import IO, Any
 import numpy as np
 
 from dask_sampling.errors import SamplingError, StorageError
-from dask_sampling.formats.chunked import Access, ChunkedAccess, FlatAccess
+from dask_sampling.formats.anndata import sparse_attributes
+from dask_sampling.formats.fallback import Slicer, nominal_chunks
+from dask_sampling.formats.flat import FlatArray, FlatSource
 from dask_sampling.formats.hierarchy import Node
-from dask_sampling.formats.npy import NpyHeader, NpySource
-from dask_sampling.formats.spans import Spans
+from dask_sampling.formats.npy import read_header
 from dask_sampling.formats.stored import Address, StoredSource
-from dask_sampling.plan.layout import ChunkLayout
-from dask_sampling.plan.request import Box, Points, Shape
+from dask_sampling.plan.grid import Grid
+from dask_sampling.plan.request import Box, Request, Shape
 from dask_sampling.storage.archive import ArchiveReader
-from dask_sampling.storage.decoders import NotOnAllowList
+from dask_sampling.storage.meter import metered
 from dask_sampling.storage.reader import Bytes, Ranges, Reader, Version
 from dask_sampling.storage.stream import ReaderStream
 
@@ -31,10 +31,9 @@ _STEP_BYTES = 1 << 20
 _SCIPY_MEMBERS = {"data.npy", "indices.npy", "indptr.npy", "format.npy", "shape.npy"}
 
 
-def is_npz(archive: ArchiveReader) -> bool:
-    if any(name.endswith(("zarr.json", ".zarray", ".zgroup")) for name in archive.members):
-        return False
-    return any(name.endswith(".npy") for name in archive.members)
+def open_root(reader: Reader) -> AbstractContextManager[Node]:
+    assert isinstance(reader, ArchiveReader)
+    return nullcontext(NpzNode(reader))
 
 
 class NpzNode(Node):
@@ -53,7 +52,7 @@ class NpzNode(Node):
         if kind.shape or kind.dtype.kind not in "SU" or shape.shape != (2,):
             return {}
         name = np.load(ReaderStream(self._archive, "format.npy")).astype(str)
-        return {"encoding-type": f"{name}_matrix", "shape": shape.read_box((slice(0, 2),))}
+        return sparse_attributes(str(name), shape.read_box((slice(0, 2),)))
 
     def source(self) -> StoredSource:
         return _open_member(self._archive, self.path)
@@ -71,46 +70,49 @@ class NpzNode(Node):
         return [] if self.is_array else sorted(name[:-4] for name in islice(members, limit))
 
 
-def _open_member(archive: Reader, name: str) -> StoredSource:
-    assert isinstance(archive, ArchiveReader)
+def _open_member(archive: ArchiveReader, name: str) -> StoredSource:
     address = Address.seen_by(archive, name, f"{name}.npy")
     if archive.is_stored(address.key):
-        return NpySource.open(archive, name, address.key)
-    with _inflating(archive, address) as stream:
-        header = NpyHeader.read(stream, str(address))
-    if header.size + math.prod(header.shape) * header.dtype.itemsize > address.version.size:
-        raise archive.truncated(address.key)
-    whole = tuple(max(length, 1) for length in header.shape)
-    return CompressedMember(address, header.shape, header.dtype, whole, None, header)
+        stream = ReaderStream(archive, address.key)
+        return FlatSource.of(address, read_header(stream, archive, address))
+    with _inflating(archive, address) as inflated:
+        array = read_header(inflated, archive, address)
+    whole = tuple(max(length, 1) for length in array.shape)
+    order = -1 if array.fortran else 1
+    steps = nominal_chunks(array.shape[::order], array.dtype)[::order]
+    return CompressedMember(address, Grid(array.shape, whole, steps), array.dtype, None, array)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class CompressedMember(StoredSource):
-    """One storage chunk, so that one task reads all of a sample in one pass."""
+    """One storage chunk, so that one task reads all of a sample in one pass, block after block."""
 
-    header: NpyHeader
+    array: FlatArray
+    advice = "save it without compression, or as Zarr in small chunks"
 
-    def raw(self, reader: Reader) -> Access:
-        raise NotOnAllowList
-
-    @contextmanager
-    def library(self, reader: Reader) -> Iterator[Access]:
+    def raw(self, reader: Reader, request: Request) -> np.ndarray:
         assert isinstance(reader, ArchiveReader)
-        with _inflating(reader, self.address) as stream:
-            yield _OnePass(_StreamReader(reader, stream), self.header)
+        assert self.grid.blocks is not None
+        # Mirrored, an array in Fortran order is one in C order.
+        step = -1 if self.array.fortran else 1
+        axes, blocks = range(len(self.shape))[::step], self.grid.blocks[::step]
+        array = FlatArray("", self.array.offset, self.shape[::step], self.dtype)
+        with _inflating(reader, self.address) as stream, metered():
+            member = _StreamReader(reader, stream)
+
+            def getitem(box: Box) -> np.ndarray:
+                return array.read(member, Request.of_box(box))[0, ...]
+
+            slicer = Slicer(getitem, array.shape, self.dtype, blocks, str(self.address), 0)
+            values = slicer.read(request.transposed(axes))
             # Deflate has no checksum of its own, and zipfile checks the member's only at its end.
             while stream.read(_STEP_BYTES):
                 pass
         reader.meter.chunks_decoded += 1
-
-    def look_up(self, reader: Reader) -> StoredSource:
-        return _open_member(reader, self.address.dataset)
+        return values.transpose(0, *(axis + 1 for axis in axes))
 
     def block_unit(self) -> Shape:
         return (1,) * len(self.shape)
-
-    def layout_hint(self) -> str:
-        return "save it without compression, or as Zarr in small chunks"
 
 
 @contextmanager
@@ -161,35 +163,3 @@ class _StreamReader(Reader):
 
     def read_whole(self, keys: Sequence[str]) -> list[bytes | None]:
         raise AssertionError("a stream is read only in ranges")
-
-
-@dataclass(frozen=True)
-class _OnePass:
-    """Asks for a flat array's bytes in ascending order only."""
-
-    reader: Reader
-    header: NpyHeader
-
-    def points(self, points: Points) -> np.ndarray:
-        if not self.header.fortran:
-            return self._as_stored(points, self.header.shape)
-        last = len(self.header.shape) - 1
-        mirrored = Points(tuple(last - axis for axis in points.axes[::-1]), points.coords[::-1])
-        order = np.lexsort(points.coords)
-        values = self._as_stored(mirrored[order], self.header.shape[::-1])[np.argsort(order)]
-        return np.moveaxis(values.T, -1, 0)
-
-    def box(self, box: Box) -> np.ndarray:
-        header = self.header
-        flat = FlatAccess(self.reader, "", header.size, header.shape, header.dtype, header.fortran)
-        return flat.box(box)
-
-    def spans(self, spans: Spans) -> np.ndarray:
-        dtype = self.header.dtype
-        return spans.read_by_boxes(self.box, max(1, _STEP_BYTES // dtype.itemsize), dtype)
-
-    def _as_stored(self, points: Points, shape: Shape) -> np.ndarray:
-        dtype = self.header.dtype
-        flat = FlatAccess(self.reader, "", self.header.size, shape, dtype)
-        rows = ChunkLayout((1, *shape[1:]), dtype.itemsize)
-        return ChunkedAccess(shape, dtype, rows, flat, divisible=False).points(points)

@@ -5,23 +5,32 @@ from __future__ import annotations
 import numbers
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from dask_sampling.errors import ArgumentError, ArgumentTypeError, FormatError
-from dask_sampling.formats.concat import Named, join_sources
 from dask_sampling.formats.custom import MEMBERS, CustomSource
 from dask_sampling.formats.hierarchy import Node, find_array, holds_array
-from dask_sampling.formats.memmap import mapped_root, source_of_numpy
+from dask_sampling.formats.joined import Joined
+from dask_sampling.formats.memory import mapped_root
 from dask_sampling.formats.patterns import expand
-from dask_sampling.formats.registry import open_tree
+from dask_sampling.formats.registry import adopt, open_tree
 from dask_sampling.formats.source import ArraySource
 from dask_sampling.formats.sparse import SparseSource
 from dask_sampling.formats.stored import StoredSource
 from dask_sampling.storage.location import Location
+
+
+@dataclass(frozen=True)
+class _Named:
+    """A source, and what messages call it."""
+
+    name: str
+    source: ArraySource
 
 
 def open_source(
@@ -30,19 +39,16 @@ def open_source(
     """Return the source for anything that ``open_array`` accepts."""
     if dataset is not None and not isinstance(dataset, str):
         raise ArgumentTypeError(f"dataset must be a name, not {dataset!r}.")
-    entries = _entries(source, storage_options)
-    if len(entries) == 1:
-        with _root_of(entries[0]) as root:
-            return _open(entries[0], root, dataset).source
+    found = entries(source, storage_options)
     arrays, named = [], False
-    for number, entry in enumerate(entries, 1):
-        with _root_of(entry) as root:
-            is_group = root is not None and not holds_array(root)
+    for number, entry in enumerate(found, 1):
+        with opened(entry) as item:
+            is_group = len(found) > 1 and isinstance(item, Node) and not holds_array(item)
             named |= is_group
             # Among files of mixed formats, a single array ignores the name if another may use it.
-            ignore = not is_group and (named or number < len(entries))
-            arrays.append(_open(entry, root, None if ignore else dataset))
-    return join_sources(arrays)
+            ignore = not is_group and (named or number < len(found))
+            arrays.append(_array_in(entry, item, None if ignore else dataset))
+    return _joined(arrays)
 
 
 def open_frames_source(source: object, storage_options: Mapping[str, Any] | None) -> ArraySource:
@@ -51,21 +57,19 @@ def open_frames_source(source: object, storage_options: Mapping[str, Any] | None
     from dask_sampling.formats.blosc2.frames import FramesSource
 
     found = []
-    for entry in _entries(source, storage_options):
-        with _root_of(entry) as root:
-            items = _open(entry, root, None).source if root is None or root.is_array else None
+    for entry in entries(source, storage_options):
+        with opened(entry) as item:
+            is_group = isinstance(item, Node) and not item.is_array
+            items = None if is_group else _array_in(entry, item, None).source
         if not isinstance(items, BatchSource):
-            raise FormatError(f"{_name(entry)} is no Blosc2 BatchArray. Open it with open_array.")
+            raise FormatError(f"{name_of(entry)} is no Blosc2 BatchArray. Open it with open_array.")
         found.append(items)
-    stacks = []
-    for items in [items for items in found if items.shape[0]] or found:
-        with items.connect() as reader:
-            stacks.append(Named(str(items.address), FramesSource.over(items, reader)))
-    return join_sources(stacks)
+    filled = [items for items in found if items.shape[0]] or found
+    return _joined([_Named(str(items.address), FramesSource.over(items)) for items in filled])
 
 
-def _entries(source: object, storage_options: Mapping[str, Any] | None) -> list[object]:
-    """Return the locations and the open objects that make up a source, in order."""
+def entries(source: object, storage_options: Mapping[str, Any] | None = None) -> list[object]:
+    """Return the locations and the open objects that a path, a glob or a list names, in order."""
     if isinstance(source, str | os.PathLike):
         return list(expand(source, storage_options))
     if not isinstance(source, list | tuple):
@@ -80,25 +84,17 @@ def _entries(source: object, storage_options: Mapping[str, Any] | None) -> list[
                 f"A list must name files or open arrays, but holds a {type(entry).__name__}. "
                 "Pass values in memory as one NumPy array."
             )
-    return [found for entry in source for found in _entries(entry, storage_options)]
+    return [found for entry in source for found in entries(entry, storage_options)]
 
 
-def _root_of(entry: object) -> AbstractContextManager[Node | None]:
-    return open_tree(entry) if isinstance(entry, Location) else nullcontext(group_node(entry))
+def opened(entry: object) -> AbstractContextManager[Node | ArraySource]:
+    """Open the root of a location, or adopt a caller's own group or array."""
+    if isinstance(entry, Location):
+        return open_tree(entry)
+    return nullcontext(entry if isinstance(entry, ArraySource) else adopt(entry) or _custom(entry))
 
 
-def _open(entry: object, root: Node | None, dataset: str | None) -> Named:
-    if root is not None:
-        node = find_array(root, dataset)
-        return _with_rows(str(node), source_of_node(node))
-    if dataset is not None:
-        raise ArgumentError(f"dataset={dataset!r} needs a file or a group, but source is an array.")
-    source = _object_source(entry)
-    name = str(source.address) if isinstance(source, StoredSource) else _name(entry)
-    return _with_rows(name, source)
-
-
-def _name(entry: object) -> str:
+def name_of(entry: object) -> str:
     return entry.name() if isinstance(entry, Location) else f"The {type(entry).__name__}"
 
 
@@ -113,44 +109,11 @@ def is_instance(value: object, module: str, name: str) -> bool:
 
 
 def group_node(group: Any) -> Node | None:
-    """Return the node of an open h5py or zarr group, or ``None`` for anything else."""
-    if is_instance(group, "h5py", "Group"):
-        from dask_sampling.formats.hdf5 import Hdf5Node
-
-        return Hdf5Node.of_handle(group)
-    if is_instance(group, "zarr", "Group"):
-        from dask_sampling.formats.zarr import ZarrHandleNode
-
-        return ZarrHandleNode(group)
-    return None
+    item = adopt(group)
+    return item if isinstance(item, Node) else None
 
 
-def _object_source(array: Any) -> ArraySource:
-    if isinstance(array, ArraySource):
-        return array
-    if is_instance(array, "h5py", "Dataset"):
-        from dask_sampling.formats.hdf5 import source_of_dataset
-
-        return source_of_dataset(array)
-    if is_instance(array, "zarr", "Array"):
-        from dask_sampling.formats.zarr import source_of_array
-
-        return source_of_array(array)
-    if is_instance(array, "blosc2", "NDArray"):
-        from dask_sampling.formats.blosc2 import source_of_ndarray
-
-        return source_of_ndarray(array)
-    if is_instance(array, "blosc2", "BatchArray"):
-        from dask_sampling.formats.blosc2 import source_of_batch_array
-
-        return source_of_batch_array(array)
-    if type(array) in (np.ndarray, np.memmap):
-        return source_of_numpy(array)
-    if is_instance(array, "blosc2", "LazyArray") or is_instance(array, "blosc2", "Proxy"):
-        raise ArgumentTypeError(
-            f"A blosc2 {type(array).__name__} is a lazy expression or a proxy, and is never "
-            "evaluated. Compute it first."
-        )
+def _custom(array: Any) -> ArraySource:
     missing = [member for member in MEMBERS if not hasattr(array, member)]
     if not missing:
         return CustomSource(array)
@@ -161,7 +124,34 @@ def _object_source(array: Any) -> ArraySource:
     )
 
 
-def _with_rows(name: str, source: ArraySource) -> Named:
-    if not source.shape:
-        raise ArgumentError(f"{name} is a scalar, so it has no rows to sample.")
-    return Named(name, source)
+def _array_in(entry: object, item: Node | ArraySource, dataset: str | None) -> _Named:
+    if isinstance(item, Node):
+        node = find_array(item, dataset)
+        array = _Named(str(node), source_of_node(node))
+    elif dataset is None:
+        array = _Named(
+            str(item.address) if isinstance(item, StoredSource) else name_of(entry), item
+        )
+    else:
+        raise ArgumentError(f"dataset={dataset!r} needs a file or a group, but source is an array.")
+    if not array.source.shape:
+        raise ArgumentError(f"{array.name} is a scalar, so it has no rows to sample.")
+    return array
+
+
+def _joined(arrays: Sequence[_Named]) -> ArraySource:
+    """Return one source for all the arrays, which must agree in row shape and dtype."""
+    first = arrays[0]
+    for other in arrays[1:]:
+        if _row_type(other.source) != _row_type(first.source):
+            raise FormatError(
+                f"{first.name} has {_row_type(first.source)}, but {other.name} has "
+                f"{_row_type(other.source)}, so they cannot be joined. Leave one out or convert it."
+            )
+    sources = [array.source for array in arrays if array.source.shape[0]] or [first.source]
+    return sources[0] if len(sources) == 1 else Joined(sources)
+
+
+def _row_type(source: ArraySource) -> str:
+    sparse = "sparse " if source.sparse else ""
+    return f"{sparse}rows of shape {source.shape[1:]} and dtype {source.dtype}"

@@ -1,15 +1,26 @@
-"""Tells a file's format by its content, and opens its root."""
+"""The formats that there are, and how a file or an open object is told to be of one.
+
+A format is a module here, imported at first use, and a line of ``FORMATS``. The module has:
+
+``open_root(reader)``
+    A context manager that gives the file's root `Node`.
+``adopt(item)``, if the line names a library
+    The `Node` or the source for one of that library's objects, or ``None``.
+``write_example(path, values, chunks)``, unless the tests' catalogue has layouts of the format
+    Stores an array, for the contract suite.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import replace
+import importlib
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, replace
+from types import ModuleType
 
-from dask_sampling.errors import FormatError, MissingFileError, StorageError
-from dask_sampling.formats.hierarchy import LoneArray, Node
-from dask_sampling.formats.npy import NpySource
-from dask_sampling.formats.npz import NpzNode, is_npz
+from dask_sampling.errors import FormatError, StorageError
+from dask_sampling.formats.hierarchy import Node
+from dask_sampling.formats.source import ArraySource
 from dask_sampling.storage.archive import ArchiveReader
 from dask_sampling.storage.connect import connect
 from dask_sampling.storage.extents import Extents
@@ -17,8 +28,12 @@ from dask_sampling.storage.local import wait_out_clock_tick
 from dask_sampling.storage.location import Location
 from dask_sampling.storage.reader import Reader
 
+#: Tells a format by a file's first bytes. For a folder or a zip file those are ``None``.
+Test = Callable[[Reader, bytes | None], bool]
+
+_HEAD_BYTES = 32
 _HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
-_BLOSC2_FOLDER_INDEX = "chunks.b2frame"
+_ZIP_MAGIC = (b"PK\x03\x04", b"PK\x05\x06")
 _ADVICE = {
     b"CDF": "It is classic netCDF-3: convert it with `nccopy -k nc4`.",
     b"MATLAB": "It is a MATLAB file older than 7.3: save it with `-v7.3`.",
@@ -31,6 +46,57 @@ class UnknownFormat(FormatError):
     """The file exists, and is of no format that holds arrays."""
 
 
+@dataclass(frozen=True)
+class Format:
+    #: The name of its module in this package.
+    name: str
+    #: What messages call it.
+    title: str
+    test: Test
+    #: The package whose open arrays and groups it adopts.
+    library: str | None = None
+
+    @property
+    def module(self) -> ModuleType:
+        return importlib.import_module(f"{__package__}.{self.name}")
+
+
+def starts_with(magic: bytes) -> Test:
+    return lambda reader, head: head is not None and head.startswith(magic)
+
+
+def _is_npz(reader: Reader, head: bytes | None) -> bool:
+    names = reader.members if isinstance(reader, ArchiveReader) else ()
+    is_zarr = any(name.endswith(("zarr.json", ".zarray", ".zgroup")) for name in names)
+    return not is_zarr and any(name.endswith(".npy") for name in names)
+
+
+def _is_blosc2(reader: Reader, head: bytes | None) -> bool:
+    if head is not None:
+        return head[2:10] == b"b2frame\0"
+    is_plain_folder = not (reader.location.remote or reader.location.archive)
+    return is_plain_folder and reader.versions(["chunks.b2frame"])[0] is not None
+
+
+def _is_hdf5(reader: Reader, head: bytes | None) -> bool:
+    if head is None or head.startswith(_HDF5_MAGIC):
+        return head is not None
+    # Behind a user block, the signature is at a power of two.
+    last = reader.pinned[""].size - len(_HDF5_MAGIC)
+    starts = [1 << power for power in range(9, 40) if 1 << power <= last]
+    return _HDF5_MAGIC in Extents.within(reader, "", starts, len(_HDF5_MAGIC)).payloads()
+
+
+#: The first whose test holds opens a file. The last two look furthest, so add others above them.
+FORMATS = [
+    Format("npy", ".npy", starts_with(b"\x93NUMPY"), library="numpy"),
+    Format("npz", ".npz", _is_npz),
+    Format("blosc2", "Blosc2", _is_blosc2, library="blosc2"),
+    Format("hdf5", "HDF5", _is_hdf5, library="h5py"),
+    Format("zarr", "Zarr", lambda reader, head: head is None, library="zarr"),
+]
+
+
 @contextmanager
 def open_tree(location: Location) -> Iterator[Node]:
     """Open the root of the file or store at a location."""
@@ -40,62 +106,39 @@ def open_tree(location: Location) -> Iterator[Node]:
         yield root
 
 
+def adopt(item: object) -> Node | ArraySource | None:
+    """Return the node of a library's open group, or the source of its open array."""
+    packages = {kind.__module__.partition(".")[0] for kind in type(item).__mro__}
+    return next((each.module.adopt(item) for each in FORMATS if each.library in packages), None)
+
+
 def _root(reader: Reader) -> AbstractContextManager[Node]:
-    refusal = None
+    location, refusal = reader.location, None
     try:
-        if not reader.location.archive and reader.versions([""])[0] is not None:
-            return _file_root(reader)
+        if not location.archive and reader.versions([""])[0] is not None:
+            head = reader.read("", 0, _HEAD_BYTES)
+            if head.startswith(_ZIP_MAGIC):
+                return _open(ArchiveReader(replace(location, archive=True), reader), None)
+            return _open(reader, head)
     except StorageError as error:
         # A server may refuse a folder's own address, or answer with a page, yet serve its files.
-        if not reader.location.remote:
+        if not location.remote:
             raise
         refusal = error
     try:
-        return nullcontext(_folder_root(reader))
+        return _open(reader, None)
     except StorageError as error:
         raise refusal or error from None
 
 
-def _file_root(reader: Reader) -> AbstractContextManager[Node]:
-    location, head = reader.location, reader.read("", 0, 32)
-    if head.startswith(b"\x93NUMPY"):
-        return nullcontext(LoneArray(location, NpySource.open(reader)))
-    if head[2:10] == b"b2frame\0":
-        return nullcontext(_blosc2_root(reader, ""))
-    if head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
-        return nullcontext(_folder_root(ArchiveReader(replace(location, archive=True), reader)))
-    if head.startswith(_HDF5_MAGIC) or _has_user_block(reader):
-        from dask_sampling.formats.hdf5 import open_root
-
-        return open_root(reader)
-    advice = next((text for magic, text in _ADVICE.items() if head.startswith(magic)), "")
+def _open(reader: Reader, head: bytes | None) -> AbstractContextManager[Node]:
+    for each in FORMATS:
+        if each.test(reader, head):
+            root: AbstractContextManager[Node] = each.module.open_root(reader)
+            return root
+    advice = next((text for magic, text in _ADVICE.items() if head and head.startswith(magic)), "")
+    *titles, last = sorted((each.title for each in FORMATS), reverse=True)
     raise UnknownFormat(
-        f"{location.name()} is {'no array file' if head else 'empty'}: it is not HDF5, Zarr, "
-        f"Blosc2, .npy or .npz. {advice}".strip()
+        f"{reader.location.name()} is {'no array file' if head else 'empty'}: it is not "
+        f"{', '.join(titles)} or {last}. {advice}".strip()
     )
-
-
-def _has_user_block(reader: Reader) -> bool:
-    last = reader.pinned[""].size - len(_HDF5_MAGIC)
-    starts = [1 << power for power in range(9, 40) if 1 << power <= last]
-    return _HDF5_MAGIC in Extents.within(reader, "", starts, len(_HDF5_MAGIC)).payloads()
-
-
-def _folder_root(reader: Reader) -> Node:
-    location = reader.location
-    if isinstance(reader, ArchiveReader) and is_npz(reader):
-        return NpzNode(reader)
-    if not (location.remote or location.archive) and reader.versions([_BLOSC2_FOLDER_INDEX])[0]:
-        return _blosc2_root(reader, _BLOSC2_FOLDER_INDEX)
-    from dask_sampling.formats.zarr import ZarrNode
-
-    root = ZarrNode.at(reader, "")
-    if root is None:
-        raise MissingFileError(f"{location.name()} does not exist, or is empty. Check the path.")
-    return root
-
-
-def _blosc2_root(reader: Reader, key: str) -> Node:
-    from dask_sampling.formats.blosc2 import open_frame
-
-    return LoneArray(reader.location, open_frame(reader, key))

@@ -1,108 +1,111 @@
-"""The public ``Source`` protocol, and the fuller interface of the built-in sources."""
+"""What can be asked for a ``Request``: a leaf, which reads, or a view, which asks other sources."""
 
 from __future__ import annotations
 
+import hashlib
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Any, Protocol, runtime_checkable
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 
-from dask_sampling.formats.spans import Spans
-from dask_sampling.plan.request import (
-    Box,
-    Ints,
-    Points,
-    Shape,
-    chunk_groups,
-    grid_shape,
-    run_bounds,
-)
+from dask_sampling.errors import import_extra
+from dask_sampling.plan.answers import Block, item_bytes, stitch
+from dask_sampling.plan.grid import Grid, even_blocks
+from dask_sampling.plan.request import Box, Request, Shape, box_shape
 from dask_sampling.plan.tasks import ReadCost
 from dask_sampling.storage.location import Location
+from dask_sampling.storage.reader import FileChanged
 
-#: Rows in memory: a NumPy array, or a SciPy sparse matrix.
-Block = Any
-
+_ATTEMPTS = 3
 _DECODED_BYTES_PER_SECOND = 1e9
 _COPIED_BYTES_PER_SECOND = 4e9
-# What an item of an object array is taken to weigh.
-_OBJECT_BYTES = 100
-
-
-@runtime_checkable
-class Source(Protocol):
-    """What `open_array` needs of a format: any object with these five members.
-
-    It should be a small picklable address that holds no open file and no data, as every read task
-    carries a copy, and several threads may call ``read`` at once.
-
-    Examples
-    --------
-    >>> import numpy as np
-    >>> from dask_sampling import open_array, take
-    >>> class Squares:
-    ...     shape, dtype, chunks = (1000,), np.dtype("int64"), (100,)
-    ...
-    ...     def token(self):
-    ...         return "squares-1"
-    ...
-    ...     def read(self, rows):
-    ...         return rows**2
-    >>> take(open_array(Squares()), [12, 3]).compute()
-    array([144,   9])
-    """
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        """The shape of the whole array."""
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        """The dtype of what ``read`` returns."""
-
-    @property
-    def chunks(self) -> tuple[int, ...]:
-        """The shape of a storage chunk. The rows of one chunk go to one call of ``read``."""
-
-    def token(self) -> str:
-        """Return a name for the data that changes whenever the data does."""
-
-    def read(self, rows: Ints) -> Any:
-        """Return ``(len(rows), *shape[1:])`` for sorted, distinct int64 positions on axis 0."""
 
 
 class ArraySource(ABC):
-    """A ``Source`` that also reads along any axes and in boxes, and tells the planner its costs."""
+    """An array whose values are not at hand."""
 
     shape: Shape
     dtype: np.dtype
+    #: The shape of a storage chunk, or one that stands for several.
     chunks: Shape
-    #: Why the format's own library decodes, or ``None`` where raw bytes are read.
-    reason: str | None
+    #: ``"csr"`` or ``"csc"`` for a sparse matrix.
+    sparse: str | None = None
+    #: The names and coordinates of the axes, if this is a view of an array that has such.
+    dimensions: Any = None
 
     @abstractmethod
     def token(self) -> str:
         """Return a name for the array as it was opened."""
 
     @abstractmethod
-    def read_points(self, points: Points) -> Block:
-        """Return ``(len(points), *other axes)``, decoding each touched chunk once."""
+    def leaves(self) -> Iterator[Leaf]:
+        """Yield the sources that hold the values."""
+
+    def locations(self) -> list[Location]:
+        """Return every file that holds values, those behind links and virtual datasets too."""
+        return [location for leaf in self.leaves() for location in leaf.locations()]
+
+    def nbytes(self, shape: Shape) -> int:
+        """Return about how much memory a block of this shape takes."""
+        return math.prod(shape) * item_bytes(self.dtype)
+
+    def block_unit(self) -> Shape:
+        """Return the shape that the blocks of a dask array should be multiples of."""
+        return self.chunks
+
+    def row_blocks(self, rows: int) -> tuple[int, ...]:
+        """Cut axis 0 into dask blocks of about ``rows``, a multiple of the block unit."""
+        return even_blocks(self.shape[0], rows)
+
+    def empty(self, shape: Shape) -> Block:
+        """Return a block with no elements, of the type that this array's blocks have."""
+        if self.sparse and len(shape) == 2:
+            return getattr(scipy_sparse(), f"{self.sparse}_matrix")(shape, dtype=self.dtype)
+        return np.empty(shape, self.dtype)
+
+    def read_box(self, box: Box) -> Block:
+        """Return a box that lies within the array, as a block of its type."""
+        if 0 in box_shape(box):
+            return self.empty(box_shape(box))
+        request = Request.of_box(box)
+        if not self.sparse:
+            return read(self, request)[0, ...]
+        axis = ("csr", "csc").index(self.sparse)
+        lines = read(self, request.along(axis, np.arange(box[axis].start, box[axis].stop), 1))
+        return lines.T if axis else lines
+
+
+class Leaf(ArraySource):
+    """A source that reads. It is a small picklable address, as every read task carries a copy."""
+
+    grid: Grid
+    #: Why the format's own library decodes, or ``None`` where raw bytes are read.
+    reason: str | None
+    #: How to get a layout that samples well.
+    advice = "rewrite the array in small chunks of whole rows"
+
+    @cached_property
+    def shape(self) -> Shape:  # type: ignore[override]
+        return self.grid.shape
+
+    @cached_property
+    def chunks(self) -> Shape:  # type: ignore[override]
+        return self.grid.chunks
 
     @abstractmethod
-    def read_box(self, box: Box) -> Block:
-        """Return a box that lies within the array."""
+    def read(self, request: Request) -> Block:
+        """Answer a request, and decode each chunk that it touches once.
 
-    def read(self, rows: Ints) -> Block:
-        return self.read_points(Points.along(0, rows))
+        The boxes are not empty, and are as ``grid.cut`` and ``grid.sort`` leave them. If a file is
+        no longer the version that was opened, raise ``FileChanged``.
+        """
 
-    def read_spans(self, spans: Spans) -> np.ndarray:
-        """Return spans of a 1-D array, end to end."""
-        return spans.read_by_boxes(self.read_box, self.chunks[0], self.dtype)
-
-    def as_opened(self) -> ArraySource:
-        """Return a source that raises ``FileChanged`` rather than read a later version."""
+    def look_up(self) -> Leaf:
+        """Return the same array as its file now has it."""
         return self
 
     def revision(self) -> str | None:
@@ -113,84 +116,129 @@ class ArraySource(ABC):
         """Tell whether only this process can read the right values."""
         return False
 
-    def for_tasks(self, shares: Sequence[Points]) -> Sequence[ArraySource]:
-        """Return what each read task carries: this, or a copy fitted to the task's points."""
-        return [self] * len(shares)
+    def for_tasks(self, requests: Sequence[Request]) -> Sequence[Leaf]:
+        """Return what each read task carries: this, or a copy fitted to the task's request."""
+        return [self] * len(requests)
 
-    def input_files(self, points: Points) -> tuple[str, ...]:
-        return ()
+    def cost(self, request: Request) -> ReadCost:
+        copying = 5e-8 + self.nbytes(request.size) / _COPIED_BYTES_PER_SECOND
+        if self.grid.uncompressed:
+            return ReadCost(0, copying, divisible=True)
+        per_chunk = 2e-5 + self.nbytes(self.chunks) / _DECODED_BYTES_PER_SECOND
+        return ReadCost(per_chunk * self.grid.chunks_per_group(request), copying)
+
+    def leaves(self) -> Iterator[Leaf]:
+        yield self
 
     def locations(self) -> list[Location]:
-        """Return every file that holds values, those behind links and virtual datasets too."""
         return []
 
-    def layout_hint(self) -> str:
-        """Say how to get a layout that samples well."""
-        return "rewrite the array in small chunks of whole rows"
-
-    def empty(self, shape: Shape) -> Block:
-        """Return a block with no elements, of the type that reads return."""
-        return np.empty(shape, self.dtype)
-
     def block_unit(self) -> Shape:
-        """Return the shape that the blocks of a dask array should be multiples of."""
-        return self.chunks
-
-    def row_blocks(self, rows: int) -> tuple[int, ...]:
-        """Cut axis 0 into dask blocks of about ``rows``, a multiple of the block unit."""
-        return even_blocks(self.shape[0], rows)
-
-    def nbytes(self, shape: Shape) -> int:
-        """Return about how much memory a block of this shape takes."""
-        return math.prod(shape) * item_bytes(self.dtype)
-
-    def chunk_groups(self, points: Points) -> Ints:
-        """Number the points from 0, so that those which touch the same chunks share a number."""
-        return chunk_groups(points, self.shape, self.chunks)
-
-    def group_count(self, axes: tuple[int, ...]) -> int:
-        """Return how many groups of chunks points on these axes can touch."""
-        grid = grid_shape(self.shape, self.chunks)
-        return math.prod(grid[axis] for axis in axes)
-
-    def chunks_per_group(self, axes: tuple[int, ...]) -> int:
-        grid = grid_shape(self.shape, self.chunks)
-        return math.prod(count for axis, count in enumerate(grid) if axis not in axes)
-
-    def chunks_touched(self, points: Points) -> int:
-        """Return how many storage chunks sorted points touch."""
-        groups = len(run_bounds(self.chunk_groups(points))) - 1
-        return groups * self.chunks_per_group(points.axes)
-
-    def chunks_total(self) -> int:
-        return self.group_count((0,)) * self.chunks_per_group((0,))
-
-    def cost(self, points: Points) -> ReadCost:
-        per_chunk = 2e-5 + self.nbytes(self.chunks) / _DECODED_BYTES_PER_SECOND
-        return ReadCost(per_chunk * self.chunks_per_group(points.axes), self.copy_seconds(points))
-
-    def copy_seconds(self, points: Points) -> float:
-        """Return about how long it takes to copy one point's values."""
-        return 5e-8 + self.nbytes(points.others(self.shape)) / _COPIED_BYTES_PER_SECOND
+        return (1,) * len(self.shape) if self.grid.contiguous else self.chunks
 
 
-def item_bytes(dtype: np.dtype) -> int:
-    return dtype.itemsize + (_OBJECT_BYTES if dtype.hasobject else 0)
+@dataclass(frozen=True)
+class Ask:
+    """A request, and the source that it is put to."""
+
+    source: Any
+    request: Request
 
 
-def even_blocks(length: int, block: int) -> tuple[int, ...]:
-    whole, rest = divmod(length, block)
-    return (block,) * whole + ((rest,) if rest or not whole else ())
+@dataclass(frozen=True)
+class Split:
+    """A view's answer is ``combine`` of the answers to these. It travels in graphs, and pickles."""
+
+    combine: Callable[..., Block]
+    asks: Sequence[Ask]
 
 
-def join_rows(parts: Sequence[Block]) -> Block:
-    """Put blocks end to end along axis 0."""
-    if len(parts) == 1:
-        return parts[0]
-    if isinstance(parts[0], np.ndarray):
-        # Without a dtype, concatenate would change the byte order and repack structs.
-        out = np.empty((sum(map(len, parts)), *parts[0].shape[1:]), parts[0].dtype)
-        return np.concatenate(parts, out=out)
-    import scipy.sparse
+class View(ArraySource):
+    """A source whose every value is a known value of other sources. It reads nothing itself."""
 
-    return scipy.sparse.vstack(parts, format="csr")
+    sources: Sequence[ArraySource]
+
+    @abstractmethod
+    def split(self, request: Request) -> Split:
+        """Turn a request whose boxes are not empty, in any order, into requests on the sources."""
+
+    @abstractmethod
+    def facts(self) -> object:
+        """Return what, beside its sources, tells this view from others of its class."""
+
+    def token(self) -> str:
+        return self._token
+
+    @cached_property
+    def _token(self) -> str:
+        return digest(type(self).__name__, self.facts(), [each.token() for each in self.sources])
+
+    def leaves(self) -> Iterator[Leaf]:
+        for source in self.sources:
+            yield from source.leaves()
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """``combine`` of other recipes' results, and of the leaves' answers, which go by number."""
+
+    combine: Callable[..., Block]
+    inputs: Sequence[Recipe | int]
+
+
+def expand(source: ArraySource, request: Request, asks: list[Ask]) -> Recipe | int:
+    """Add to ``asks`` what leaves must read for a request; return how that makes its answer."""
+    if 0 in request.shape:
+        return Recipe(partial(np.empty, request.shape, source.dtype), ())
+    if isinstance(source, View):
+        split = source.split(request)
+        return Recipe(split.combine, [expand(ask.source, ask.request, asks) for ask in split.asks])
+    assert isinstance(source, Leaf)
+    first, pieces = len(asks), source.grid.cut(request)
+    if pieces is None:
+        asks.append(Ask(source, request))
+        return first
+    asks += [Ask(source, some.request) for some in pieces]
+    return Recipe(partial(stitch, request.shape, pieces), range(first, len(asks)))
+
+
+def follow(recipe: Recipe | int, answers: Sequence[Block]) -> Block:
+    """Make an answer from those of the leaves."""
+    if isinstance(recipe, int):
+        return answers[recipe]
+    return recipe.combine(*(follow(each, answers) for each in recipe.inputs))
+
+
+def read(source: ArraySource, request: Request) -> Block:
+    """Answer any request on any source, here and now. A sample spreads these steps over tasks."""
+    asks: list[Ask] = []
+    recipe, answers = expand(source, request, asks), []
+    for ask in asks:
+        ordered, inverse = ask.source.grid.sort(ask.request)
+        values = read_latest(ask.source, ordered)
+        answers.append(values if inverse is None else values[inverse])
+    return follow(recipe, answers)
+
+
+def read_latest(leaf: Leaf, request: Request) -> Block:
+    """Read from one version of a leaf's files. If they have changed, look the array up again."""
+    for attempt in range(1, _ATTEMPTS + 1):
+        try:
+            return (leaf if attempt == 1 else leaf.look_up()).read(request)
+        except FileChanged:
+            if attempt == _ATTEMPTS:
+                raise
+    raise AssertionError
+
+
+def digest(*facts: object) -> str:
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
+
+
+def array_name(location: Location, dataset: str) -> str:
+    """Name an array or a group in a message."""
+    return f"{dataset!r} in {location.name()}" if dataset else location.name()
+
+
+def scipy_sparse() -> Any:
+    return import_extra("scipy.sparse", extra="sparse", purpose="Reading a sparse matrix")

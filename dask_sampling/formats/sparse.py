@@ -5,54 +5,52 @@ The code speaks of lines: the rows of a CSR matrix, and the columns of a CSC one
 
 from __future__ import annotations
 
-import hashlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from dask_sampling.errors import FormatError, StorageError, import_extra
-from dask_sampling.formats.hierarchy import Node, sparse_format
-from dask_sampling.formats.registry import open_tree
-from dask_sampling.formats.source import ArraySource, Block, join_rows
-from dask_sampling.formats.spans import Spans
-from dask_sampling.formats.stored import StoredSource
-from dask_sampling.plan.request import Box, Ints, Points, Shape, box_shape
+from dask_sampling.errors import FormatError, StorageError
+from dask_sampling.formats.anndata import SPARSE_MEMBERS, sparse_format, sparse_shape
+from dask_sampling.formats.node import Node
+from dask_sampling.formats.source import Leaf, digest, scipy_sparse
+from dask_sampling.formats.stored import StoredSource, look_up
+from dask_sampling.plan.answers import Block, join
+from dask_sampling.plan.grid import Grid
+from dask_sampling.plan.request import Ints, Request, Shape, concatenated_ranges
 from dask_sampling.plan.tasks import ReadCost
 from dask_sampling.storage.extents import batches
 from dask_sampling.storage.location import Location
-from dask_sampling.storage.reader import FileChanged
 
-_ATTEMPTS = 3
 # How many stored values, and how many lines, are held at once when most are then dropped.
 _SCAN_VALUES, _SCAN_LINES = 1 << 21, 1 << 18
+_WIDEST_WINDOW = 4096
 
 
-def _scipy() -> Any:
-    return import_extra("scipy.sparse", extra="sparse", purpose="Reading a sparse matrix")
-
-
-@dataclass(frozen=True)
-class SparseSource(ArraySource):
-    """Lines run along ``axis``. A storage chunk is the lines that, on average, fill one of data."""
+@dataclass(frozen=True, eq=False)
+class SparseSource(Leaf):
+    """A storage chunk is the lines that, on average, fill one of ``data``."""
 
     name: str
-    axis: int
-    shape: Shape
+    grid: Grid
     dtype: np.dtype
-    chunks: Shape
     reason: str | None
-    data: ArraySource
-    indices: ArraySource
-    indptr: ArraySource
+    data: Leaf
+    indices: Leaf
+    indptr: Leaf
+    sparse: str = "csr"
+    advice = (
+        "store it in small chunks and in the right format: a sample of rows reads all of a "
+        "CSC matrix (convert with .tocsr()), and one of columns all of a CSR matrix (.tocsc())"
+    )
 
     @classmethod
     def of(cls, group: Node) -> SparseSource:
-        _scipy()
-        axis, shape = ("csr", "csc").index(sparse_format(group) or ""), _shape_of(group)
-        data, indices, indptr = (_member(group, name) for name in ("data", "indices", "indptr"))
+        scipy_sparse()
+        kind, shape = sparse_format(group) or "", sparse_shape(group)
+        axis = ("csr", "csc").index(kind)
+        data, indices, indptr = (_member(group, name) for name in SPARSE_MEMBERS)
         if indptr.shape != (shape[axis] + 1,) or data.shape != indices.shape:
             raise FormatError(
                 f"{group} is a corrupt sparse matrix: shape {shape} does not fit its {data.shape} "
@@ -65,27 +63,45 @@ class SparseSource(ArraySource):
         dtype = data.dtype.newbyteorder("=")
         dtype = np.dtype(np.float32) if dtype == np.float16 else dtype
         reason = data.reason or indices.reason or indptr.reason
-        return cls(str(group), axis, shape, dtype, tuple(chunks), reason, data, indices, indptr)
+        grid = Grid(shape, tuple(chunks), blocks=(1, 1))
+        return cls(str(group), grid, dtype, reason, data, indices, indptr, kind)
 
     @property
-    def members(self) -> tuple[ArraySource, ...]:
+    def axis(self) -> int:
+        """The axis that counts the lines."""
+        return int(self.sparse == "csc")
+
+    @property
+    def members(self) -> tuple[Leaf, ...]:
         return self.data, self.indices, self.indptr
 
-    def read_points(self, points: Points) -> Block:
-        if not len(points):
-            return self.empty((0, *points.others(self.shape)))
-        return self._from_one_version(lambda source: source._points(points))
+    def read(self, request: Request) -> Block:
+        along, across = request.starts[self.axis], request.starts[1 - self.axis]
+        length, width = request.size[self.axis], request.size[1 - self.axis]
+        if len(request.axes) == 2:
+            return self._points(along, across).reshape(request.shape)
+        if request.axes == (self.axis,):
+            if width == self.shape[1 - self.axis]:
+                return self._lines(*self._bounds(along))
+            return join([lines[:, across : across + width] for _, lines in self._batches(along)])
+        wanted = across if request.axes else slice(across, across + width)
+        scanned = join(list(self._scan(range(along, along + length), wanted)))
+        if request.axes:
+            return scanned.T.tocsr()
+        return (scanned.T if self.axis else scanned).toarray()[None]
 
-    def read_box(self, box: Box) -> Block:
-        if 0 in box_shape(box):
-            return self.empty(box_shape(box))
-        along, across = box[self.axis], box[1 - self.axis]
-        values = self._from_one_version(lambda source: source._scan(along, across))
-        return values.T if self.axis else values
+    def look_up(self) -> Leaf:
+        homes = [
+            (member.address.location, member.address.dataset.rpartition("/")[0])
+            for member in self.members
+            if isinstance(member, StoredSource)
+        ]
+        if len(homes) < 3 or homes != homes[:1] * 3:
+            return self  # Its members are links, and their group is not known.
+        return look_up(self, *homes[0], lambda group: sparse_format(group) and self.of(group))
 
     def token(self) -> str:
-        facts = (self.axis, self.shape, [member.token() for member in self.members])
-        return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
+        return digest(self.sparse, self.shape, [member.token() for member in self.members])
 
     def revision(self) -> str | None:
         revisions = [member.revision() for member in self.members]
@@ -94,22 +110,8 @@ class SparseSource(ArraySource):
     def in_process(self) -> bool:
         return any(member.in_process() for member in self.members)
 
-    def input_files(self, points: Points) -> tuple[str, ...]:
-        return self.data.input_files(Points.along(0, []))
-
     def locations(self) -> list[Location]:
         return [location for each in self.members for location in each.locations()]
-
-    def layout_hint(self) -> str:
-        return (
-            "store it in small chunks and in the right format: a sample of rows reads all of a "
-            "CSC matrix (convert with .tocsr()), and one of columns all of a CSR matrix (.tocsc())"
-        )
-
-    def empty(self, shape: Shape) -> Block:
-        if len(shape) != 2:
-            return np.empty(shape, self.dtype)
-        return (_scipy().csc_matrix if self.axis else _scipy().csr_matrix)(shape, dtype=self.dtype)
 
     def block_unit(self) -> Shape:
         # Lines and the chunks of data never line up, so there is nothing to align with.
@@ -120,40 +122,27 @@ class SparseSource(ArraySource):
         share = math.prod(shape) / max(1, math.prod(self.shape))
         return max(self.dtype.itemsize, math.ceil((stored + 4 * self.shape[self.axis]) * share))
 
-    def cost(self, points: Points) -> ReadCost:
-        costs = [member.cost(Points.along(0, [0])) for member in self.members]
-        per_group = sum(cost.per_group for cost in costs[:2]) * self.chunks_per_group(points.axes)
-        per_point = sum(cost.per_point for cost in costs) + self.copy_seconds(points)
-        divisible = self.axis in points.axes and all(cost.divisible for cost in costs)
-        return ReadCost(per_group, per_point, divisible)
+    def cost(self, request: Request) -> ReadCost:
+        one_value = Request((np.zeros(1, np.int64),), (1,))
+        costs = [member.cost(one_value) for member in self.members]
+        per_group = sum(cost.per_group for cost in costs[:2]) * self.grid.chunks_per_group(request)
+        per_box = sum(cost.per_box for cost in costs) + super().cost(request).per_box
+        divisible = self.axis in request.axes and all(cost.divisible for cost in costs)
+        return ReadCost(per_group, per_box, divisible)
 
-    def _points(self, points: Points) -> Block:
-        if points.axes == (self.axis,):
-            return self._lines(*self._bounds(points.coords[0]))
-        if len(points.axes) == 1:
-            return self._scan(slice(0, self.shape[self.axis]), points.coords[0]).T.tocsr()
-        lines, line_of = np.unique(points.coords[self.axis], return_inverse=True)
-        out = np.empty(len(points), self.dtype)
+    def _scan(self, lines: range, wanted: slice | Ints) -> Iterator[Block]:
+        """Read a range of lines in bounded pieces, and keep only some positions of each."""
+        for low in lines[::_SCAN_LINES]:
+            for _, matrix in self._batches(np.arange(low, min(low + _SCAN_LINES, lines.stop))):
+                yield matrix[:, wanted]
+
+    def _points(self, along: Ints, across: Ints) -> np.ndarray:
+        lines, line_of = np.unique(along, return_inverse=True)
+        out = np.empty(len(along), self.dtype)
         for batch, matrix in self._batches(lines):
             own = np.flatnonzero((line_of >= batch.start) & (line_of < batch.stop))
-            picked = matrix[line_of[own] - batch.start, points.coords[1 - self.axis][own]]
-            out[own] = np.asarray(picked).ravel()
+            out[own] = np.asarray(matrix[line_of[own] - batch.start, across[own]]).ravel()
         return out
-
-    def _scan(self, along: slice, across: slice | Ints) -> Block:
-        """Read a range of lines in bounded pieces, and keep only some positions of each."""
-        whole = isinstance(across, slice) and across == slice(0, self.shape[1 - self.axis])
-        if whole:
-            return self._lines(*self._bounds(np.arange(along.start, along.stop)))
-        pieces = [
-            matrix[:, across]
-            for start in range(along.start, along.stop, _SCAN_LINES)
-            for _, matrix in self._batches(np.arange(start, min(start + _SCAN_LINES, along.stop)))
-        ]
-        if not pieces:
-            assert not isinstance(across, slice)
-            return _scipy().csr_matrix((0, len(across)), dtype=self.dtype)
-        return join_rows(pieces)
 
     def _batches(self, lines: Ints) -> Iterator[tuple[slice, Block]]:
         starts, stops = self._bounds(lines)
@@ -167,74 +156,62 @@ class SparseSource(ArraySource):
         is_new = np.diff(places, prepend=-1) > 0
         wanted = places[is_new]
         # An int32 indptr would overflow as byte offsets.
-        found = self.indptr.read_spans(Spans.joined(wanted, wanted + 1)).astype(np.int64)
+        found = _read_spans(self.indptr, wanted, wanted + 1).astype(np.int64)
         if found[0] < 0 or found[-1] > self.data.shape[0] or (found[1:] < found[:-1]).any():
             raise self._corrupt("its indptr does not ascend within the length of its data")
         starts, stops = found[np.cumsum(is_new) - 1].reshape(-1, 2).T
         return starts, stops
 
     def _lines(self, starts: Ints, stops: Ints) -> Block:
-        spans, width = Spans.joined(starts, stops), self.shape[1 - self.axis]
-        indices = self.indices.read_spans(spans)
+        indices, width = _read_spans(self.indices, starts, stops), self.shape[1 - self.axis]
         # SciPy does not check this, and would later write outside its arrays.
         if len(indices) and not 0 <= indices.min() <= indices.max() < width:
             raise self._corrupt(f"it has an index outside its shape {self.shape}")
-        data = self.data.read_spans(spans).astype(self.dtype, copy=False)
+        data = _read_spans(self.data, starts, stops).astype(self.dtype, copy=False)
         indptr = np.concatenate([[0], np.cumsum(stops - starts)])
-        return _scipy().csr_matrix((data, indices, indptr), shape=(len(starts), width))
+        return scipy_sparse().csr_matrix((data, indices, indptr), shape=(len(starts), width))
 
     def _corrupt(self, cause: str) -> StorageError:
         return StorageError(f"{self.name} is a corrupt sparse matrix: {cause}. Write it again.")
 
-    def _from_one_version(self, job: Callable[[SparseSource], Block]) -> Block:
-        """Run a read. If the file has changed, look all three members up again and start over."""
-        source = self
-        for _ in range(_ATTEMPTS - 1):
-            try:
-                return job(source)
-            except FileChanged as change:
-                source = self._look_up(change)
-        return job(source)
 
-    def _look_up(self, change: FileChanged) -> SparseSource:
-        homes = [
-            (member.address.location, member.address.dataset.rpartition("/")[0])
-            for member in self.members
-            if isinstance(member, StoredSource)
-        ]
-        if homes != homes[:1] * 3:
-            raise change
-        location, path = homes[0]
-        with open_tree(location) as root:
-            group = root.child(path) if path else root
-            current = self.of(group) if group is not None and sparse_format(group) else None
-        facts = (self.axis, self.shape, self.dtype)
-        if current is None or (current.axis, current.shape, current.dtype) != facts:
-            raise StorageError(
-                f"{self.name} has changed its format, shape or dtype since it was opened. "
-                "Open it again."
-            )
-        return current
+def _read_spans(member: Leaf, starts: Ints, stops: Ints) -> Block:
+    """Return ascending, disjoint spans of a 1-D array end to end, by one request.
 
-
-def _shape_of(group: Node) -> Shape:
-    declared = group.attrs.get("shape", group.attrs.get("h5sparse_shape"))
-    shape = np.asarray(declared)
-    if shape.shape != (2,) or shape.dtype.kind not in "iu" or (shape < 0).any():
-        raise FormatError(
-            f"{group} is a corrupt sparse matrix: its shape attribute is {declared!r}, not two "
-            "lengths. Write it again."
-        )
-    return tuple(shape.tolist())
+    Spans differ in length and boxes do not, so equally wide windows cover the spans.
+    """
+    starts, stops = starts[stops > starts], stops[stops > starts]
+    if not len(starts):
+        return np.empty(0, member.dtype)
+    apart = np.flatnonzero(starts[1:] > stops[:-1])
+    starts, stops = starts[np.append(0, apart + 1)], stops[np.append(apart, -1)]
+    if len(starts) == 1:
+        return member.read(Request((int(starts[0]),), (int(stops[0] - starts[0]),)))[0]
+    grid = member.grid
+    chunk = grid.shape[0] if grid.contiguous else grid.chunks[0]
+    counts = (stops - 1) // chunk - starts // chunk + 1
+    cells = concatenated_ranges(starts // chunk, counts) * chunk
+    starts = np.maximum(cells, np.repeat(starts, counts))
+    stops = np.minimum(cells + chunk, np.repeat(stops, counts))
+    width = min(-(-int((stops - starts).sum()) // len(starts)), _WIDEST_WINDOW)
+    counts = -((starts - stops) // width)
+    cells, starts, stops = (np.repeat(each, counts) for each in (cells, starts, stops))
+    wanted = starts + concatenated_ranges(np.zeros_like(counts), counts) * width
+    # A last window moves back into its own span, and none leaves its chunk.
+    first = np.minimum(np.minimum(wanted, np.maximum(stops - width, starts)), cells + chunk - width)
+    low, high = wanted - first, np.minimum(wanted + width, stops) - first
+    stretches = np.column_stack([low, high - low, width - high]).ravel()
+    values = member.read(Request((first,), (width,))).ravel()
+    return values[np.repeat(np.tile([False, True, False], len(low)), stretches)]
 
 
-def _member(group: Node, name: str) -> ArraySource:
+def _member(group: Node, name: str) -> Leaf:
     node = group.child(name)
     source = node.source() if node is not None and node.is_array else None
     kinds, what = ("biufc", "numbers") if name == "data" else ("iu", "integers")
-    if source is None or len(source.shape) != 1 or source.dtype.kind not in kinds:
+    if not isinstance(source, Leaf) or len(source.shape) != 1 or source.dtype.kind not in kinds:
         raise FormatError(
             f"{group} is a corrupt sparse matrix: it has no 1-D array of {what} called {name!r}. "
             "Write it again."
         )
-    return source.as_opened()
+    return source

@@ -13,11 +13,12 @@ from dask_sampling.choose.select import Order
 from dask_sampling.choose.selection import Selection
 from dask_sampling.errors import ArgumentError
 from dask_sampling.graph.indices import checked_axis, checked_positions
-from dask_sampling.graph.take import Target
+from dask_sampling.graph.recognise import source_of
+from dask_sampling.graph.take import sample_of
 from dask_sampling.labels.balanced import balanced_indices, labels_shape
 from dask_sampling.labels.containers import reusable
-from dask_sampling.labels.dimensions import in_order, is_data_array, require_aligned
-from dask_sampling.plan.request import Points, Shape
+from dask_sampling.labels.dimensions import dimensions_of, in_order, is_data_array, require_aligned
+from dask_sampling.plan.request import Request, Shape
 
 
 def balanced_take(
@@ -68,17 +69,18 @@ def balanced_take(
     >>> balanced_take(np.arange(10_000), labels, N=20, rng=0).compute()[-3:]
     array([9997, 9998, 9999])
     """
-    target, labels = Target.of(darr), reusable(labels)
+    source, labels = source_of(darr), reusable(labels)
     given = tuple(axis) if isinstance(axis, tuple | list) else (axis,)
-    axes = tuple(checked_axis(each, len(target.shape)) for each in given)
-    if is_data_array(darr) and is_data_array(labels):
-        require_aligned(labels, "labels", darr, "darr")
-        labels = in_order(labels, list(darr.dims))
-        axes = _named_axes(tuple(map(darr.dims.index, labels.dims)), axes)
-    if is_data_array(darr) and is_data_array(where):
-        require_aligned(where, "where", darr, "darr")
-        where = in_order(where, [darr.dims[each] for each in axes])
-    lengths = _checked_lengths(target.shape, axes, labels_shape(labels))
+    axes = tuple(checked_axis(each, len(source.shape)) for each in given)
+    named = dimensions_of(darr, source)
+    if named is not None and is_data_array(labels):
+        require_aligned(labels, "labels", named, "darr")
+        labels = in_order(labels, list(named.dims))
+        axes = _named_axes(tuple(map(named.dims.index, labels.dims)), axes)
+    if named is not None and is_data_array(where):
+        require_aligned(where, "where", named, "darr")
+        where = in_order(where, [named.dims[each] for each in axes])
+    lengths = _checked_lengths(source.shape, axes, labels_shape(labels))
     options = {"per_cluster": per_cluster, "clusters": clusters, "exclude": exclude, "where": where}
     if isinstance(labels, Selection):
         _refuse_options(N=N, rng=rng, **options, defaults=strategy == "blend" and order == "row")
@@ -89,11 +91,10 @@ def balanced_take(
     coords = dict(
         zip(axes, np.unravel_index(flat, lengths) if len(axes) > 1 else [flat], strict=True)
     )
-    axes = tuple(sorted(axes))
     # As in NumPy, the points take the place of adjacent axes, and otherwise come first.
-    place = axes[0] if axes[-1] - axes[0] < len(axes) else 0
-    points = Points(axes, tuple(np.ascontiguousarray(coords[each], np.int64) for each in axes))
-    return target.sample(points, place, parallelism)
+    place = min(axes) if max(axes) - min(axes) < len(axes) else 0
+    positions = {each: np.ascontiguousarray(at, np.int64) for each, at in coords.items()}
+    return sample_of(source, Request.at(positions, source.shape), place, parallelism)
 
 
 def _named_axes(named: tuple[int, ...], given: tuple[int, ...]) -> tuple[int, ...]:

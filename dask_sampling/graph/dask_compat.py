@@ -1,24 +1,63 @@
 """What differs between dask's set-ups: its schedulers, and its two kinds of array.
 
-Graphs are always built on the classic kind of array, as that of query planning has no ``vindex``
-and no constructor.
+Graphs are always built on the classic kind of array, as that of query planning has no constructor.
 """
 
 from __future__ import annotations
 
 from collections import UserDict
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import dask
 import dask.array as da
+import numpy as np
+from dask import threaded
 from dask.array.core import Array
 from dask.array.utils import meta_from_array
 from dask.base import get_scheduler
+from dask.callbacks import Callback
 from dask.core import flatten
-from dask.local import get_sync
+from dask.highlevelgraph import HighLevelGraph, Layer
+from dask.local import get_async, get_sync
 from dask.system import CPU_COUNT
 from dask.task_spec import Alias
+from dask.utils import parse_bytes
+
+
+class SelfContained(Array):
+    """A dask array whose graph is as it should run, and whose blocks belong to nobody else."""
+
+    @classmethod
+    def of(cls, tasks: Layer, name: str, chunks: Any, meta: Any) -> Array:
+        kind: type[Array] = cls
+        return kind(HighLevelGraph({name: tasks}, {name: set()}), name, chunks, meta=meta)
+
+    def compute(self, **kwargs: Any) -> Any:
+        """Compute as dask does, but in this process without optimising or a last copy."""
+        get = get_scheduler(scheduler=kwargs.get("scheduler"), collections=[self])
+        is_local = getattr(get, "func", get) in (threaded.get, get_sync, get_async)
+        # An assignment adds a layer, and a callback may keep the blocks, as dask's cache does.
+        is_as_made = len(self.dask.layers) == 1 and not Callback.active
+        if not (is_local and is_as_made and kwargs.keys() <= {"scheduler", "num_workers"}):
+            return Array.compute(self, **kwargs)
+        kwargs.pop("scheduler", None)
+        tasks, keys = dict(self.dask.layers[self.name]), self.__dask_keys__()
+        if self.npartitions > 1:
+            finalize, arguments = Array.__dask_postcompute__(self)
+            return finalize(get(tasks, keys, **kwargs), *arguments)
+        (block,) = get(tasks, list(flatten(keys)), **kwargs)
+        return np.require(block, None, ["C", "W"]) if type(block) is np.ndarray else block.copy()
+
+
+def block_bytes() -> int:
+    """Return dask's ``array.chunk-size``."""
+    return _parse_bytes(dask.config.get("array.chunk-size"))
+
+
+@lru_cache(maxsize=8)
+def _parse_bytes(size: str | int) -> int:
+    return parse_bytes(size)
 
 
 def is_dask_array(value: object) -> bool:
@@ -44,8 +83,8 @@ def from_classic(classic: Array) -> Array:
         dtype=classic.dtype,
         meta=meta_from_array(classic),
     )
-    graph = _NamedGraph(classic.__dask_graph__())
-    graph.name = classic.name
+    graph = NamedGraph(classic.__dask_graph__())
+    graph.name, graph.classic = classic.name, classic
     keys = zip(flatten(template.__dask_keys__()), flatten(classic.__dask_keys__()), strict=True)
     graph.update((key, Alias(key, target)) for key, target in keys)
     rebuild, arguments = template.__dask_postpersist__()
@@ -53,10 +92,11 @@ def from_classic(classic: Array) -> Array:
     return rebuilt
 
 
-class _NamedGraph(UserDict[Any, Any]):
+class NamedGraph(UserDict[Any, Any]):
     """A graph whose token is its name, so that dask need not pickle its tasks to make one."""
 
     name: str
+    classic: Array
 
     def __dask_tokenize__(self) -> str:
         return self.name

@@ -2,15 +2,34 @@
 
 from __future__ import annotations
 
+import math
+import time
+import uuid
 import weakref
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
+import dask
+import numpy as np
 from dask.array.core import Array
+from dask.base import get_scheduler
+from dask.delayed import Delayed
+from dask.task_spec import Task
 
+from dask_sampling.display import format_bytes
 from dask_sampling.errors import ArgumentError
-from dask_sampling.graph.direct import DirectSample
-from dask_sampling.graph.general import GeneralSample
-from dask_sampling.plan.report import ReadPlan
+from dask_sampling.formats.source import Ask
+from dask_sampling.graph.general import computed_parts
+from dask_sampling.graph.reads import Demand
+from dask_sampling.graph.sample import SamplePlan
+from dask_sampling.graph.tasks import Read
+from dask_sampling.plan.report import ExecStats, PlannedTask, ReadPlan, Schema
+from dask_sampling.plan.request import Shape
+from dask_sampling.storage.meter import metered
+
+# A layout earns a hint when a sample decodes this much, and this many times what it returns.
+_HINT_BYTES, _HINT_RATIO = 1 << 20, 200
 
 
 @dataclass(frozen=True)
@@ -18,14 +37,14 @@ class _Made:
     """Assigning to a dask array renames it, after which the plan no longer describes it."""
 
     name: str
-    plan: DirectSample | GeneralSample
+    plan: SamplePlan
 
 
 # By id, as dask arrays have no hash. Plans stay out of the graph, which a cluster would be sent.
 _samples: dict[int, _Made] = {}
 
 
-def remember(sample: Array, plan: DirectSample | GeneralSample) -> Array:
+def remember(sample: Array, plan: SamplePlan) -> Array:
     """Keep a sample's plan for as long as the sample lives."""
     _samples[id(sample)] = _Made(sample.name, plan)
     weakref.finalize(sample, _samples.pop, id(sample), None)
@@ -62,4 +81,114 @@ def explain(sample: Array, *, analyze: bool = False) -> ReadPlan:
             "explain needs a sample just as take, take_points or balanced_take returned it: "
             "not computed, persisted or changed."
         )
-    return made.plan.explain(analyze=analyze)
+    plan = made.plan
+    return _general(plan, analyze) if computed_parts(plan.source) else _direct(plan, analyze)
+
+
+def _direct(plan: SamplePlan, analyze: bool) -> ReadPlan:
+    tasks = [_planned(plan, asks) for asks in plan.reads.tasks]
+    if analyze:
+        measured = zip(tasks, _measure_reads(plan.reads.tasks), strict=True)
+        tasks = [replace(task, exec_stats=stats) for task, stats in measured]
+    demands: dict[int, list[Demand]] = defaultdict(list)
+    for demand in plan.reads.demands:
+        demands[id(demand.leaf)].append(demand)
+    leaves = {id(leaf): leaf for leaf in plan.source.leaves()}
+    axes = plan.reads.demands[0].request.axes if demands else ()
+    groups, group_count = [np.empty(0, np.int64)], 0
+    for number, leaf in leaves.items():
+        own = [each.request for each in demands.get(number, ())]
+        groups += [np.unique(leaf.grid.groups(each)) + group_count for each in own[:1]]
+        group_count += math.prod(leaf.grid.counts[at] for at in (own[0].axes if own else axes[:1]))
+    touched = {number: _chunks_touched(own) for number, own in demands.items()}
+    return ReadPlan(
+        "direct",
+        next((leaf.reason for leaf in leaves.values() if leaf.reason), None),
+        sum(touched.values()),
+        sum(math.prod(leaf.grid.counts) for leaf in leaves.values()),
+        tuple(tasks),
+        _hint([own[0] for own in demands.values()], touched, sum(t.size_bytes for t in tasks)),
+        np.concatenate(groups),
+        group_count,
+    )
+
+
+def _planned(plan: SamplePlan, asks: Sequence[Ask]) -> PlannedTask:
+    files = (location.name() for ask in asks for location in ask.source.locations())
+    return PlannedTask(
+        sum(len(ask.request) for ask in asks),
+        sum(len(ask.request) * ask.source.nbytes(ask.request.size) for ask in asks),
+        Schema(plan.source.dtype, plan.request.others(plan.request.size)),
+        tuple(dict.fromkeys(files)),
+    )
+
+
+def _chunks_touched(demands: Sequence[Demand]) -> int:
+    """Count the chunks that the demands on one leaf touch."""
+    grid, requests = demands[0].leaf.grid, [demand.request for demand in demands]
+    if len(requests) == 1 or grid.contiguous:
+        return min(sum(map(grid.count_touched, requests)), math.prod(grid.counts))
+    return len(np.unique(np.concatenate(list(map(grid.touched, requests))), axis=0))
+
+
+def _hint(demands: Sequence[Demand], touched: dict[int, int], returned: int) -> str | None:
+    leaves = [each.leaf for each in demands if not each.leaf.cost(each.request).divisible]
+    sizes = [touched[id(leaf)] * leaf.nbytes(leaf.chunks) for leaf in leaves]
+    if sum(sizes) < max(_HINT_BYTES, _HINT_RATIO * returned):
+        return None
+    worst = leaves[sizes.index(max(sizes))]
+    return (
+        f"{format_bytes(returned)} of rows lie in {format_bytes(sum(sizes))} of chunks shaped "
+        f"{worst.chunks}. To sample it often, {worst.advice}."
+    )
+
+
+def _measure_reads(reads: Sequence[Sequence[Ask]]) -> tuple[ExecStats, ...]:
+    name = f"measure-rows-{uuid.uuid4().hex}"
+    tasks = [Task((name, at), _measure_read, Read.of(asks)) for at, asks in enumerate(reads)]
+    measured: tuple[ExecStats, ...] = dask.compute(
+        *(Delayed(task.key, {task.key: task}) for task in tasks)
+    )
+    return measured
+
+
+def _measure_read(read: Read) -> ExecStats | None:
+    return read().stats
+
+
+def _general(plan: SamplePlan, analyze: bool) -> ReadPlan:
+    """Show as one task the blocks that lie side by side in the same rows."""
+    (whole, *_), rows = computed_parts(plan.source), defaultdict[Shape, list[Ask]](list)
+    axes: tuple[int, ...] = ()
+    for ask in plan.picks.values():
+        axes = ask.request.axes
+        rows[tuple(ask.source.place[axis] for axis in axes)].append(ask)
+    tasks = []
+    for _, asks in sorted(rows.items()):
+        first = [ask.request for ask in asks if ask.source.place == asks[0].source.place]
+        task = _planned(plan, asks)
+        stats = _measure_blocks(asks) if analyze else None
+        tasks.append(replace(task, num_rows=sum(map(len, first)), exec_stats=stats))
+    counts = [whole.darr.numblocks[axis] for axis in axes]
+    return ReadPlan(
+        "general",
+        whole.reason,
+        len({ask.source.key for ask in plan.picks.values()}),
+        math.prod(whole.darr.numblocks),
+        tuple(tasks),
+        "whole blocks are computed. Sample the stored array first, and transform the sample.",
+        np.array([np.ravel_multi_index(place, counts) for place in rows], np.int64),
+        math.prod(counts),
+    )
+
+
+def _measure_blocks(asks: Sequence[Ask]) -> ExecStats:
+    """Compute some blocks. Only the work done in this process is counted."""
+    blocks = {ask.source.key: ask.source for ask in asks}.values()
+    shapes = [dask.delayed(np.shape)(block.whole.darr.blocks[block.place]) for block in blocks]
+    wall, cpu = time.perf_counter(), time.process_time()
+    with metered() as meter:
+        # Older thread pools of dask do not pass the meter on.
+        dask.compute(shapes, scheduler=get_scheduler() or "sync")
+    wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
+    return ExecStats(wall, cpu, meter.bytes_read, meter.chunks_decoded)

@@ -1,177 +1,163 @@
-"""The general path: any dask array, indexed through ``vindex``."""
+"""The general path: any dask array as a view of its own blocks, which dask computes whole."""
 
 from __future__ import annotations
 
 import math
-import time
-from dataclasses import dataclass, replace
-from itertools import pairwise, product
+from collections.abc import Collection, Iterator, Set
+from functools import partial
+from itertools import product
 from typing import Any
 
-import dask
 import numpy as np
 from dask.array.core import Array
 from dask.array.utils import meta_from_array
-from dask.base import get_scheduler
-from dask.highlevelgraph import HighLevelGraph
-from dask.task_spec import DataNode, GraphNode, Task, TaskRef
-from dask.tokenize import tokenize
+from dask.highlevelgraph import HighLevelGraph, Layer, MaterializedLayer
+from dask.task_spec import Task, TaskRef
 
-from dask_sampling.formats.source import Block, item_bytes, join_rows
-from dask_sampling.graph.open import block_bytes
-from dask_sampling.graph.tasks import Indices
-from dask_sampling.plan.report import ExecStats, PlannedTask, ReadPlan, Schema
-from dask_sampling.plan.request import Ints, Points, run_bounds, sort_points
-from dask_sampling.plan.routes import route_blocks
-from dask_sampling.storage.meter import metered
+from dask_sampling.formats.joined import split_at_edges
+from dask_sampling.formats.source import (
+    ArraySource,
+    Ask,
+    Leaf,
+    Recipe,
+    Split,
+    View,
+    expand,
+    follow,
+    read,
+)
+from dask_sampling.plan.answers import Block, is_sparse, pick
+from dask_sampling.plan.grid import Grid
+from dask_sampling.plan.request import Request, Shape
 
-# vindex indexes with Python lists, and puts 8 bytes or more for each point into the graph.
-_MOST_FOR_VINDEX = 20_000
+Chunks = tuple[tuple[int, ...], ...]
 
 
-@dataclass(frozen=True)
-class GeneralSample:
-    """``points`` are distinct and sorted by block, and ``inverse`` undoes that."""
+class DaskBlocks(View):
+    """A dask array whose values are not known to be stored ones. ``reason`` says why not."""
 
-    darr: Array
-    reason: str
-    points: Points
-    inverse: Ints | None
+    sources = ()
 
-    @classmethod
-    def of(cls, darr: Array, reason: str, wanted: Points) -> GeneralSample:
-        return cls(darr, reason, *sort_points(wanted, lambda points: _block_groups(darr, points)))
+    def __init__(self, darr: Any, reason: str) -> None:
+        self.darr, self.reason, self.meta = darr, reason, meta_from_array(darr)
+        self.shape, self.dtype, self.chunks = darr.shape, darr.dtype, darr.chunksize
+        self.sparse = self.meta.format if is_sparse(self.meta) else None
+        self.edges = [np.cumsum((0, *lengths)) for lengths in darr.chunks]
 
-    def array(self, axis: int) -> Array:
-        """Build the graph, with the points along ``axis`` of the result."""
-        is_sparse = hasattr(meta_from_array(self.darr), "tocsr")
-        if is_sparse and len(self.points.axes) == 1:
-            # vindex cannot handle sparse blocks.
-            wanted = self.points if self.inverse is None else self.points[self.inverse]
-            indexed: Array = self.darr[_index(wanted, self.darr.ndim)]
-            return indexed if (axis,) == wanted.axes else indexed.transpose()
-        if 0 < len(self.points) <= _MOST_FOR_VINDEX and not is_sparse:
-            rows = self.darr.vindex[_index(self.points, self.darr.ndim)]
-        else:
-            rows = _picked_from_blocks(self.darr, self.points)
-        if self.inverse is not None:
-            rows = _reorder(rows, self.inverse)
-        if axis:
-            rows = rows.transpose(*range(1, axis + 1), 0, *range(axis + 1, rows.ndim))
-        result: Array = rows
-        return result
+    def facts(self) -> object:
+        return self.darr.name
 
-    def explain(self, *, analyze: bool) -> ReadPlan:
-        darr, points = self.darr, self.points
-        groups = _block_groups(darr, points)
-        bounds = run_bounds(groups)
-        schema = Schema(darr.dtype, points.others(darr.shape))
-        row_bytes = math.prod(schema.row_shape) * item_bytes(darr.dtype)
-        tasks = tuple(
-            PlannedTask(
-                high - low,
-                (high - low) * row_bytes,
-                schema,
-                input_files=(),
-                exec_stats=self._measure(points[low:high]) if analyze else None,
-            )
-            for low, high in pairwise(bounds.tolist())
-        )
-        touched = len(tasks) * math.prod(points.others(darr.numblocks))
-        group_count = math.prod(darr.numblocks[axis] for axis in points.axes)
-        hint = "whole blocks are computed. Sample the stored array first, and transform the sample."
-        total = math.prod(darr.numblocks)
-        return ReadPlan(
-            "general", self.reason, touched, total, tasks, hint, groups[bounds[:-1]], group_count
+    def split(self, request: Request) -> Split:
+        return _Slab(self, ()).split(request)
+
+    def empty(self, shape: Shape) -> Block:
+        if not self.sparse:
+            return np.empty_like(self.meta, shape=shape)
+        return (type(self.meta) if len(shape) == 2 else np.empty)(shape, dtype=self.dtype)
+
+
+class _Slab(View):
+    """The blocks that share their place on the first axes."""
+
+    sources = ()
+
+    def __init__(self, whole: DaskBlocks, place: Shape) -> None:
+        self.whole, self.place = whole, place
+
+    def facts(self) -> object:
+        return self.whole.facts(), self.place
+
+    def split(self, request: Request) -> Split:
+        whole, axis = self.whole, len(self.place)
+        part = DaskBlock if axis + 1 == len(whole.shape) else _Slab
+        return split_at_edges(
+            request, axis, whole.edges[axis], lambda at: part(whole, (*self.place, at))
         )
 
-    def _measure(self, points: Points) -> ExecStats:
-        """Compute one task's rows. Only the work done in this process is counted."""
-        rows = replace(self, points=points, inverse=None).array(0)
-        wall, cpu = time.perf_counter(), time.process_time()
-        with metered() as meter:
-            # Older thread pools of dask do not pass the meter on.
-            dask.compute(rows, scheduler=get_scheduler() or "sync")
-        wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
-        return ExecStats(wall, cpu, meter.bytes_read, meter.chunks_decoded)
+
+class DaskBlock(Leaf):
+    """One block. A task picks from it once dask has computed it."""
+
+    def __init__(self, whole: DaskBlocks, place: Shape) -> None:
+        self.whole, self.place, self.dtype, self.reason = whole, place, whole.dtype, whole.reason
+        shape = tuple(lengths[at] for lengths, at in zip(whole.darr.chunks, place, strict=True))
+        self.grid = Grid(shape, shape, (1, 1) if whole.sparse else None)
+
+    @property
+    def key(self) -> Any:
+        return (self.whole.darr.name, *self.place)
+
+    def token(self) -> str:
+        return repr(self.key)
+
+    def read(self, request: Request) -> Block:
+        return pick(request, self.whole.darr.blocks[self.place].compute())
 
 
-def _index(points: Points, ndim: int) -> tuple[Any, ...]:
-    coords = dict(zip(points.axes, points.coords, strict=True))
-    return tuple(
-        coords[axis].astype(np.intp) if axis in coords else slice(None) for axis in range(ndim)
-    )
+def computed_parts(source: ArraySource) -> list[DaskBlocks]:
+    """Return the dask arrays whose blocks a source needs."""
+    if isinstance(source, DaskBlocks):
+        return [source]
+    inner = source.sources if isinstance(source, View) else ()
+    found = {part.darr.name: part for each in inner for part in computed_parts(each)}
+    return list(found.values())
 
 
-def _block_groups(darr: Array, points: Points) -> Ints:
-    places = [
-        np.cumsum(darr.chunks[axis]).searchsorted(at, side="right")
-        for axis, at in zip(points.axes, points.coords, strict=True)
-    ]
-    counts = [darr.numblocks[axis] for axis in points.axes]
-    return np.asarray(np.ravel_multi_index(places, counts), np.int64)
+def wrap_view(view: ArraySource, name: str, chunks: Chunks) -> Array:
+    """Return a view of other dask arrays as a dask array."""
+    inputs = [part.darr for part in computed_parts(view)]
+    graph = HighLevelGraph.from_collections(name, ViewLayer(view, name, chunks), inputs)
+    return Array(graph, name, chunks, meta=view.empty((0,) * len(chunks)))
 
 
-def _picked_from_blocks(darr: Any, points: Points) -> Array:
-    """Return what ``vindex`` does, as one block for each block touched."""
-    bounds = run_bounds(_block_groups(darr, points))
-    edges = [np.cumsum((0, *darr.chunks[axis])) for axis in points.axes]
-    name = f"pick-rows-{tokenize(darr.name, points.axes, *points.coords)}"
-    graph: dict[Any, GraphNode] = {}
-    for row, (low, high) in enumerate(pairwise(bounds.tolist())):
-        places, inside = {}, []
-        for axis, starts, at in zip(points.axes, edges, points[low:high].coords, strict=True):
-            places[axis] = int(starts.searchsorted(at[0], side="right")) - 1
-            inside.append(Indices(at - starts[places[axis]]))
-        for tile in product(*map(range, points.others(darr.numblocks))):
-            rest = iter(tile)
-            block = [places[axis] if axis in places else next(rest) for axis in range(darr.ndim)]
-            key = (name, row, *tile)
-            graph[key] = Task(key, _pick_points, TaskRef((darr.name, *block)), points.axes, *inside)
-    chunks = (tuple(np.diff(bounds).tolist()) or (0,), *points.others(darr.chunks))
-    meta = meta_from_array(darr)
-    meta = meta_from_array(np.ndarray if hasattr(meta, "tocsr") else meta, len(chunks), darr.dtype)
-    if not len(points):
-        for tile in product(*(range(len(sizes)) for sizes in chunks)):
-            shape = tuple(sizes[place] for sizes, place in zip(chunks, tile, strict=True))
-            graph[name, *tile] = DataNode((name, *tile), np.empty_like(meta, shape=shape))
-    layers = HighLevelGraph.from_collections(name, graph, dependencies=[darr])
-    return Array(layers, name, chunks, meta=meta)
+class ViewLayer(Layer):
+    """The blocks of a view. There may be billions, so a task is made only when it is asked for."""
+
+    has_legacy_tasks = False
+
+    def __init__(self, source: ArraySource, name: str, chunks: Chunks) -> None:
+        super().__init__()
+        self.source, self.name, self.chunks = source, name, chunks
+        self._edges = [np.cumsum((0, *lengths)) for lengths in chunks]
+
+    def __getitem__(self, key: Any) -> Task:
+        if key not in self:
+            raise KeyError(key)
+        pairs = zip(self._edges, key[1:], strict=True)
+        box = tuple(slice(*edges[at : at + 2].tolist()) for edges, at in pairs)
+        asks: list[Ask] = []
+        recipe = expand(self.source, Request.of_box(box), asks)
+        answers = [
+            Task(None, partial(pick, ask.request), TaskRef(ask.source.key))
+            if isinstance(ask.source, DaskBlock)
+            else Task(None, partial(read, ask.source, ask.request))
+            for ask in asks
+        ]
+        return Task(key, _only_box, recipe, *answers)
+
+    def __contains__(self, key: Any) -> bool:
+        fits = isinstance(key, tuple) and key[:1] == (self.name,) and len(key) > len(self.chunks)
+        return fits and all(
+            0 <= at < len(own) for at, own in zip(key[1:], self.chunks, strict=False)
+        )
+
+    def __iter__(self) -> Iterator[Any]:
+        return product([self.name], *(range(len(lengths)) for lengths in self.chunks))
+
+    def __len__(self) -> int:
+        return math.prod(map(len, self.chunks))
+
+    def is_materialized(self) -> bool:
+        return False
+
+    def get_output_keys(self) -> Set[Any]:
+        return set(self)
+
+    def cull(self, keys: set[Any], all_hlg_keys: Collection[Any]) -> tuple[Layer, Any]:
+        tasks = {key: self[key] for key in keys if key in self}
+        needs = {key: set(task.dependencies) for key, task in tasks.items()}
+        return MaterializedLayer(tasks, annotations=self.annotations), needs
 
 
-def _pick_points(block: Block, axes: tuple[int, ...], *packed: Indices) -> Block:
-    coords = tuple(at.array() for at in packed)
-    if hasattr(block, "tocsr"):
-        return np.asarray(block.tocsr()[coords]).ravel()
-    return Points(axes, coords).pick(block)
-
-
-def _reorder(rows: Any, inverse: Ints) -> Array:
-    """Return ``rows[inverse]``. Dask's own indexing builds a larger graph, and alters dtypes."""
-    row_bytes = math.prod(rows.chunksize[1:]) * item_bytes(rows.dtype)
-    block_rows = max(1, block_bytes() // max(1, row_bytes))
-    routes = route_blocks(np.cumsum((0, *rows.chunks[0])), inverse, block_rows)
-    token = tokenize(rows.name, inverse, block_rows)
-    name = f"sample-rows-{token}"
-    graph: dict[Any, Task] = {}
-    for block, route in enumerate(routes):
-        order = None if route.order is None else Indices(route.order)
-        for tile in product(*map(range, rows.numblocks[1:])):
-            parts = []
-            for share in route.shares:
-                part = TaskRef((rows.name, share.task, *tile))
-                if not share.is_whole and not isinstance(share.rows, slice):
-                    key: Any = (f"route-rows-{token}", share.task, block, *tile)
-                    graph[key] = Task(key, _pick, Indices(share.rows), part)
-                    part = TaskRef(key)
-                parts.append(part)
-            graph[name, block, *tile] = Task((name, block, *tile), _pick, order, *parts)
-    chunks = (tuple(route.size for route in routes), *rows.chunks[1:])
-    layers = HighLevelGraph.from_collections(name, graph, dependencies=[rows])
-    return Array(layers, name, chunks, meta=meta_from_array(rows))
-
-
-def _pick(order: Indices, *parts: Block) -> Block:
-    if any(isinstance(part, np.ma.MaskedArray) for part in parts):
-        return np.ma.concatenate(parts).astype(parts[0].dtype)[order.array()]
-    return join_rows(parts)[order.array()]
+def _only_box(recipe: Recipe | int, *answers: Block) -> Block:
+    return follow(recipe, answers)[0]

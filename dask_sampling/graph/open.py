@@ -2,28 +2,24 @@
 
 from __future__ import annotations
 
-import hashlib
 import math
 import uuid
 from collections.abc import Mapping
-from functools import lru_cache
 from typing import Any
 
-import dask
 import dask.array as da
-import numpy as np
 from dask.array.core import Array, normalize_chunks
-from dask.utils import parse_bytes
 
 from dask_sampling.choose.allocation import whole_number
 from dask_sampling.errors import ArgumentError
+from dask_sampling.formats.memory import Range
 from dask_sampling.formats.opening import open_frames_source, open_source
-from dask_sampling.formats.range import RangeSource
-from dask_sampling.formats.source import ArraySource, Block, even_blocks
-from dask_sampling.graph.dask_compat import is_dask_array
+from dask_sampling.formats.source import ArraySource, digest
+from dask_sampling.graph.dask_compat import block_bytes, from_classic, is_dask_array
+from dask_sampling.graph.general import Chunks, computed_parts, wrap_view
+from dask_sampling.plan.answers import Block
+from dask_sampling.plan.grid import even_blocks
 from dask_sampling.plan.request import Box, Shape
-
-Chunks = tuple[tuple[int, ...], ...]
 
 
 def open_array(
@@ -74,41 +70,23 @@ def as_dask_array(array: Any) -> Array:
 
 
 def wrap_source(source: ArraySource, chunks: Any = "auto") -> Array:
+    """Return the dask array of a source."""
     blocks = _blocks(source, chunks)
-    getter = SourceGetter(source, content_name(source, "auto" if _is_auto(chunks) else blocks))
+    # A scheduler reuses the results of equal names, so content of unknown version gets a new one.
+    revisions = [leaf.revision() or uuid.uuid4().hex for leaf in source.leaves()]
+    token = digest(source.token(), revisions, block_bytes() if _is_auto(chunks) else blocks)
+    if computed_parts(source):
+        return from_classic(wrap_view(source, f"view-{token}", blocks))
     darr: Array = da.from_array(
-        getter,
+        SourceGetter(source, token),
         chunks=blocks,
-        name=f"open-array-{getter.name}",
+        name=f"open-array-{token}",
         asarray=False,
         fancy=False,
         meta=source.empty((0,) * len(source.shape)),
         inline_array=True,
     )
     return darr
-
-
-def content_name(source: ArraySource, *details: object) -> str:
-    """Return a token that two arrays share only if they hold the same values in the same blocks.
-
-    A scheduler reuses the results of equal names, so content of unknown version gets a new one.
-    """
-    revision = source.revision() or uuid.uuid4().hex
-    digest = hashlib.sha1(usedforsecurity=False)
-    digest.update(repr((source.token(), revision, block_bytes())).encode())
-    for detail in details:
-        digest.update(detail.data if isinstance(detail, np.ndarray) else repr(detail).encode())
-    return digest.hexdigest()[:32]
-
-
-def block_bytes() -> int:
-    """Return dask's ``array.chunk-size``."""
-    return _parse_bytes(dask.config.get("array.chunk-size"))
-
-
-@lru_cache(maxsize=8)
-def _parse_bytes(size: str | int) -> int:
-    return parse_bytes(size)
 
 
 class SourceGetter:
@@ -226,4 +204,4 @@ def range_array(n: int, *, row_shape: tuple[int, ...] = (), chunks: Any = "auto"
     shape = (whole_number(n, "n"), *(whole_number(length, "row_shape") for length in lengths))
     if math.prod(shape) >= 2**63:
         raise ArgumentError(f"n and row_shape give shape {shape}, which int64 cannot index.")
-    return wrap_source(RangeSource(shape), chunks)
+    return wrap_source(Range(shape), chunks)

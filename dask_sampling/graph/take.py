@@ -2,73 +2,32 @@
 
 from __future__ import annotations
 
-import math
-from dataclasses import dataclass
 from typing import Any
 
-import dask.array as da
 import numpy as np
 from dask.array.core import Array
 
 from dask_sampling.choose.allocation import whole_number
-from dask_sampling.errors import ArgumentError, IndexShapeError
-from dask_sampling.formats.opening import open_source
+from dask_sampling.errors import IndexShapeError
 from dask_sampling.formats.source import ArraySource
-from dask_sampling.graph.dask_compat import from_classic, is_dask_array, to_classic
-from dask_sampling.graph.direct import DirectSample
+from dask_sampling.graph.dask_compat import from_classic
 from dask_sampling.graph.explain import remember
-from dask_sampling.graph.general import GeneralSample
 from dask_sampling.graph.indices import checked_axis, checked_positions, checked_rows, checked_slice
-from dask_sampling.graph.recognise import recognise
-from dask_sampling.labels.dimensions import is_data_array
-from dask_sampling.plan.request import Points, Shape
+from dask_sampling.graph.recognise import source_of
+from dask_sampling.graph.sample import SamplePlan
+from dask_sampling.plan.request import Request
 
 
-@dataclass(frozen=True)
-class Target:
-    """What a sample is taken from: a source, or a dask array and why it has none."""
-
-    array: ArraySource | Array
-    reason: str = ""
-
-    @classmethod
-    def of(cls, darr: Any) -> Target:
-        if is_data_array(darr):
-            darr = _inner_array(darr)
-        if isinstance(darr, np.ma.MaskedArray):
-            darr = da.from_array(darr, chunks=-1, asarray=False)
-        if not is_dask_array(darr):
-            return cls(open_source(darr))
-        if any(math.isnan(length) for length in darr.shape):
-            raise ArgumentError(
-                "The dask array has chunks of unknown size. Call its compute_chunk_sizes() first."
-            )
-        found = recognise(darr)
-        return cls(to_classic(darr), found) if isinstance(found, str) else cls(found)
-
-    @property
-    def shape(self) -> Shape:
-        return tuple(self.array.shape)
-
-    def plan(self, points: Points, parallelism: int | None) -> DirectSample | GeneralSample:
-        if parallelism is not None:
-            parallelism = whole_number(parallelism, "parallelism", least=1)
-        if isinstance(self.array, ArraySource):
-            return DirectSample.of(self.array, points, parallelism)
-        return GeneralSample.of(self.array, self.reason, points)
-
-    def sample(self, points: Points, axis: int, parallelism: int | None) -> Array:
-        """Return the points as a lazy array, along ``axis`` of the result."""
-        plan = self.plan(points, parallelism)
-        return remember(from_classic(plan.array(axis)), plan)
+def sample_of(source: ArraySource, request: Request, axis: int, parallelism: int | None) -> Array:
+    """Return the answer to a request as a lazy array, with its boxes along ``axis``."""
+    plan = _plan(source, request, parallelism)
+    return remember(from_classic(plan.array(axis)), plan)
 
 
-def _inner_array(named: Any) -> Any:
-    """Return the array inside a ``DataArray``, without loading one that xarray reads lazily."""
-    # xarray has no public test for values that are in memory. In doubt, dask keeps them lazy.
-    if named.chunks is not None or getattr(named.variable, "_in_memory", False):
-        return named.data
-    return named.chunk(named.encoding.get("preferred_chunks") or "auto").data
+def _plan(source: ArraySource, request: Request, parallelism: int | None) -> SamplePlan:
+    if parallelism is not None:
+        parallelism = whole_number(parallelism, "parallelism", least=1)
+    return SamplePlan.of(source, request, parallelism)
 
 
 def take(darr: Any, indices: Any, *, axis: int = 0, parallelism: int | None = None) -> Array:
@@ -99,10 +58,10 @@ def take(darr: Any, indices: Any, *, axis: int = 0, parallelism: int | None = No
            [ 0,  1],
            [18, 19]])
     """
-    target = Target.of(darr)
-    axis = checked_axis(axis, len(target.shape))
-    rows = checked_rows(indices, axis, target.shape[axis])
-    return target.sample(Points.along(axis, rows), axis, parallelism)
+    source = source_of(darr)
+    axis = checked_axis(axis, len(source.shape))
+    rows = checked_rows(indices, axis, source.shape[axis])
+    return sample_of(source, Request.at({axis: rows}, source.shape), axis, parallelism)
 
 
 def take_points(darr: Any, *coords: Any, parallelism: int | None = None) -> Array:
@@ -131,13 +90,17 @@ def take_points(darr: Any, *coords: Any, parallelism: int | None = None) -> Arra
     array([[ 1, 13],
            [11, 23]])
     """
-    target = Target.of(darr)
-    index = _one_per_axis(coords, len(target.shape))
+    source = source_of(darr)
+    index = _one_per_axis(coords, len(source.shape))
     axes = tuple(axis for axis, part in enumerate(index) if not isinstance(part, slice))
     if not axes:
         raise IndexShapeError("take_points needs an array of coordinates for at least one axis.")
-    kept = [checked_slice(part) for part in index if isinstance(part, slice)]
-    positions = [checked_positions(index[axis], axis, target.shape[axis]) for axis in axes]
+    ranges = {
+        axis: range(source.shape[axis])[checked_slice(part)]
+        for axis, part in enumerate(index)
+        if isinstance(part, slice)
+    }
+    positions = [checked_positions(index[axis], axis, source.shape[axis]) for axis in axes]
     try:
         broadcast = np.broadcast_arrays(*positions)
     except ValueError:
@@ -145,8 +108,15 @@ def take_points(darr: Any, *coords: Any, parallelism: int | None = None) -> Arra
         raise IndexShapeError(
             f"Coordinates of shapes {shapes} do not broadcast together."
         ) from None
-    plan = target.plan(Points(axes, tuple(at.flatten() for at in broadcast)), parallelism)
-    sample = plan.array(0)[(slice(None), *kept)]
+    flat = {axis: at.flatten() for axis, at in zip(axes, broadcast, strict=True)}
+    request = Request.at(flat, source.shape)
+    for axis, kept in ranges.items():
+        low, high = (min(kept[0], kept[-1]), max(kept[0], kept[-1]) + 1) if kept else (0, 0)
+        request = request.along(axis, low, high - low)
+    plan = _plan(source, request, parallelism)
+    sample = plan.array(0)
+    if any(kept.step != 1 for kept in ranges.values()):
+        sample = sample[:, *(slice(None, None, kept.step) for kept in ranges.values())]
     if broadcast[0].ndim != 1:
         sample = sample.reshape(*broadcast[0].shape, *sample.shape[1:])
     return remember(from_classic(sample), plan)

@@ -2,12 +2,36 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from dask_sampling.errors import ArgumentError
 from dask_sampling.formats.opening import is_instance
+from dask_sampling.formats.source import ArraySource
+
+
+@dataclass(frozen=True)
+class Dimensions:
+    """What a ``DataArray`` says of its axes, without its values."""
+
+    sizes: Mapping[Hashable, int]
+    coords: Mapping[Hashable, np.ndarray]
+
+    @property
+    def dims(self) -> tuple[Hashable, ...]:
+        return tuple(self.sizes)
+
+
+def dimensions_of(darr: Any, source: ArraySource) -> Dimensions | None:
+    """Return the dimensions of a ``DataArray``, or those that a view of one has kept."""
+    if not is_data_array(darr):
+        kept: Dimensions | None = source.dimensions
+        return kept
+    coords = {name: darr[name].values for name in darr.dims if name in darr.coords}
+    return Dimensions(dict(darr.sizes), coords)
 
 
 def is_data_array(value: object) -> bool:
@@ -28,7 +52,7 @@ def require_aligned(array: Any, role: str, reference: Any, reference_role: str) 
                 f"{reference.sizes[name]} in {reference_role}."
             )
         if name in array.coords and name in reference.coords:
-            ours, theirs = array[name].values, reference[name].values
+            ours, theirs = array[name].values, np.asarray(reference.coords[name])
             if not _agree(ours, theirs):
                 how = "opposite" if _agree(ours, theirs[::-1]) else "different"
                 raise ArgumentError(

@@ -12,9 +12,10 @@ from dask_sampling.errors import Argument, FormatError, Message, UnknownNameErro
 from dask_sampling.formats.anndata import ColumnArrays, StoredTable, column_at, obs_of
 from dask_sampling.formats.hierarchy import find_array, inside_wrapper, survey
 from dask_sampling.formats.node import Node
-from dask_sampling.formats.source import ArraySource, join_rows
+from dask_sampling.formats.source import ArraySource
 from dask_sampling.labels.columns import Column, checked_position, matches, position_of
 from dask_sampling.labels.values import Labels, decoded, expand
+from dask_sampling.plan.answers import join
 from dask_sampling.storage.boxes import whole
 from dask_sampling.storage.location import Location
 
@@ -86,7 +87,7 @@ class StoredColumn:
         others = whole(source.shape[1:])
         starts = range(0, max(length, 1), step)
         boxes = [(slice(start, min(start + step, length)), *others) for start in starts]
-        values: Labels = join_rows([self.pick(source.read_box(box)) for box in boxes])
+        values: Labels = join([self.pick(source.read_box(box)) for box in boxes])
         return values
 
     def labels(self) -> Labels:

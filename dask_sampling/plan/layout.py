@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
-from dask_sampling.plan.request import Ints, Points, Shape, grid_shape
+from dask_sampling.plan.request import Ints, Request, Shape, grid_shape
+
+# One more run of bytes costs about as much as taking this many along.
+_WORTH_SKIPPING = 4096
 
 
 @dataclass(frozen=True)
@@ -52,13 +55,12 @@ class ChunkLayout:
     def nbytes(self) -> int:
         return self.itemsize * math.prod(dimension.size for dimension in self.dimensions)
 
-    def offsets(self, points: Points) -> Ints:
-        """Return the offset of each point's first element in its chunk."""
-        offsets = np.zeros(len(points), np.int64)
-        for axis, positions in zip(points.axes, points.coords, strict=True):
+    def offsets(self, request: Request) -> Ints:
+        """Return what the positions of each box add to its offset in its chunk."""
+        offsets = np.zeros(len(request), np.int64)
+        for axis, positions in zip(request.axes, request.positions, strict=True):
             local = positions % self.chunks[axis]
-            own = [dimension for dimension in self.dimensions if dimension.axis == axis]
-            for dimension in own:
+            for dimension in self._of_axis(axis):
                 if dimension.step == 1:
                     offsets += local * dimension.stride
                 else:
@@ -66,25 +68,49 @@ class ChunkLayout:
                     offsets += steps * dimension.stride
         return offsets
 
-    def slab(self, axes: tuple[int, ...]) -> Slab:
-        """Describe what is left of a chunk once the position on these axes is fixed."""
-        strided, run_length = list(self.dimensions), self.itemsize
-        while strided and strided[-1].axis not in axes:
+    def slab(self, request: Request) -> Slab:
+        """Describe what each box needs of a chunk. On its own axes a box lies within one block."""
+        wanted: dict[Dimension, range] = {}
+        origin = [0] * len(self.chunks)
+        for axis, (start, size) in enumerate(zip(request.starts, request.size, strict=True)):
+            if axis in request.axes:
+                wanted |= {at: range(size if at.step == 1 else 1) for at in self._of_axis(axis)}
+            elif self._narrows(request, axis):
+                for at in self._of_axis(axis):
+                    low = start % self.chunks[axis] - origin[axis]
+                    wanted[at] = range(low // at.step, (low + size - 1) // at.step + 1)
+                    origin[axis] += wanted[at].start * at.step
+                    if len(wanted[at]) > 1:
+                        break
+        steps = [(at, wanted.get(at, range(at.size))) for at in self.dimensions]
+        pattern = np.array([sum(own.start * at.stride for at, own in steps)])
+        kept = tuple(replace(at, size=len(own)) for at, own in steps if len(own) > 1)
+        strided, run_length = list(kept), self.itemsize
+        while strided and strided[-1].stride == run_length:
             run_length *= strided.pop().size
-        pattern = np.zeros(1, np.int64)
         for dimension in strided:
-            if dimension.axis not in axes:
-                pattern = (pattern[:, None] + np.arange(dimension.size) * dimension.stride).ravel()
-        free_axes = tuple(axis for axis in range(len(self.chunks)) if axis not in axes)
-        free = tuple(dimension for dimension in self.dimensions if dimension.axis in free_axes)
-        return Slab(free_axes, free, pattern, run_length)
+            pattern = (pattern[:, None] + np.arange(dimension.size) * dimension.stride).ravel()
+        return Slab(tuple(origin), kept, pattern, run_length)
+
+    def _of_axis(self, axis: int) -> list[Dimension]:
+        return [dimension for dimension in self.dimensions if dimension.axis == axis]
+
+    def _narrows(self, request: Request, axis: int) -> bool:
+        """Tell whether to skip what lies outside a range, at the price of more and shorter runs."""
+        start, size, chunk = request.starts[axis], request.size[axis], self.chunks[axis]
+        if size == chunk or start % chunk + size > chunk:
+            return False
+        order = self.order or range(len(self.chunks))
+        adds_runs = any(request.size[slower] > 1 for slower in order[: order.index(axis)])
+        return not adds_runs or (chunk - size) * self._of_axis(axis)[-1].stride >= _WORTH_SKIPPING
 
 
 @dataclass(frozen=True)
 class Slab:
-    """One point's share of one chunk: equal runs of bytes, at ``pattern`` from its offset."""
+    """One box's share of one chunk: equal runs of bytes, at ``pattern`` from the box's offset."""
 
-    axes: tuple[int, ...]
+    #: Where in its chunk it begins, on the axes on which all boxes start at one place.
+    origin: Shape
     dimensions: tuple[Dimension, ...]
     pattern: Ints
     run_length: int
@@ -99,6 +125,6 @@ class Slab:
         by_axis = sorted(range(len(self.dimensions)), key=lambda index: self.dimensions[index].axis)
         padded = [
             math.prod(dimension.size for dimension in self.dimensions if dimension.axis == axis)
-            for axis in self.axes
+            for axis in range(len(self.origin))
         ]
         return stored.transpose(0, *(index + 1 for index in by_axis)).reshape(len(stored), *padded)

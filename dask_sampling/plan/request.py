@@ -1,11 +1,10 @@
-"""The positions to read, and how they fall on a grid of storage chunks."""
+"""The one thing that a source is asked for, and the arithmetic that all planners use."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import TypeVar
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 import numpy as np
 import numpy.typing as npt
@@ -17,85 +16,145 @@ Shape = tuple[int, ...]
 Box = tuple[slice, ...]
 
 
-@dataclass(frozen=True)
-class Points:
-    """Positions on some axes, in ascending order of axis; the other axes are taken whole.
+@dataclass(frozen=True, eq=False)
+class Request:
+    """Boxes of one ``size``. On each axis all start at one place, or each at a position of its own.
 
-    Rows are points on one axis. Reading gives ``(len(points), *other axes)``. A source may rely on
-    points that are in range and distinct, and sorted by storage chunk and then by position.
+    The answer has the shape ``(len(request), *size)``. In an array of ``(1000, 8)``:
+
+    ==================  ===============  ===========
+    request             ``starts``       ``size``
+    ==================  ===============  ===========
+    rows                ``(rows, 0)``    ``(1, 8)``
+    a range of columns  ``(rows, 2)``    ``(1, 3)``
+    points              ``(rows, at)``   ``(1, 1)``
+    windows             ``(rows, 0)``    ``(82, 8)``
+    one dask block      ``(500, 0)``     ``(250, 8)``
+    ==================  ===============  ===========
     """
 
-    axes: tuple[int, ...]
-    coords: tuple[Ints, ...]
+    starts: tuple[Any, ...]
+    size: Shape
+    #: The axes on which each box has its own position.
+    axes: tuple[int, ...] = field(init=False)
+
+    def __post_init__(self) -> None:
+        axes = tuple(axis for axis, at in enumerate(self.starts) if isinstance(at, np.ndarray))
+        object.__setattr__(self, "axes", axes)
 
     @classmethod
-    def along(cls, axis: int, positions: npt.ArrayLike) -> Points:
-        return cls((axis,), (np.asarray(positions, np.int64),))
+    def at(cls, positions: Mapping[int, Ints], shape: Shape) -> Request:
+        """Ask for positions on some axes, with the other axes whole."""
+        starts = tuple(positions.get(axis, 0) for axis in range(len(shape)))
+        return cls(starts, tuple(1 if axis in positions else n for axis, n in enumerate(shape)))
+
+    @classmethod
+    def of_box(cls, box: Box) -> Request:
+        return cls(tuple(int(part.start) for part in box), box_shape(box))
+
+    @classmethod
+    def joined(cls, requests: Sequence[Request]) -> Request:
+        """Put requests end to end that differ only in their positions."""
+        if len(requests) == 1:
+            return requests[0]
+        columns = zip(*(request.starts for request in requests), strict=True)
+        starts = (np.concatenate(at) if isinstance(at[0], np.ndarray) else at[0] for at in columns)
+        return cls(tuple(starts), requests[0].size)
+
+    @property
+    def positions(self) -> tuple[Ints, ...]:
+        return tuple(self.starts[axis] for axis in self.axes)
+
+    @property
+    def shape(self) -> Shape:
+        """The shape of the answer."""
+        return (len(self), *self.size)
 
     def __len__(self) -> int:
-        return len(self.coords[0])
+        return len(self.starts[self.axes[0]]) if self.axes else 1
 
-    def __getitem__(self, which: slice | np.ndarray) -> Points:
-        return Points(self.axes, tuple(positions[which] for positions in self.coords))
+    def __getitem__(self, which: slice | np.ndarray) -> Request:
+        starts = (at[which] if isinstance(at, np.ndarray) else at for at in self.starts)
+        return Request(tuple(starts), self.size)
 
-    def others(self, per_axis: tuple[Entry, ...]) -> tuple[Entry, ...]:
-        """Return the entries of the axes that are taken whole."""
+    def along(self, axis: int, start: int | Ints, size: int | None = None) -> Request:
+        """Return the request with another start, and perhaps another size, on one axis."""
+        sizes = self.size if size is None else replaced(self.size, axis, size)
+        return Request(replaced(self.starts, axis, start), sizes)
+
+    def transposed(self, order: Sequence[int]) -> Request:
+        """Return the request whose axes are these of this one."""
+        return Request(tuple(self.starts[at] for at in order), tuple(self.size[at] for at in order))
+
+    def others(self, per_axis: Sequence[Entry]) -> tuple[Entry, ...]:
+        """Return the entries of the axes on which all boxes start at one place."""
         return tuple(entry for axis, entry in enumerate(per_axis) if axis not in self.axes)
 
-    def pick(self, block: np.ndarray) -> np.ndarray:
-        """Return these points of an array in memory."""
-        return np.moveaxis(block, self.axes, range(len(self.axes)))[self.coords]
+    def hull(self) -> Box:
+        """Return the smallest box that holds all the boxes."""
+        return tuple(
+            slice(int(at.min()), int(at.max()) + size)
+            if isinstance(at, np.ndarray)
+            else slice(at, at + size)
+            for at, size in zip(self.starts, self.size, strict=True)
+        )
+
+    def inside(self, box: Box) -> Request:
+        """Return the request as it lies in an array that holds only ``box``."""
+        starts = (at - part.start for at, part in zip(self.starts, box, strict=True))
+        return Request(tuple(starts), self.size)
+
+    def pick(self, array: Any) -> Any:
+        """Answer the request from an array in memory."""
+        axes, count = self.axes, len(self.axes)
+        region = tuple(
+            slice(None) if axis in axes else slice(at, at + size)
+            for axis, (at, size) in enumerate(zip(self.starts, self.size, strict=True))
+        )
+        if not axes:
+            return array[(None, *region)]
+        first = array[region].transpose(*axes, *self.others(range(len(region))))
+        if all(self.size[axis] == 1 for axis in axes):
+            return first[self.positions].reshape(self.shape)
+        steps = np.indices([self.size[axis] for axis in axes], sparse=True)
+        index = tuple(np.add.outer(at, own) for at, own in zip(self.positions, steps, strict=True))
+        return np.moveaxis(first[index], range(1, count + 1), [axis + 1 for axis in axes])
+
+    def distinct(self, groups: Ints | None = None) -> tuple[Request, Ints | None]:
+        """Return the distinct boxes by group and position, and where each given box is among them.
+
+        The second result is ``None`` when the boxes were so already.
+        """
+        keys = self.positions if groups is None else (groups, *self.positions)
+        if len(self) < 2 or _ascend(keys):
+            return self, None
+        order = np.argsort(keys[0]) if len(keys) == 1 else np.lexsort(keys[::-1])
+        ordered = self[order]
+        is_new = np.ones(len(self), bool)
+        is_new[1:] = np.logical_or.reduce([at[1:] != at[:-1] for at in ordered.positions])
+        inverse = np.empty(len(self), np.int64)
+        inverse[order] = np.cumsum(is_new) - 1
+        return ordered[is_new], inverse
+
+
+def _ascend(keys: Sequence[Ints]) -> bool:
+    rises = keys[-1][1:] > keys[-1][:-1]
+    for key in keys[-2::-1]:
+        rises = (key[1:] > key[:-1]) | ((key[1:] == key[:-1]) & rises)
+    return bool(rises.all())
+
+
+def replaced(entries: tuple[Entry, ...], axis: int, entry: Entry) -> tuple[Entry, ...]:
+    return (*entries[:axis], entry, *entries[axis + 1 :])
+
+
+def box_shape(box: Box) -> Shape:
+    return tuple(part.stop - part.start for part in box)
 
 
 def grid_shape(shape: Shape, chunks: Shape) -> Shape:
     """Return the number of chunks along each axis."""
     return tuple(-(-length // chunk) for length, chunk in zip(shape, chunks, strict=True))
-
-
-def chunk_groups(points: Points, shape: Shape, chunks: Shape) -> Ints:
-    """Number the points so that two get one number exactly when they touch the same chunks."""
-    cells = [at // chunks[axis] for axis, at in zip(points.axes, points.coords, strict=True)]
-    if len(cells) == 1:
-        return cells[0]
-    grid = grid_shape(shape, chunks)
-    counts = [max(grid[axis], 1) for axis in points.axes]
-    if math.prod(counts) < 2**63:
-        return np.asarray(np.ravel_multi_index(cells, counts), np.int64)
-    return np.unique(np.column_stack(cells), axis=0, return_inverse=True)[1].ravel()
-
-
-def touched_cells(points: Points, shape: Shape, chunks: Shape) -> Ints:
-    """Return the places in the grid of the chunks that sorted points touch, one a row."""
-    leaders = points[run_bounds(chunk_groups(points, shape, chunks))[:-1]]
-    tiles = points.others(grid_shape(shape, chunks))
-    cells = np.empty((len(leaders), math.prod(tiles), len(shape)), np.int64)
-    free_axes = list(points.others(tuple(range(len(shape)))))
-    cells[:, :, free_axes] = np.indices(tiles).reshape(len(tiles), math.prod(tiles)).T
-    for axis, at in zip(points.axes, leaders.coords, strict=True):
-        cells[:, :, axis] = (at // chunks[axis])[:, None]
-    return cells.reshape(-1, len(shape))
-
-
-def sort_points(points: Points, groups_of: Callable[[Points], Ints]) -> tuple[Points, Ints | None]:
-    """Return the distinct points in reading order, and where each given point is among them.
-
-    The second result is ``None`` when the points were in that order already.
-    """
-    if not len(points):
-        return points, None
-    if len(points.axes) == 1:
-        (positions,) = points.coords
-        if (positions[1:] > positions[:-1]).all():
-            return points, None
-        order = np.argsort(positions)
-    else:
-        order = np.lexsort((*points.coords[::-1], groups_of(points)))
-    ordered = points[order]
-    is_new = np.ones(len(points), bool)
-    is_new[1:] = np.logical_or.reduce([at[1:] != at[:-1] for at in ordered.coords])
-    inverse = np.empty(len(points), np.int64)
-    inverse[order] = np.cumsum(is_new) - 1
-    return ordered[is_new], inverse
 
 
 def run_bounds(values: npt.NDArray[np.integer]) -> Ints:
@@ -111,7 +170,3 @@ def concatenated_ranges(starts: Ints, counts: Ints) -> Ints:
     positions: Ints = np.repeat(starts - ends + counts, counts)
     positions += np.arange(len(positions))
     return positions
-
-
-def box_shape(box: Box) -> Shape:
-    return tuple(part.stop - part.start for part in box)

@@ -1,7 +1,9 @@
-"""Routes the rows that read tasks return into the output blocks, in the caller's order."""
+"""Routes the rows that tasks return to those who asked for them, in the order of asking."""
 
 from __future__ import annotations
 
+from bisect import bisect_right
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -12,66 +14,57 @@ from dask_sampling.plan.request import Ints, run_bounds
 
 @dataclass(frozen=True)
 class Share:
-    """The rows of one read task that an output block needs, distinct and ascending."""
+    """Distinct and ascending rows of one of the results that there are to draw on."""
 
-    task: int
+    result: int
     rows: slice | Ints
     is_whole: bool
 
 
 @dataclass(frozen=True)
 class Route:
-    """An output block is its shares end to end, indexed by ``order`` if there is one.
+    """The rows that were asked for are these shares end to end, indexed by ``order`` if any.
 
-    Repeats are expanded by ``order``, so no row travels to a block twice.
+    Repeats are expanded by ``order``, so no row travels to one place twice.
     """
 
-    size: int
     shares: list[Share]
     order: Ints | None
 
 
-def block_starts(count: int, inverse: Ints | None, block_rows: int) -> list[int]:
-    """Return the rows read at which later blocks begin, or none unless the output ascends."""
+def route(
+    held: Sequence[int], inverse: Ints | None, asked: Sequence[int], first: int
+) -> list[Route]:
+    """Return the route of each stretch of rows between the bounds ``asked``.
+
+    Results, numbered from ``first``, hold the distinct rows between the bounds ``held``, and
+    ``inverse`` places each row that is asked for among those.
+    """
     if inverse is None:
-        return list(range(block_rows, count, block_rows))
-    ascends = count > block_rows and (inverse[1:] >= inverse[:-1]).all()
-    return inverse[block_rows::block_rows].tolist() if ascends else []
-
-
-def route_blocks(task_bounds: Ints, inverse: Ints | None, block_rows: int) -> list[Route]:
-    """Return the route of each block. ``inverse`` places each output row among the rows read."""
-    read = int(task_bounds[-1])
-    total = read if inverse is None else len(inverse)
-    if inverse is not None and total <= block_rows:
-        return [Route(total, _span_shares(task_bounds, 0, read), inverse)]
+        return [Route(_span_shares(held, *span, first), None) for span in pairwise(asked)]
+    if len(asked) == 2:
+        return [Route(_span_shares(held, 0, held[-1], first), inverse)]
     routes = []
-    for start in range(0, total, block_rows):
-        stop = min(start + block_rows, total)
-        if inverse is None:
-            routes.append(Route(stop - start, _span_shares(task_bounds, start, stop), None))
-        else:
-            needed, order = np.unique(inverse[start:stop], return_inverse=True)
-            routes.append(Route(stop - start, _scattered_shares(task_bounds, needed), order))
+    for start, stop in pairwise(asked):
+        needed, order = np.unique(inverse[start:stop], return_inverse=True)
+        routes.append(Route(_scattered_shares(held, needed, first), order))
     return routes
 
 
-def _span_shares(task_bounds: Ints, start: int, stop: int) -> list[Share]:
-    first, last = task_bounds.searchsorted((start, stop - 1), side="right") - 1
+def _span_shares(held: Sequence[int], start: int, stop: int, first: int) -> list[Share]:
     shares = []
-    for task in range(first, last + 1):
-        low, high = task_bounds[task : task + 2].tolist()
+    for result in range(bisect_right(held, start) - 1, bisect_right(held, stop - 1)):
+        low, high = held[result : result + 2]
         rows = slice(max(start, low) - low, min(stop, high) - low)
-        shares.append(Share(task, rows, start <= low and high <= stop))
+        shares.append(Share(first + result, rows, start <= low and high <= stop))
     return shares
 
 
-def _scattered_shares(task_bounds: Ints, needed: Ints) -> list[Share]:
-    tasks = task_bounds.searchsorted(needed, side="right") - 1
-    bounds = run_bounds(tasks).tolist()
+def _scattered_shares(held: Sequence[int], needed: Ints, first: int) -> list[Share]:
+    results = np.searchsorted(held, needed, side="right") - 1
     shares = []
-    for low, high in pairwise(bounds):
-        task = int(tasks[low])
-        is_whole = bool(high - low == task_bounds[task + 1] - task_bounds[task])
-        shares.append(Share(task, needed[low:high] - task_bounds[task], is_whole))
+    for low, high in pairwise(run_bounds(results).tolist()):
+        result = int(results[low])
+        is_whole = high - low == held[result + 1] - held[result]
+        shares.append(Share(first + result, needed[low:high] - held[result], is_whole))
     return shares

@@ -1,9 +1,9 @@
-"""Cuts sorted points into read tasks of equal cost."""
+"""Cuts the sorted boxes of one or more sources into read tasks of equal cost."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,79 +17,106 @@ _FEW_TASKS = 48
 
 @dataclass(frozen=True)
 class ReadCost:
-    """Rough seconds that a read spends on each group of chunks, and on each point.
+    """Rough seconds that a read spends on each group of chunks, and on each box.
 
-    ``divisible`` data is uncompressed, so that a task may end at any point.
+    ``divisible`` data is uncompressed, so that a task may end at any box.
     """
 
     per_group: float
-    per_point: float
+    per_box: float
     divisible: bool = False
 
 
 @dataclass(frozen=True)
+class Work:
+    """The boxes of one source: their ascending chunk groups, their cost, and the size of one."""
+
+    groups: Ints
+    cost: ReadCost
+    box_bytes: int
+
+
+@dataclass(frozen=True)
 class TaskLimits:
-    """How many tasks can run at once, and how many points one may return.
+    """How many tasks can run at once, and how much one may return.
 
     Unless ``exact``, work too small to be worth sharing gets fewer tasks.
     """
 
     parallelism: int
-    max_points: int
+    max_bytes: int
     exact: bool = False
 
 
-def block_rows(count: int, limits: TaskLimits) -> int:
+def block_rows(count: int, row_bytes: int, limits: TaskLimits) -> int:
     """Return the rows of an output block. Blocks are even, and many come in whole rounds."""
-    blocks = max(1, math.ceil(count / limits.max_points))
+    blocks = max(1, math.ceil(count / max(1, limits.max_bytes // max(1, row_bytes))))
     if blocks > limits.parallelism:
         blocks = limits.parallelism * math.ceil(blocks / limits.parallelism)
     return max(1, math.ceil(count / blocks))
 
 
 def split_tasks(
-    groups: Ints, cost: ReadCost, limits: TaskLimits, breaks: Sequence[int] = ()
+    works: Sequence[Work], limits: TaskLimits, breaks: Collection[int] = (), blocks: int = 1
 ) -> Ints:
-    """Return the bounds of read tasks over points with these ascending chunk groups.
+    """Return the bounds of read tasks over the boxes of all the works, end to end.
 
-    No group is split unless it is divisible, and a task passes ``max_points`` only with one group.
-    ``breaks`` are the points at which output blocks begin. A group that two blocks share is a task
-    of its own, so that no large result waits for a neighbouring block, and the sample can stream.
+    No group is split unless it is divisible, and a task passes ``max_bytes`` only with one group.
+    ``breaks`` are the boxes at which one of the output ``blocks`` begins or ends. A group that two
+    blocks share is a task of its own, so that no large result waits for a neighbouring block, and
+    the sample can stream.
     """
-    count = len(groups)
-    is_little = count * (cost.per_group + cost.per_point) < 2 * _SHORT_TASK
-    if is_little and 0 < count <= limits.max_points and not (limits.exact or breaks):
-        return np.array([0, count])
-    edges = np.arange(count + 1) if cost.divisible else run_bounds(groups)
+    count = sum(len(work.groups) for work in works)
     if not count:
-        return edges
-    cuts = {count, *edges[edges.searchsorted(breaks)].tolist()}
-    cuts.update(edges[edges.searchsorted(breaks, side="right") - 1].tolist())
-    if not breaks or len(breaks) + 1 < limits.parallelism:
-        cuts.update(_equal_cuts(edges, cost, limits).tolist())
+        return np.zeros(1, np.int64)
+    seconds = sum(len(work.groups) * (work.cost.per_group + work.cost.per_box) for work in works)
+    fits = sum(len(work.groups) * work.box_bytes for work in works) <= limits.max_bytes
+    if seconds < 2 * _SHORT_TASK and fits and not (limits.exact or breaks):
+        return np.array([0, count])
+    places = _Places.of(works)
+    cuts = {len(places.boxes) - 1, *places.boxes.searchsorted(list(breaks)).tolist()}
+    cuts.update((places.boxes.searchsorted(list(breaks), side="right") - 1).tolist())
+    if blocks == 1 or blocks < limits.parallelism:
+        cuts.update(places.equal_cuts(limits).tolist())
     bounds = [0]
     for stop in sorted(cuts):
         while bounds[-1] < stop:
-            bounds.append(min(stop, _furthest_edge(edges, bounds[-1], limits.max_points)))
-    return np.array(bounds)
+            bounds.append(min(stop, places.furthest(bounds[-1], limits.max_bytes)))
+    return places.boxes[bounds]
 
 
-def _equal_cuts(edges: Ints, cost: ReadCost, limits: TaskLimits) -> Ints:
-    count = int(edges[-1])
-    spent = np.arange(len(edges)) * cost.per_group + edges * cost.per_point
-    tasks = limits.parallelism
-    if not limits.exact:
-        worthwhile = max(min(_FEW_TASKS, spent[-1] / _SHORT_TASK), spent[-1] / _LONG_TASK)
-        tasks = max(1, min(tasks, int(worthwhile)))
-    if count > tasks * limits.max_points:
+@dataclass(frozen=True)
+class _Places:
+    """Where a task may end: how many boxes, seconds and bytes lie before each such place."""
+
+    boxes: Ints
+    seconds: np.ndarray
+    nbytes: Ints
+
+    @classmethod
+    def of(cls, works: Sequence[Work]) -> _Places:
+        boxes, seconds, nbytes = [np.zeros(1, np.int64)], [np.zeros(1)], [np.zeros(1, np.int64)]
+        for work in works:
+            cost, steps = work.cost, np.arange(1, len(work.groups) + 1)
+            ends = steps if cost.divisible else run_bounds(work.groups)[1:]
+            boxes.append(ends + boxes[-1][-1])
+            spent = steps[: len(ends)] * cost.per_group + ends * cost.per_box
+            seconds.append(spent + seconds[-1][-1])
+            nbytes.append(ends * work.box_bytes + nbytes[-1][-1])
+        return cls(np.concatenate(boxes), np.concatenate(seconds), np.concatenate(nbytes))
+
+    def equal_cuts(self, limits: TaskLimits) -> Ints:
+        spent, tasks = self.seconds, limits.parallelism
+        if not limits.exact:
+            worthwhile = max(min(_FEW_TASKS, spent[-1] / _SHORT_TASK), spent[-1] / _LONG_TASK)
+            tasks = max(1, min(tasks, int(worthwhile)))
         # Whole rounds of tasks, so that no core idles through the last one.
-        tasks *= math.ceil(count / limits.max_points / tasks)
-    tasks = min(tasks, len(edges) - 1)
-    shares = spent[-1] * np.arange(1, tasks) / tasks
-    cuts: Ints = edges[np.searchsorted((spent[1:] + spent[:-1]) / 2, shares)]
-    return cuts
+        tasks *= max(1, math.ceil(self.nbytes[-1] / limits.max_bytes / tasks))
+        tasks = min(tasks, len(spent) - 1)
+        shares = spent[-1] * np.arange(1, tasks) / tasks
+        cuts: Ints = np.searchsorted((spent[1:] + spent[:-1]) / 2, shares)
+        return cuts
 
-
-def _furthest_edge(edges: Ints, start: int, max_points: int) -> int:
-    next_edge, beyond = edges.searchsorted((start, start + max_points), side="right")
-    return int(edges[max(next_edge, beyond - 1)])
+    def furthest(self, start: int, max_bytes: int) -> int:
+        beyond = self.nbytes.searchsorted(self.nbytes[start] + max_bytes, side="right")
+        return max(start + 1, int(beyond) - 1)

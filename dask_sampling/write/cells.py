@@ -15,9 +15,10 @@ from dask_sampling.formats.hierarchy import inside_wrapper
 from dask_sampling.formats.node import Node
 from dask_sampling.formats.opening import source_of_node
 from dask_sampling.formats.registry import open_tree
-from dask_sampling.formats.source import ArraySource, join_rows
+from dask_sampling.formats.source import ArraySource
 from dask_sampling.labels.stored import StoredColumn
 from dask_sampling.labels.values import decoded
+from dask_sampling.plan.answers import join
 from dask_sampling.plan.request import Ints
 from dask_sampling.storage.location import Location
 from dask_sampling.write.rows import SampledRows, is_sparse, write_rows
@@ -179,7 +180,5 @@ def _write_values(sink: Sink, path: str, values: np.ndarray) -> None:
 def _read(column: StoredColumn, indices: Ints | None) -> np.ndarray:
     if indices is None:
         return column.stored()
-    values: np.ndarray = join_rows(
-        [*map(column.pick, SampledRows(column.source, indices).blocks())]
-    )
+    values: np.ndarray = join([*map(column.pick, SampledRows(column.source, indices).blocks())])
     return values

@@ -17,7 +17,7 @@ import numcodecs
 import numpy as np
 from numcodecs import Blosc
 
-from dask_sampling.formats.source import join_rows
+from dask_sampling.plan.answers import join
 from dask_sampling.plan.request import Box, Ints, Shape, grid_shape
 from dask_sampling.storage.boxes import cells_in, part_of, whole, within
 from dask_sampling.storage.location import key_in
@@ -92,7 +92,7 @@ class RowWriter:
         return self._form
 
     def _write_waiting(self) -> None:
-        self._write_rows(join_rows(self._waiting))
+        self._write_rows(join(self._waiting))
         self._waiting = []
 
     def _write_rows(self, rows: np.ndarray) -> None:

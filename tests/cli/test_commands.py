@@ -115,7 +115,7 @@ def test_a_terminal_shows_a_bar_and_ctrl_c_ends_a_slow_read_at_once(tmp_path, da
     setup = (
         "import signal, time, dask_sampling.formats.stored as stored\n"
         "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
-        "stored.StoredSource.read_points = lambda *args: time.sleep(60)"
+        "stored.StoredSource.read = lambda *args: time.sleep(60)"
     )
     screen, terminal = os.openpty()
     command = program(setup, "sample big.h5 -d x -c y -o out.h5")

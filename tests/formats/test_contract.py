@@ -1,5 +1,6 @@
 """What every source must do, over every layout of the catalogue."""
 
+import json
 import pickle
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,11 +9,22 @@ import dask
 import numpy as np
 import pytest
 import scipy.sparse
+from click.testing import CliRunner
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dask_sampling import explain, open_array, range_array, take, take_points
-from tests.arrays import assert_same, positional
+from dask_sampling import (
+    explain,
+    open_array,
+    range_array,
+    read_labels,
+    take,
+    take_points,
+    window_view,
+)
+from dask_sampling.cli.main import cli
+from dask_sampling.formats.registry import FORMATS
+from tests.arrays import assert_same, positional, windows_of
 from tests.catalogue import COMPOSED, LAYOUTS, Layout, write_batches
 from tests.matrices import sparse_values, write_sparse
 
@@ -51,6 +63,35 @@ def test_points_are_the_librarys(stored):
     assert_same(take_points(darr, slice(None), j, k).compute(), stored.values[:, j, k].T)
 
 
+def test_ranges_of_columns_are_the_librarys(stored):
+    darr = stored.open()
+    for columns in [np.s_[1:4, 22:25], np.s_[3:8, 5:], np.s_[8:1:-3, 19:21]]:
+        assert_same(take_points(darr, ROWS, *columns).compute(), stored.values[ROWS][:, *columns])
+
+
+@pytest.mark.parametrize(
+    ("size", "axes"), [((45,), (0,)), ((4, 23), (1, 2)), ((7, 3), (2, 0))], ids=str
+)
+def test_windows_are_the_librarys_and_decode_each_chunk_once(stored, size, axes):
+    before = tuple(length // 3 for length in size)
+    expected = windows_of(stored.values, size, axes, before, fill=-1)
+    view = window_view(stored.open(), size, axis=axes, before=before, fill=-1)
+    rng = np.random.default_rng(0)
+    coords = [np.append(rng.integers(SHAPE[axis], size=30), [0, -1]) for axis in axes]
+    sample = take_points(view, *coords, parallelism=3)
+    assert_same(sample.compute(), expected[tuple(coords)])
+    plan = explain(sample, analyze=True)
+    stored.layout.assert_decodes_once(plan)
+
+
+@pytest.mark.parametrize("stored", LAYOUTS, indirect=True)
+def test_labels_and_info_work(stored):
+    assert_same(read_labels(stored.path, stored.layout.dataset), stored.values)
+    dataset = ["--dataset", stored.layout.dataset] if stored.layout.dataset else []
+    shown = CliRunner().invoke(cli, ["info", str(stored.path), "--json", *dataset])
+    assert json.loads(shown.stdout)["shape"] == list(SHAPE)
+
+
 def test_it_is_an_ordinary_dask_array(stored):
     assert_same(stored.open().compute(), stored.values)
     assert_same(stored.open(chunks=(70, 4, 25)).compute(), stored.values)
@@ -64,8 +105,7 @@ def test_it_goes_direct_and_decodes_each_touched_chunk_once(stored, no_compute):
     assert plan.path == "direct"
     assert (plan.reason is None) == stored.layout.raw
     assert sum(task.num_rows for task in plan.tasks) == 6
-    decoded = sum(task.exec_stats.chunks_decoded for task in plan.tasks)
-    assert decoded == (plan.chunks_touched if stored.layout.compressed else 0)
+    stored.layout.assert_decodes_once(plan)
 
 
 def test_a_graph_holds_a_small_address_and_no_values(stored):
@@ -77,6 +117,13 @@ def test_a_graph_holds_a_small_address_and_no_values(stored):
 
 def test_a_cluster_gives_the_rows_that_threads_give(stored, cluster):
     assert_same(take(stored.open(), ROWS, parallelism=2).compute(), stored.values[ROWS])
+
+
+def test_every_registered_format_is_in_the_catalogue():
+    for each in FORMATS:
+        assert any(name.startswith(each.name) for name in LAYOUTS), (
+            f"Give formats/{each.name}.py a write_example, or tests/catalogue.py a layout."
+        )
 
 
 @st.composite
@@ -152,6 +199,9 @@ def test_sparse_item_and_synthetic_sources_keep_the_contract(name, scheduler, tm
     coords = [np.array(ROWS) % length for length in values.shape]
     check(take_points(darr, *coords, parallelism=2), values[tuple(coords)])
     for axis, rows in enumerate(coords):
+        windows = windows_of(values, (3,), (axis,), (1,))
+        check(take(window_view(darr, 3, axis=axis), rows, parallelism=2), windows[rows])
+        check(window_view(darr, 3, axis=axis), windows)
         sample = take(darr, rows, axis=axis, parallelism=2)
         check(sample, values.take(rows, axis))
         check(take(darr, [], axis=axis), values.take([], axis))

@@ -14,9 +14,9 @@ import hdf5plugin
 import numpy as np
 import pytest
 import tables
-from dask_sampling.sources.hdf5 import chunks as chunks_module
 
 from dask_sampling import SamplingError, explain, open_array, take
+from dask_sampling.formats.hdf5 import chunks as chunks_module
 from dask_sampling.formats.hdf5.index import ChunkTable
 from tests.arrays import assert_same, positional
 

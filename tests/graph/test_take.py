@@ -29,15 +29,11 @@ def dataset(tmp_path_factory):
         yield file["x"]
 
 
-@pytest.fixture(scope="module", params=["direct", "general", "general-many-rows", "memory"])
+@pytest.fixture(scope="module", params=["direct", "general", "memory"])
 def array(request, dataset):
-    with pytest.MonkeyPatch.context() as patch:
-        if request.param == "general-many-rows":
-            patch.setattr("dask_sampling.graph.general._MOST_FOR_VINDEX", 0)
-        if request.param.startswith("general"):
-            yield da.from_array(VALUES, chunks=((10, 0, 23, 27), 4, 3))
-        else:
-            yield open_array(dataset) if request.param == "direct" else VALUES
+    if request.param == "general":
+        return da.from_array(VALUES, chunks=((10, 0, 23, 27), 4, 3))
+    return open_array(dataset) if request.param == "direct" else VALUES
 
 
 @given(data=st.data())
@@ -249,7 +245,7 @@ def test_default_parallelism_follows_the_scheduler(tmp_path):
 QUERY_PLANNING = """
 import sys
 import dask.array as da, numpy as np
-from dask_sampling import balanced_take, explain, open_array, take, take_points
+from dask_sampling import balanced_take, explain, open_array, take, take_points, window_view
 assert da.array_expr_enabled()
 darr = open_array(sys.argv[1], "x", chunks=9)
 values, rows = darr.compute(), [6, 0, 3, 3]
@@ -261,6 +257,10 @@ for array, path in [(darr, "direct"), (darr + 0, "general"), ((darr + 0).persist
     points = ([[9], [2]], [1, 2])
     assert np.array_equal(take_points(array, *points).compute(), values[points])
     assert take(array, []).compute().shape == (0, 7, 5)
+    view = window_view(array, 3)
+    assert isinstance(view, da.Array) and explain(take(view, [9])).path == path
+    assert np.array_equal(take(view, [9]).compute()[0], values[8:11])
+    assert np.array_equal((view + 1).compute()[9], values[8:11] + 1)
     assert len(balanced_take(array, da.from_array(np.arange(60) % 3, chunks=20), 9).compute()) == 9
 """
 

@@ -5,21 +5,23 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import blosc2
 import numpy as np
 
-from dask_sampling.errors import FormatError, StorageError
+from dask_sampling.errors import ArgumentTypeError, FormatError, StorageError
 from dask_sampling.formats.blosc2.batches import METALAYER, BatchSource
-from dask_sampling.formats.chunked import Access, ChunkedAccess
-from dask_sampling.formats.fallback import HandleSource, LibraryAccess
+from dask_sampling.formats.chunked import read_chunked
+from dask_sampling.formats.fallback import HandleSource, Slicer
+from dask_sampling.formats.hierarchy import LoneArray, Node
 from dask_sampling.formats.source import ArraySource
 from dask_sampling.formats.stored import Address, StoredSource
+from dask_sampling.plan.grid import Grid
 from dask_sampling.plan.layout import ChunkLayout
-from dask_sampling.plan.request import Ints, Shape, grid_shape
+from dask_sampling.plan.request import Ints, Request, Shape
 from dask_sampling.storage.blosc import Blosc, special_item
 from dask_sampling.storage.blosc_frame import FrameHeader
 from dask_sampling.storage.decoders import Constant, Decoder, NotOnAllowList, Runs, read_by_kind
@@ -29,8 +31,25 @@ from dask_sampling.storage.location import Location
 from dask_sampling.storage.meter import counting_native_reads
 from dask_sampling.storage.reader import Bytes, Reader
 
+_FOLDER_INDEX = "chunks.b2frame"
 # Metalayers that make blosc2.open evaluate an expression, or open other files and URLs.
 _RECIPES = frozenset({"b2o", "b2remote_store", "LazyArray", "proxy-source"})
+
+
+def open_root(reader: Reader) -> AbstractContextManager[Node]:
+    key = "" if "" in reader.pinned else _FOLDER_INDEX
+    return nullcontext(LoneArray(reader.location, open_frame(reader, key)))
+
+
+def adopt(item: object) -> ArraySource | None:
+    if isinstance(item, blosc2.NDArray):
+        return source_of_ndarray(item)
+    if isinstance(item, blosc2.LazyArray | blosc2.Proxy):
+        raise ArgumentTypeError(
+            f"A blosc2 {type(item).__name__} is a lazy expression or a proxy, and is never "
+            "evaluated. Compute it first."
+        )
+    return source_of_batch_array(item) if isinstance(item, blosc2.BatchArray) else None
 
 
 def refuse_recipe(header: FrameHeader, name: str) -> None:
@@ -52,7 +71,7 @@ def open_frame(reader: Reader, key: str) -> StoredSource:
     return Blosc2Source.of(address, header)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Blosc2Source(StoredSource):
     header: FrameHeader
     layout: ChunkLayout | None
@@ -67,29 +86,26 @@ class Blosc2Source(StoredSource):
             blocks = tuple(max(block, 1) for block in meta.blocks)
             layout = ChunkLayout(chunks, dtype.itemsize, blocks=blocks)
             if (header.typesize, header.chunksize) == (dtype.itemsize, layout.nbytes):
-                return cls(address, meta.shape, dtype, chunks, None, header, layout)
+                return cls(address, Grid(meta.shape, chunks, blocks), dtype, None, header, layout)
         dtype = np.dtype(_open_with_blosc2(address).dtype)
         if dtype.hasobject:
             raise FormatError(f"{address} declares Python objects, which no file can hold.")
         reason = "blosc2 reads a frame that is a folder, or of an unusual type"
-        return cls(address, meta.shape, dtype, chunks, reason, header, None)
+        return cls(address, Grid(meta.shape, chunks), dtype, reason, header, None)
 
-    def raw(self, reader: Reader) -> Access:
+    def raw(self, reader: Reader, request: Request) -> np.ndarray:
         if self.layout is None:
             raise NotOnAllowList
-        stored = _FrameChunks(reader, self.header, grid_shape(self.shape, self.chunks))
-        return ChunkedAccess(self.shape, self.dtype, self.layout, stored)
+        chunks = _FrameChunks(reader, self.header, self.grid.counts)
+        return read_chunked(request, self.grid, self.layout, self.dtype, chunks.read)
 
     @contextmanager
-    def library(self, reader: Reader) -> Iterator[Access]:
+    def library(self, reader: Reader) -> Iterator[Slicer]:
         # The file that blosc2 opens must be the one whose header was found harmless.
         reader.confirm([self.address.key])
         with counting_native_reads():
             array, name = _open_with_blosc2(self.address), str(self.address)
-            yield LibraryAccess(array.__getitem__, self.shape, self.dtype, self.chunks, name)
-
-    def look_up(self, reader: Reader) -> StoredSource:
-        return open_frame(reader, self.address.key)
+            yield Slicer(array.__getitem__, self.shape, self.dtype, self.chunks, name)
 
     def revision(self) -> str | None:
         revision = super().revision()
@@ -155,7 +171,7 @@ def file_of(schunk: Any) -> FrameFile | None:
     """Return the frame that a handle reads, or ``None`` if only the handle is sure to be right."""
     if not schunk.urlpath or _may_be_mapped(os.fsdecode(schunk.urlpath)):
         return None
-    location, key = Location.of(schunk.urlpath), "" if schunk.contiguous else "chunks.b2frame"
+    location, key = Location.of(schunk.urlpath), "" if schunk.contiguous else _FOLDER_INDEX
     wait_out_clock_tick(location.url)
     reader = LocalReader(location)
     try:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
@@ -24,11 +24,15 @@ from dask_sampling.formats.blosc2.batch_file import (
     plain_extension,
     read_index,
 )
-from dask_sampling.formats.chunked import Access
-from dask_sampling.formats.source import even_blocks
-from dask_sampling.formats.spans import Spans
 from dask_sampling.formats.stored import Address, StoredSource
-from dask_sampling.plan.request import Box, Ints, Points, concatenated_ranges, run_bounds
+from dask_sampling.plan.grid import Grid, even_blocks
+from dask_sampling.plan.request import (
+    Ints,
+    Request,
+    Shape,
+    concatenated_ranges,
+    run_bounds,
+)
 from dask_sampling.plan.tasks import ReadCost
 from dask_sampling.storage.blosc_frame import FrameHeader
 from dask_sampling.storage.location import Location
@@ -77,6 +81,12 @@ class Batches:
     @cached_property
     def longest_block(self) -> int:
         return int(np.diff(self.first_items).max(initial=1))
+
+    def grid(self, item_shape: Shape) -> Grid:
+        """Return the grid of the items, each taken as an array of this shape."""
+        item = tuple(max(length, 1) for length in item_shape)
+        shape, chunks = (self.item_count, *item_shape), (self.longest_block, *item)
+        return Grid(shape, chunks, blocks=(1, *item), edges=self.first_items)
 
     def blocks_of(self, rows: Ints) -> Ints:
         return self.first_items.searchsorted(rows, side="right") - 1
@@ -137,17 +147,17 @@ def _count_by_decoding(
         raise StorageError(f"{address} has a corrupt block: {error}. Write it again.") from error
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class BatchSource(StoredSource):
     batches: Batches
     #: The frame of a ``BatchArray`` that has no file.
     content: bytes | None
+    advice = "write it with a smaller items_per_block"
 
     @classmethod
     def of(cls, reader: Reader, address: Address, header: FrameHeader) -> BatchSource:
         batches = Batches.read(reader, address, header)
-        shape, chunks = (batches.item_count,), (batches.longest_block,)
-        return cls(address, shape, np.dtype(object), chunks, None, batches, None)
+        return cls(address, batches.grid(()), np.dtype(object), None, batches, None)
 
     @classmethod
     def in_memory(cls, content: bytes) -> BatchSource:
@@ -158,18 +168,9 @@ class BatchSource(StoredSource):
             BatchSource.of(memory, address, FrameHeader.read(memory, "")), content=content
         )
 
-    def raw(self, reader: Reader) -> Access:
-        return _ItemAccess(reader, self.batches)
-
-    def library(self, reader: Reader) -> AbstractContextManager[Access]:
-        raise AssertionError("raw reads cover every BatchArray")
-
-    def look_up(self, reader: Reader) -> StoredSource:
-        key = self.address.key
-        header = FrameHeader.read(reader, key)
-        if METALAYER not in header.metalayers:
-            raise StorageError(f"{self.address} is no longer a BatchArray. Open it again.")
-        return BatchSource.of(reader, Address.seen_by(reader, key=key), header)
+    def raw(self, reader: Reader, request: Request) -> np.ndarray:
+        items = self.batches.items(reader, rows_of(request), plain_extension)
+        return np.fromiter(items, object, len(request) * request.size[0]).reshape(request.shape)
 
     def connect(self) -> Reader:
         return super().connect() if self.content is None else _in_memory(self.content)
@@ -180,9 +181,6 @@ class BatchSource(StoredSource):
     def revision(self) -> str | None:
         in_one_file = self.content is None and self.batches.file.contiguous
         return super().revision() if in_one_file else None
-
-    def layout_hint(self) -> str:
-        return "write it with a smaller items_per_block"
 
     def nbytes(self, shape: tuple[int, ...]) -> int:
         if self.dtype != object:
@@ -200,38 +198,18 @@ class BatchSource(StoredSource):
         cuts = edges[self.batches.blocks_of(np.arange(0, self.shape[0], rows - longest + 1))]
         return tuple(np.diff(np.unique(cuts), append=self.shape[0]).tolist())
 
-    def chunk_groups(self, points: Points) -> Ints:
-        if 0 not in points.axes:
-            return np.zeros(len(points), np.int64)
-        return self.batches.blocks_of(points.coords[0])
-
-    def group_count(self, axes: tuple[int, ...]) -> int:
-        return self.batches.block_count if 0 in axes else 1
-
-    def chunks_per_group(self, axes: tuple[int, ...]) -> int:
-        return 1 if 0 in axes else self.batches.block_count
-
-    def cost(self, points: Points) -> ReadCost:
+    def cost(self, request: Request) -> ReadCost:
         block_bytes = self.batches.nbytes / max(1, self.batches.block_count)
-        request = 5e-4 if self.address.location.remote else 3e-5
-        per_block = request + block_bytes / _DECODED_BYTES_PER_SECOND
-        return ReadCost(per_block * self.chunks_per_group(points.axes), self.copy_seconds(points))
+        fetching = 5e-4 if self.address.location.remote else 3e-5
+        per_block = fetching + block_bytes / _DECODED_BYTES_PER_SECOND
+        per_box = super().cost(request).per_box
+        return ReadCost(per_block * self.grid.chunks_per_group(request), per_box)
 
 
-@dataclass(frozen=True)
-class _ItemAccess:
-    reader: Reader
-    batches: Batches
-
-    def points(self, points: Points) -> np.ndarray:
-        items = self.batches.items(self.reader, points.coords[0], plain_extension)
-        return np.fromiter(items, object, len(points))
-
-    def box(self, box: Box) -> np.ndarray:
-        return self.points(Points.along(0, np.arange(box[0].start, box[0].stop)))
-
-    def spans(self, spans: Spans) -> np.ndarray:
-        return spans.read_by_boxes(self.box, self.batches.longest_block, np.dtype(object))
+def rows_of(request: Request) -> Ints:
+    """Return the rows of a request whose boxes are single rows, or all lie over the same ones."""
+    start = request.starts[0]
+    return start if 0 in request.axes else np.arange(start, start + request.size[0])
 
 
 def _in_memory(content: bytes) -> MemoryReader:

@@ -15,13 +15,18 @@ import numpy as np
 from dask_sampling.errors import FormatError, SamplingError, StorageError
 from dask_sampling.formats.blosc2 import refuse_recipe
 from dask_sampling.formats.blosc2.batch_file import CFRAME, plain_extension
-from dask_sampling.formats.blosc2.batches import Batches, BatchSource
-from dask_sampling.formats.chunked import Access
-from dask_sampling.formats.fallback import LibraryAccess
-from dask_sampling.formats.spans import Spans
-from dask_sampling.formats.stored import StoredSource
-from dask_sampling.plan.request import Box, Ints, Points, Shape, box_shape, run_bounds, sort_points
-from dask_sampling.plan.request import chunk_groups as groups_in_grid
+from dask_sampling.formats.blosc2.batches import BatchSource, rows_of
+from dask_sampling.formats.fallback import Slicer
+from dask_sampling.formats.hierarchy import Node
+from dask_sampling.formats.source import Leaf
+from dask_sampling.formats.stored import look_up
+from dask_sampling.plan.request import (
+    Box,
+    Ints,
+    Request,
+    Shape,
+    run_bounds,
+)
 from dask_sampling.plan.tasks import ReadCost
 from dask_sampling.storage.blosc_frame import FrameHeader
 from dask_sampling.storage.meter import metered
@@ -60,7 +65,7 @@ class FrameType:
         return cls(meta.shape, dtype, tuple(max(block, 1) for block in meta.blocks))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class FramesSource(BatchSource):
     """A storage chunk is still one block of items."""
 
@@ -68,83 +73,52 @@ class FramesSource(BatchSource):
     frame: FrameType
 
     @classmethod
-    def over(cls, items: BatchSource, reader: Reader) -> FramesSource:
+    def over(cls, items: BatchSource) -> FramesSource:
         address, batches = items.address, items.batches
         if not batches.item_count:
             raise FormatError(f"{address} is empty, so its frames have no shape. Append a batch.")
-        reader.pin(address.key, address.version)
-        (first,) = batches.items(reader, np.zeros(1, np.int64), _frame_bytes)
+        with items.connect() as reader:
+            reader.pin(address.key, address.version)
+            (first,) = batches.items(reader, np.zeros(1, np.int64), _frame_bytes)
         frame = FrameType.of(first, f"Frame 0 of {address}")
-        shape = (batches.item_count, *frame.shape)
-        chunks = (*items.chunks, *(max(length, 1) for length in frame.shape))
-        return cls(address, shape, frame.dtype, chunks, None, batches, items.content, frame)
+        grid = batches.grid(frame.shape)
+        return cls(address, grid, frame.dtype, None, batches, items.content, frame)
 
-    def raw(self, reader: Reader) -> Access:
-        return _FrameAccess(reader, self.batches, self.frame)
+    def raw(self, reader: Reader, request: Request) -> np.ndarray:
+        rows, within = rows_of(request), Request(request.starts[1:], request.size[1:])
+        # Sorted by block and then by position, the boxes' frames ascend.
+        bounds = run_bounds(rows)
+        frames = self._frames(reader, rows[bounds[:-1]])
+        if len(bounds) == 2:
+            (frame,) = frames
+            return frame.read(within)[:, None]  # a frame may be too large to copy lightly
+        out = np.empty(request.shape, self.dtype)
+        for frame, (low, high) in zip(frames, pairwise(bounds.tolist()), strict=True):
+            if 0 in request.axes:
+                out[low:high, 0] = frame.read(within[low:high])
+            else:
+                out[:, low] = frame.read(within)
+        return out
 
-    def look_up(self, reader: Reader) -> StoredSource:
-        items = super().look_up(reader)
-        assert isinstance(items, BatchSource)
-        return self.over(items, reader)
+    def look_up(self) -> Leaf:
+        def stacked(node: Node) -> Leaf | None:
+            items = node.source() if node.is_array else None
+            return self.over(items) if isinstance(items, BatchSource) else None
+
+        return look_up(self, self.address.location, "", stacked)
 
     def block_unit(self) -> Shape:
         return (-(-self.shape[0] // _MOST_BLOCKS), *self.frame.blocks)
 
-    def cost(self, points: Points) -> ReadCost:
-        items = super().cost(points)
-        return ReadCost(items.per_group, items.per_point + _OPENING_SECONDS)
+    def cost(self, request: Request) -> ReadCost:
+        items = super().cost(request)
+        return ReadCost(items.per_group, items.per_box + _OPENING_SECONDS)
 
     def nbytes(self, shape: Shape) -> int:
         return math.prod(shape) * self.dtype.itemsize
 
-
-def _frame_bytes(code: int, data: bytes) -> Any:
-    """An ``NDArray`` that was appended as it is has been stored as its frame."""
-    return data if code == CFRAME else plain_extension(code, data)
-
-
-@dataclass(frozen=True)
-class _FrameAccess:
-    reader: Reader
-    batches: Batches
-    frame: FrameType
-
-    def points(self, points: Points) -> np.ndarray:
-        shape = (self.batches.item_count, *self.frame.shape)
-        out = np.empty((len(points), *points.others(shape)), self.frame.dtype)
-        if 0 not in points.axes:
-            within = Points(tuple(axis - 1 for axis in points.axes), points.coords)
-            for row, frame in enumerate(self._frames(np.arange(shape[0]))):
-                out[:, row] = frame.points(within)
-            return out
-        # Sorted by block and then by position, the points' frames ascend.
-        bounds = run_bounds(points.coords[0])
-        within = Points(tuple(axis - 1 for axis in points.axes[1:]), points.coords[1:])
-        frames = self._frames(points.coords[0][bounds[:-1]])
-        for frame, (low, high) in zip(frames, pairwise(bounds.tolist()), strict=True):
-            if high - low > 1:
-                out[low:high] = frame.points(within[low:high])
-                continue
-            box = [slice(0, length) for length in self.frame.shape]
-            for axis, at in zip(within.axes, within.coords, strict=True):
-                box[axis] = slice(int(at[low]), int(at[low]) + 1)
-            values = frame.box(tuple(box)).reshape(1, *out.shape[1:])
-            if len(out) == 1:
-                return values  # a frame may be too large to copy lightly
-            out[low:high] = values
-        return out
-
-    def box(self, box: Box) -> np.ndarray:
-        out = np.empty(box_shape(box), self.frame.dtype)
-        for row, frame in enumerate(self._frames(np.arange(box[0].start, box[0].stop))):
-            out[row] = frame.box(box[1:])
-        return out
-
-    def spans(self, spans: Spans) -> np.ndarray:
-        return spans.read_by_boxes(self.box, self.batches.longest_block, self.frame.dtype)
-
-    def _frames(self, rows: Ints) -> Iterator[_Frame]:
-        items = self.batches.items(self.reader, rows, _frame_bytes)
+    def _frames(self, reader: Reader, rows: Ints) -> Iterator[_Frame]:
+        items = self.batches.items(reader, rows, _frame_bytes)
         checked, found = None, self.frame
         for row, item in zip(rows.tolist(), items, strict=True):
             name = f"Frame {row} of {self.batches.name}"
@@ -164,6 +138,11 @@ class _FrameAccess:
             )
 
 
+def _frame_bytes(code: int, data: bytes) -> Any:
+    """An ``NDArray`` that was appended as it is has been stored as its frame."""
+    return data if code == CFRAME else plain_extension(code, data)
+
+
 def _signature(item: object) -> bytes | None:
     if not isinstance(item, bytes) or int.from_bytes(item[_FRAME_SIZE]) != len(item):
         return None
@@ -179,19 +158,18 @@ class _Frame:
         with self._blaming():
             self._array = blosc2.ndarray_from_cframe(content)
 
-    def box(self, box: Box) -> np.ndarray:
+    def read(self, request: Request) -> np.ndarray:
+        if len(request) == 1:
+            return self._slice(request.hull())[None]
+        kind = self._kind
+        with metered():  # a frame's own blocks are no storage chunks
+            return Slicer(self._slice, kind.shape, kind.dtype, kind.blocks, self._name).read(
+                request
+            )
+
+    def _slice(self, box: Box) -> np.ndarray:
         with self._blaming():
             return np.asarray(self._array[box])
-
-    def points(self, points: Points) -> np.ndarray:
-        kind = self._kind
-        ordered, inverse = sort_points(
-            points, lambda at: groups_in_grid(at, kind.shape, kind.blocks)
-        )
-        access = LibraryAccess(self.box, kind.shape, kind.dtype, kind.blocks, self._name)
-        with metered():  # a frame's own blocks are no storage chunks
-            values = access.points(ordered)
-        return values if inverse is None else values[inverse]
 
     @contextmanager
     def _blaming(self) -> Iterator[None]:

@@ -27,6 +27,13 @@ def open_root(reader: Reader) -> Iterator[Node]:
         yield Hdf5Node(file, "", reader.location, reader, file)
 
 
+def adopt(item: object) -> Node | ArraySource | None:
+    if isinstance(item, h5py.Group):
+        _require_open(item)
+        return Hdf5Node(item, item.name.strip("/"), Location(item.file.filename), None, item.file)
+    return source_of_dataset(item) if isinstance(item, h5py.Dataset) else None
+
+
 class Hdf5Node(Node):
     """``item`` is the h5py object. A caller's own handle comes with no reader."""
 
@@ -36,11 +43,6 @@ class Hdf5Node(Node):
         self.item, self.path, self.location = item, path, location
         self.is_array = isinstance(item, h5py.Dataset)
         self._reader, self._file = reader, file
-
-    @classmethod
-    def of_handle(cls, group: h5py.Group) -> Hdf5Node:
-        _require_open(group)
-        return cls(group, group.name.strip("/"), Location(group.file.filename), None, group.file)
 
     @property
     def attrs(self) -> Mapping[str, Any]:

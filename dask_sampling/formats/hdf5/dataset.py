@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 
@@ -10,8 +10,9 @@ import h5py
 import numpy as np
 
 from dask_sampling.errors import FormatError, StorageError
-from dask_sampling.formats.chunked import Access, ChunkedAccess, FlatAccess
-from dask_sampling.formats.fallback import LibraryAccess, nominal_chunks, slice_elements
+from dask_sampling.formats.chunked import read_chunked
+from dask_sampling.formats.fallback import Slicer, nominal_chunks, slice_elements
+from dask_sampling.formats.flat import FlatArray
 from dask_sampling.formats.hdf5.chunks import BLOSC2, ChunkStorage, Hdf5Chunks, Pipeline
 from dask_sampling.formats.hdf5.files import (
     H5PY_FAILURES,
@@ -22,23 +23,23 @@ from dask_sampling.formats.hdf5.files import (
     require_filters,
 )
 from dask_sampling.formats.hdf5.index import BTree, read_layout
-from dask_sampling.formats.npy import row_chunks
-from dask_sampling.formats.source import ArraySource
-from dask_sampling.formats.stored import Address, StoredSource
+from dask_sampling.formats.source import Leaf
+from dask_sampling.formats.stored import Address, StoredSource, changed
+from dask_sampling.plan.grid import Grid
 from dask_sampling.plan.layout import ChunkLayout
-from dask_sampling.plan.request import Points, Shape, grid_shape, touched_cells
-from dask_sampling.storage.connect import connect
+from dask_sampling.plan.request import Request, Shape, grid_shape
 from dask_sampling.storage.decoders import NotOnAllowList
 from dask_sampling.storage.location import Location
 from dask_sampling.storage.meter import counting_native_reads
 from dask_sampling.storage.reader import FileChanged, Reader
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Hdf5Source(StoredSource):
-    #: The offset of contiguous data, or how chunks are stored, or ``None`` where h5py reads.
-    storage: int | ChunkStorage | None
+    #: Contiguous data, or how chunks are stored, or ``None`` where h5py reads.
+    storage: FlatArray | ChunkStorage | None
     other_files: OtherFiles | None
+    advice = "convert it once with hdf5_to_zarr, which writes small chunks of whole rows"
 
     @classmethod
     def of(cls, reader: Reader, dataset: h5py.Dataset, file: h5py.File) -> Hdf5Source:
@@ -57,50 +58,54 @@ class Hdf5Source(StoredSource):
         except H5PY_FAILURES as error:
             raise FormatError(f"{address} cannot be read by h5py: {error}") from error
         if isinstance(storage, int):
-            return cls(address, shape, dtype, row_chunks(shape), None, storage, None)
+            flat = FlatArray("", storage, shape, dtype)
+            return cls(address, Grid.unchunked(shape), dtype, None, flat, None)
         if isinstance(storage, ChunkStorage):
-            return cls(address, shape, dtype, storage.layout.chunks, None, storage, None)
+            layout = storage.layout
+            grid = Grid(shape, layout.chunks, layout.blocks, not storage.pipeline.numbers)
+            return cls(address, grid, dtype, None, storage, None)
         require_filters(dataset, str(address))
         if reader.location.remote and (dataset.is_virtual or dataset.external):
             raise FormatError(f"{address} keeps its values in other files. Download them all.")
         others = OtherFiles.of(dataset, reader.location.url)
-        return cls(address, shape, dtype, _library_chunks(dataset), storage, None, others)
+        return cls(address, Grid(shape, _library_chunks(dataset)), dtype, storage, None, others)
 
-    def raw(self, reader: Reader) -> Access:
+    def raw(self, reader: Reader, request: Request) -> np.ndarray:
         if self.storage is None:
             raise NotOnAllowList
-        if isinstance(self.storage, int):
-            return FlatAccess(reader, "", self.storage, self.shape, self.dtype)
-        stored = Hdf5Chunks(reader, self.storage)
-        return ChunkedAccess(self.shape, self.dtype, self.storage.layout, stored)
+        if isinstance(self.storage, FlatArray):
+            return self.storage.read(reader, request)
+        chunks = Hdf5Chunks(reader, self.storage)
+        return read_chunked(request, self.grid, self.storage.layout, self.dtype, chunks.read)
 
     @contextmanager
-    def library(self, reader: Reader) -> Iterator[Access]:
+    def library(self, reader: Reader) -> Iterator[Slicer]:
         counting = nullcontext() if reader.location.remote else counting_native_reads()
         watching = (
             self.other_files.unchanged(str(self.address)) if self.other_files else nullcontext()
         )
         with counting, watching, open_file(reader) as file:
             dataset = self._dataset(file)
-            self.require_unchanged(*_shape_and_dtype(dataset))
-            require_filters(dataset, str(self.address))
-            chunks, name = _library_chunks(dataset), str(self.address)
-            yield LibraryAccess(
-                lambda box: slice_elements(dataset, box), self.shape, self.dtype, chunks, name
+            name, chunks = str(self.address), _library_chunks(dataset)
+            slicer = Slicer(
+                lambda box: slice_elements(dataset, box), *_shape_and_dtype(dataset), chunks, name
             )
+            if (slicer.shape, slicer.dtype) != (self.shape, self.dtype):
+                raise changed(name, self, slicer)
+            require_filters(dataset, name)
+            yield slicer
 
-    def read_version(self, reader: Reader, job: Callable[[Access], np.ndarray]) -> np.ndarray:
+    def read(self, request: Request) -> np.ndarray:
         if not self.in_process():
-            return super().read_version(reader, job)
+            return super().read(request)
         # Only h5py has the unflushed data, and the version on disk changes as it flushes.
-        with self.library(reader) as access:
-            return job(access)
+        with self.connect() as reader, self.library(reader) as slicer:
+            return slicer.read(request).astype(self.dtype, copy=False)
 
-    def look_up(self, reader: Reader) -> StoredSource:
-        if not reader.location.remote:
-            refuse_stale_handle(reader.location.url)
-        with open_file(reader) as file:
-            return self.of(reader, self._dataset(file), file)
+    def look_up(self) -> Leaf:
+        if not self.address.location.remote:
+            refuse_stale_handle(self.address.location.url)
+        return super().look_up()
 
     def locations(self) -> list[Location]:
         others = self.other_files.versions if self.other_files else ()
@@ -114,33 +119,21 @@ class Hdf5Source(StoredSource):
         revision = super().revision()
         return None if self.other_files is not None or self.in_process() else revision
 
-    def is_uncompressed(self) -> bool:
-        if isinstance(self.storage, ChunkStorage):
-            return not self.storage.pipeline.numbers
-        return self.storage is not None
-
-    def block_unit(self) -> Shape:
-        return (1,) * len(self.shape) if isinstance(self.storage, int) else self.chunks
-
-    def layout_hint(self) -> str:
-        return "convert it once with hdf5_to_zarr, which writes small chunks of whole rows"
-
-    def for_tasks(self, shares: Sequence[Points]) -> Sequence[ArraySource]:
+    def for_tasks(self, requests: Sequence[Request]) -> Sequence[Leaf]:
         """Look up a remote file's chunks here, once, and give each task the places of its own."""
         storage = self.storage
-        if not (shares and self.address.location.remote and isinstance(storage, ChunkStorage)):
-            return super().for_tasks(shares)
-        ndim = len(storage.grid)
-        cells = [touched_cells(points, self.shape, self.chunks)[:, :ndim] for points in shares]
+        if not (requests and self.address.location.remote and isinstance(storage, ChunkStorage)):
+            return super().for_tasks(requests)
+        cells = [self.grid.touched(request)[:, : len(storage.grid)] for request in requests]
         try:
-            with connect(self.address.location) as reader:
+            with self.connect() as reader:
                 reader.pin("", self.address.version)
                 places = storage.find(reader, np.concatenate(cells))
                 reader.confirm([""])
         except (NotOnAllowList, FileChanged):
             places = None
         if places is None:
-            return super().for_tasks(shares)
+            return super().for_tasks(requests)
         by_task = np.split(places, np.cumsum([len(own) for own in cells[:-1]], dtype=int))
         return [
             replace(self, storage=storage.knowing(own, found))

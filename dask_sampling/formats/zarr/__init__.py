@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cached_property
 from itertools import islice
@@ -24,6 +25,19 @@ from dask_sampling.storage.reader import FileChanged, Reader
 # In zarr's order: where a folder has both formats, format 3 counts.
 _DOCUMENTS = ("zarr.json", ".zarray", ".zgroup")
 _NO_CHILDREN = {*_DOCUMENTS, ".zattrs", ".zmetadata"}
+
+
+def open_root(reader: Reader) -> AbstractContextManager[Node]:
+    if (root := ZarrNode.at(reader, "")) is None:
+        name = reader.location.name()
+        raise MissingFileError(f"{name} does not exist, or is empty. Check the path.")
+    return nullcontext(root)
+
+
+def adopt(item: object) -> Node | ArraySource | None:
+    if isinstance(item, zarr.Group):
+        return ZarrHandleNode(item)
+    return source_of_array(item) if isinstance(item, zarr.Array) else None
 
 
 class ZarrNode(Node):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import json
 import threading
 from collections.abc import AsyncIterator, Iterable
 from contextlib import AbstractContextManager, nullcontext
@@ -16,17 +15,18 @@ from zarr.abc.buffer import Buffer, BufferPrototype
 from zarr.abc.store import ByteRequest, OffsetByteRequest, RangeByteRequest, Store
 from zarr.storage import StorePath
 
-from dask_sampling.errors import FormatError, StorageError
-from dask_sampling.formats.chunked import Access, ChunkedAccess
-from dask_sampling.formats.fallback import LibraryAccess, nominal_chunks
+from dask_sampling.errors import FormatError
+from dask_sampling.formats.chunked import read_chunked
+from dask_sampling.formats.fallback import Slicer, nominal_chunks
 from dask_sampling.formats.stored import Address, StoredSource
 from dask_sampling.formats.zarr.chunks import Encoding, Json, ZarrChunks, codec_names, encoding_of
-from dask_sampling.plan.request import Shape
+from dask_sampling.plan.grid import Grid
+from dask_sampling.plan.request import Request, Shape
 from dask_sampling.storage.decoders import NotOnAllowList
 from dask_sampling.storage.reader import Reader
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class ZarrSource(StoredSource):
     #: The array's metadata, without its attributes.
     document: Json
@@ -45,43 +45,31 @@ class ZarrSource(StoredSource):
         shape, dtype, chunks = array.shape, np.dtype(array.dtype), chunks_of(array)
         encoding = encoding_of(document, dtype) if shape else "zarr reads a scalar"
         if isinstance(encoding, str):
-            return cls(address, shape, dtype, chunks, encoding, document, None, b"")
+            return cls(address, Grid(shape, chunks), dtype, encoding, document, None, b"")
         fill = np.zeros((), encoding.stored_dtype)
         if array.fill_value is not None:
             fill[()] = array.fill_value
-        return cls(address, shape, dtype, chunks, None, document, encoding, fill.tobytes())
+        location = address.location
+        # A server or a zip file hands over whole chunks, and a checksum needs all of one.
+        whole = encoding.compressor or encoding.checksum or location.remote or location.archive
+        grid = Grid(shape, chunks, uncompressed=not whole)
+        return cls(address, grid, dtype, None, document, encoding, fill.tobytes())
 
-    def raw(self, reader: Reader) -> Access:
-        if self.encoding is None:
+    def raw(self, reader: Reader, request: Request) -> np.ndarray:
+        if (encoding := self.encoding) is None:
             raise NotOnAllowList
-        stored = ZarrChunks(reader, self.address.dataset, self.encoding, self.fill)
-        return ChunkedAccess(self.shape, self.encoding.stored_dtype, self.encoding.layout, stored)
+        chunks = ZarrChunks(reader, self.address.dataset, encoding, self.fill)
+        return read_chunked(request, self.grid, encoding.layout, encoding.stored_dtype, chunks.read)
 
-    def library(self, reader: Reader) -> AbstractContextManager[Access]:
+    def library(self, reader: Reader) -> AbstractContextManager[Slicer]:
         array: Any = _zarr_array(reader, self.address, self.document)
         name = str(self.address)
-        return nullcontext(
-            LibraryAccess(array.__getitem__, self.shape, self.dtype, self.chunks, name)
-        )
-
-    def look_up(self, reader: Reader) -> StoredSource:
-        (content,) = reader.read_whole([self.address.key])
-        if content is None:
-            raise StorageError(
-                f"{self.address} has been removed or replaced. Open the store again."
-            )
-        return self.of(reader, self.address.dataset, self.address.key, json.loads(content))
+        return nullcontext(Slicer(array.__getitem__, self.shape, self.dtype, self.chunks, name))
 
     def revision(self) -> str | None:
         revision = super().revision()
         # In a folder, chunks are rewritten without a trace in the metadata.
         return revision if self.address.location.archive else None
-
-    def is_uncompressed(self) -> bool:
-        encoding = self.encoding
-        if encoding is None or self.address.location.remote or self.address.location.archive:
-            return False
-        return not (encoding.compressor or encoding.checksum)
 
 
 def refuse_pickle(document: Json, name: str) -> None:

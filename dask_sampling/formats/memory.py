@@ -1,9 +1,13 @@
-"""NumPy arrays as sources: by path where a memory map is sure to be its file, else in place."""
+"""Arrays that NumPy gives: in memory, mapped from a file, or counted out on demand.
+
+A memory map is read by path where it is sure to be its file, and otherwise in place.
+"""
 
 from __future__ import annotations
 
 import mmap
 import os
+import uuid
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -11,22 +15,24 @@ from typing import Any
 import numpy as np
 
 from dask_sampling.errors import StorageError
-from dask_sampling.formats.fallback import HandleSource
-from dask_sampling.formats.npy import FlatSource, row_chunks
-from dask_sampling.formats.source import ArraySource
-from dask_sampling.formats.stored import Address, StoredSource
-from dask_sampling.plan.request import Box, Points
+from dask_sampling.formats.flat import FlatArray, FlatSource
+from dask_sampling.formats.source import Leaf, digest
+from dask_sampling.formats.stored import Address
+from dask_sampling.plan.grid import Grid
+from dask_sampling.plan.request import Request, Shape
 from dask_sampling.storage.local import LocalReader, wait_out_clock_tick
 from dask_sampling.storage.location import Location
-from dask_sampling.storage.reader import Reader
+
+#: Dask lists every block's length, so a longer array gets longer and narrower blocks.
+MOST_BLOCKS = 1 << 17
 
 
-def source_of_numpy(array: np.ndarray) -> ArraySource:
+def source_of_numpy(array: np.ndarray) -> Leaf:
     """Return the source of an array, a memory map, or a view of either."""
     root = mapped_root(array)
     if root is None:
-        return HandleSource(array, "the array is in memory")
-    return _by_path(array) or MappedHandle(array, root)
+        return InMemory(array)
+    return _by_path(array) or _MappedInPlace(array, root)
 
 
 def mapped_root(array: Any) -> np.memmap | None:
@@ -38,16 +44,58 @@ def mapped_root(array: Any) -> np.memmap | None:
     return None
 
 
-@dataclass(frozen=True)
-class MappedFile(FlatSource):
+class InMemory(Leaf):
+    """The caller's own array. A task that leaves the process takes its rows along."""
+
+    reason = "the array is in memory"
+
+    def __init__(self, array: np.ndarray) -> None:
+        self.array, self.grid, self.dtype = array, Grid.unchunked(array.shape), array.dtype
+        self._token = uuid.uuid4().hex
+
+    def token(self) -> str:
+        return self._token
+
+    def in_process(self) -> bool:
+        return True
+
+    def read(self, request: Request) -> np.ndarray:
+        values: np.ndarray = request.pick(np.asarray(self.array))
+        return values
+
+
+class Range(Leaf):
+    """A synthetic array whose every row holds its own position."""
+
+    reason, dtype = None, np.dtype(np.int64)
+
+    def __init__(self, shape: Shape) -> None:
+        self.grid = Grid.unchunked(shape)
+
+    def token(self) -> str:
+        return f"range-{self.shape}"
+
+    def revision(self) -> str | None:
+        return "constant"
+
+    def read(self, request: Request) -> np.ndarray:
+        out = np.empty(request.shape, self.dtype)
+        out.T[...] = np.add.outer(np.arange(request.size[0]), np.atleast_1d(request.starts[0]))
+        return out
+
+    def block_unit(self) -> Shape:
+        return (max(1, -(-self.shape[0] // MOST_BLOCKS)), *(1 for _ in self.shape[1:]))
+
+
+@dataclass(frozen=True, eq=False)
+class _MappedFile(FlatSource):
     """The bytes of a file that a read-only map showed when it was opened."""
 
     def token(self) -> str:
-        # One file has many views.
-        return repr((super().token(), self.offset, self.shape, self.dtype, self.fortran))
+        return digest(super().token(), self.array)  # one file has many views
 
-    def look_up(self, reader: Reader) -> StoredSource:
-        reader.require("")
+    def look_up(self) -> Leaf:
+        self.connect().require("")
         # There is no header to tell where the array now is.
         raise StorageError(
             f"{self.address} has been changed, replaced or truncated since its memory map was "
@@ -55,25 +103,24 @@ class MappedFile(FlatSource):
         )
 
 
-class MappedHandle(HandleSource):
+class _MappedInPlace(InMemory):
     """A map that is read in place. Touching it past its file's end would kill the process."""
 
+    reason = "the memory map is writable, strided, or not known to be its file"
+
     def __init__(self, array: np.ndarray, root: np.memmap) -> None:
-        super().__init__(array, "the memory map is writable, strided, or not known to be its file")
+        super().__init__(array)
         self._root = root
 
-    def read_points(self, points: Points) -> np.ndarray:
+    def read(self, request: Request) -> np.ndarray:
         self._require_whole_file()
-        return super().read_points(points)
-
-    def read_box(self, box: Box) -> np.ndarray:
-        self._require_whole_file()
+        values = super().read(request)
         # A view would be read after the check.
-        return super().read_box(box).copy()
+        return values if request.axes else values.copy()
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Only the view's values travel, not all that is mapped.
-        return HandleSource, (np.asarray(self.array), self.reason)
+        return InMemory, (np.asarray(self.array),)
 
     def _require_whole_file(self) -> None:
         root, mapping = self._root, self._root.base
@@ -84,7 +131,7 @@ class MappedHandle(HandleSource):
             )
 
 
-def _by_path(array: np.ndarray) -> MappedFile | None:
+def _by_path(array: np.ndarray) -> Leaf | None:
     flags = array.flags
     if array.dtype.hasobject or not (array.size and (flags.c_contiguous or flags.f_contiguous)):
         return None
@@ -97,10 +144,8 @@ def _by_path(array: np.ndarray) -> MappedFile | None:
         # The path may lead to another file by now.
         same = os.stat(place.path).st_ino == place.inode
         if same and place.offset + array.nbytes <= address.version.size:
-            shape, fortran = array.shape, not flags.c_contiguous
-            return MappedFile(
-                address, shape, array.dtype, row_chunks(shape), None, place.offset, fortran
-            )
+            flat = FlatArray("", place.offset, array.shape, array.dtype, not flags.c_contiguous)
+            return _MappedFile.of(address, flat)
     return None
 
 

@@ -1,0 +1,101 @@
+"""Turns what all the blocks of a sample ask of stored arrays into read tasks, and routes back.
+
+Whatever is asked of one leaf is sorted together, so each of its chunks falls to one task.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+
+import numpy as np
+
+from dask_sampling.formats.source import Ask, Leaf
+from dask_sampling.plan.request import Ints, Request
+from dask_sampling.plan.routes import Route, route
+from dask_sampling.plan.tasks import TaskLimits, Work, split_tasks
+
+#: The number of a block, and of one of its asks.
+AskNumber = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Demand:
+    """The distinct boxes of one size and region that are asked of a leaf, in reading order."""
+
+    leaf: Leaf
+    request: Request
+    #: Where each box of the asks, end to end, is among these; ``None`` if they are the same.
+    inverse: Ints | None
+    askers: list[AskNumber]
+    #: Where each ask's boxes begin, and at last their number.
+    bounds: list[int]
+
+    @classmethod
+    def of(cls, asks: Mapping[AskNumber, Ask]) -> Demand:
+        leaf, requests = next(iter(asks.values())).source, [ask.request for ask in asks.values()]
+        request, inverse = leaf.grid.sort(Request.joined(requests))
+        if not request.axes and len(requests) > 1:
+            inverse = np.zeros(len(requests), np.int64)
+        return cls(leaf, request, inverse, list(asks), [0, *accumulate(map(len, requests))])
+
+    def work(self) -> Work:
+        leaf, request = self.leaf, self.request
+        return Work(leaf.grid.groups(request), leaf.cost(request), leaf.nbytes(request.size))
+
+    def spans(self) -> list[tuple[int, int]]:
+        """Return for each ask where its boxes begin and end among the distinct ones."""
+        if self.inverse is None:
+            return list(pairwise(self.bounds))
+        lows = np.minimum.reduceat(self.inverse, self.bounds[:-1])
+        highs = np.maximum.reduceat(self.inverse, self.bounds[:-1]) + 1
+        return list(zip(lows.tolist(), highs.tolist(), strict=True))
+
+
+@dataclass(frozen=True)
+class Reads:
+    demands: list[Demand]
+    #: What each read task asks.
+    tasks: list[list[Ask]]
+    #: The way to each ask's answer. It counts through the answers of all the tasks.
+    routes: dict[AskNumber, Route]
+
+    @classmethod
+    def plan(cls, asks: Mapping[AskNumber, Ask], limits: TaskLimits) -> Reads:
+        alike: dict[Hashable, dict[AskNumber, Ask]] = defaultdict(dict)
+        for number, ask in asks.items():
+            request = ask.request
+            key = id(ask.source), request.axes, request.others(request.starts), request.size
+            alike[key][number] = ask
+        demands = list(map(Demand.of, alike.values()))
+        firsts = [0, *accumulate(len(demand.request) for demand in demands)]
+        blocks = len({block for block, _ in asks})
+        breaks = _breaks(demands, firsts) if blocks > 1 else set()
+        cuts = split_tasks([demand.work() for demand in demands], limits, breaks, blocks).tolist()
+        tasks: list[list[Ask]] = [[] for _ in cuts[1:]]
+        routes: dict[AskNumber, Route] = {}
+        answers = 0
+        for demand, (low, high) in zip(demands, pairwise(firsts), strict=True):
+            first, beyond = bisect_right(cuts, low) - 1, bisect_left(cuts, high)
+            held = [0, *(cut - low for cut in cuts[first + 1 : beyond]), high - low]
+            requests = [demand.request[start:stop] for start, stop in pairwise(held)]
+            for task, ask in enumerate(map(Ask, demand.leaf.for_tasks(requests), requests), first):
+                tasks[task].append(ask)
+            found = route(held, demand.inverse, demand.bounds, answers)
+            routes.update(zip(demand.askers, found, strict=True))
+            answers += len(requests)
+        return cls(demands, tasks, routes)
+
+
+def _breaks(demands: Sequence[Demand], firsts: Sequence[int]) -> set[int]:
+    """Return the boxes, counted through all the demands, at which some block's needs turn."""
+    begins, ends = set(), set()
+    for demand, first in zip(demands, firsts, strict=False):
+        for (block, _), (low, high) in zip(demand.askers, demand.spans(), strict=True):
+            begins.add((block, first + low))
+            ends.add((block, first + high))
+    # Where a block's boxes go on in the next leaf, nothing turns.
+    return {box for _, box in begins ^ ends}

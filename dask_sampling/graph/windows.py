@@ -1,0 +1,229 @@
+"""``window_view``: every position of an array as the stretch or the patch around it."""
+
+from __future__ import annotations
+
+import numbers
+import operator
+import warnings
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+from dask.array.core import Array
+from numpy.lib.stride_tricks import sliding_window_view
+
+from dask_sampling.choose.allocation import whole_number
+from dask_sampling.errors import ArgumentError, ArgumentTypeError
+from dask_sampling.formats.joined import Joined
+from dask_sampling.formats.memory import MOST_BLOCKS
+from dask_sampling.formats.source import ArraySource, Ask, Split, View
+from dask_sampling.graph.indices import checked_axis
+from dask_sampling.graph.open import wrap_source
+from dask_sampling.graph.recognise import source_of
+from dask_sampling.labels.dimensions import Dimensions, dimensions_of
+from dask_sampling.plan.answers import Block, dense
+from dask_sampling.plan.request import Request, Shape, replaced
+
+#: A window is held whole, so a larger one is surely a slip.
+_MOST_WINDOW_BYTES = 1 << 36
+
+
+def window_view(
+    darr: Any,
+    size: int | tuple[int, ...],
+    *,
+    axis: int | tuple[int, ...] = 0,
+    before: int | tuple[int, ...] | None = None,
+    fill: Any = 0,
+) -> Array:
+    """View each position of an array as the window around it. Nothing is read or copied.
+
+    Entry ``i`` is the stretch from ``i - before`` to ``i - before + size`` along ``axis``. Sample
+    the view with `take` for waveforms around times, or with `balanced_take` for patches around
+    pixels.
+
+    Parameters
+    ----------
+    darr : dask array, NumPy array, xarray.DataArray, or whatever `open_array` accepts
+        The array to view. The windows of a sparse matrix are dense.
+    size : int or tuple of int
+        The window's length, or one for each of ``axis``.
+    axis : int or tuple of int
+        The axes to window.
+    before : int or tuple of int, optional
+        How much of the window lies before its position; by default ``size // 2``.
+    fill : scalar
+        What lies outside the array. The array's dtype must be able to hold it.
+
+    Returns
+    -------
+    dask.array.Array
+        It has the position axes first, in the order of ``axis``, and then the axes of ``darr``
+        with ``size`` in place of the windowed lengths.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from dask_sampling import take, window_view
+    >>> take(window_view(np.arange(10, 20), 4, before=1, fill=-1), [0, 5]).compute()
+    array([[-1, 10, 11, 12],
+           [14, 15, 16, 17]])
+    >>> window_view(np.zeros((3, 500, 600)), (32, 32), axis=(1, 2)).shape
+    (500, 600, 3, 32, 32)
+    """
+    source = source_of(darr)
+    axes = tuple(checked_axis(each, len(source.shape)) for each in _as_tuple(axis))
+    if not axes or len(set(axes)) < len(axes):
+        raise ArgumentError(f"axis must name one or more different axes, not {axis}.")
+    sizes = [whole_number(each, "size", least=1) for each in _for_each(size, axes, "size")]
+    if before is None:
+        before = tuple(each // 2 for each in sizes)
+    befores = list(map(_checked_before, _for_each(before, axes, "before")))
+    view = Windows(source, axes, sizes, befores, _checked_fill(fill, source.dtype))
+    if view.nbytes(tuple(sizes)) > _MOST_WINDOW_BYTES:
+        raise ArgumentError(f"size={size} makes windows of more than 64 GiB. Choose a smaller one.")
+    if (dimensions := dimensions_of(darr, source)) is not None:
+        view.dimensions = _windowed(dimensions, axes, view.shape)
+    return wrap_source(view)
+
+
+class Windows(View):
+    """A window is a box of the source, which is padded so that every window lies within it."""
+
+    def __init__(
+        self,
+        source: ArraySource,
+        axes: tuple[int, ...],
+        sizes: Sequence[int],
+        befores: Sequence[int],
+        fill: np.ndarray,
+    ) -> None:
+        window, self._inner, self._shifts = source.shape, source, []
+        for axis, size, before in zip(axes, sizes, befores, strict=True):
+            window = replaced(window, axis, size)
+            front, back = max(before, 0), max(size - before - 1, 0)
+            margins = [Constant(replaced(source.shape, axis, n), fill) for n in (front, back)]
+            source = Joined([margins[0], source, margins[1]], axis)
+            self._shifts.append(front - before)
+        self.sources, self.axes, self.dtype = [source], axes, source.dtype
+        self.shape = (*(self._inner.shape[axis] for axis in axes), *window)
+        self.chunks = (*(self._inner.chunks[axis] for axis in axes), *(max(n, 1) for n in window))
+
+    def facts(self) -> object:
+        return self.axes, self.shape, self._shifts
+
+    def split(self, request: Request) -> Split:
+        count = len(self.axes)
+        boxes = Request(request.starts[count:], request.size[count:])
+        for place, (axis, shift) in enumerate(zip(self.axes, self._shifts, strict=True)):
+            start = boxes.starts[axis] + request.starts[place] + shift
+            boxes = boxes.along(axis, start, boxes.size[axis] + request.size[place] - 1)
+        combine = partial(_slide, self.axes, boxes.size, request.size[count:])
+        return Split(combine, [Ask(self.sources[0], boxes)])
+
+    def empty(self, shape: Shape) -> Block:
+        return super().empty(shape) if self._inner.sparse else self._inner.empty(shape)
+
+    def block_unit(self) -> Shape:
+        count = len(self.axes)
+        positions = (max(1, -(-length // MOST_BLOCKS)) for length in self.shape[:count])
+        # The windows of a block share their memory, so cutting them would save nothing.
+        window = (max(n, 1) if at in self.axes else 1 for at, n in enumerate(self.shape[count:]))
+        return (*positions, *window)
+
+
+class Constant(View):
+    """One value everywhere."""
+
+    sources = ()
+
+    def __init__(self, shape: Shape, value: np.ndarray) -> None:
+        self.shape, self.dtype, self.chunks = shape, value.dtype, (1,) * len(shape)
+        self.value = value
+
+    def facts(self) -> object:
+        value = self.value
+        return self.shape, value.dtype, repr(value) if value.dtype.kind in "OT" else value.tobytes()
+
+    def split(self, request: Request) -> Split:
+        return Split(partial(np.full, request.shape, self.value, self.dtype), ())
+
+
+def _slide(axes: tuple[int, ...], size: Shape, window: Shape, boxes: Block) -> Block:
+    """Turn boxes into the windows at each of their positions."""
+    values = dense(boxes, size)
+    for place, axis in enumerate(axes, 1):
+        at, length = place + axis, window[axis]
+        if size[axis] == length:
+            values = np.expand_dims(values, at)
+        elif type(values) is np.ndarray and values.dtype.kind != "T":
+            values = np.moveaxis(sliding_window_view(values, length, at), -1, at + 1)
+        else:  # Strides would lose a mask, and NumPy's strings have none.
+            steps = np.add.outer(np.arange(size[axis] - length + 1), np.arange(length))
+            values = values.take(steps, at)
+        values = np.moveaxis(values, at, place)
+    return values
+
+
+def _as_tuple(given: Any) -> tuple[Any, ...]:
+    return tuple(given) if isinstance(given, tuple | list | np.ndarray) else (given,)
+
+
+def _for_each(given: Any, axes: tuple[int, ...], argument: str) -> tuple[Any, ...]:
+    """Return one entry for each axis. A single number stands for all."""
+    if not isinstance(given, tuple | list | np.ndarray):
+        return (given,) * len(axes)
+    if len(given) != len(axes):
+        raise ArgumentError(
+            f"{argument}={tuple(given)} needs one entry for each of the axes {axes}. To window "
+            "several, name them, as in axis=(1, 2)."
+        )
+    return tuple(given)
+
+
+def _checked_before(before: Any) -> int:
+    if isinstance(before, bool) or not isinstance(before, numbers.Integral):
+        raise ArgumentTypeError(f"before must be an integer, not {before!r}.")
+    if abs(operator.index(before)) >= 2**60:
+        raise ArgumentError(f"before={before} is too far from its position.")
+    return operator.index(before)
+
+
+def _checked_fill(fill: Any, dtype: np.dtype) -> np.ndarray:
+    """Return ``fill`` as an item of the dtype. A float may round, and nothing else may change."""
+    if type(fill) is int and not fill:
+        return np.zeros((), dtype)  # also empty text, and a record of zeros
+    item = np.empty((), dtype)
+    try:
+        with warnings.catch_warnings(action="error"), np.errstate(over="raise", invalid="raise"):
+            item[()] = fill
+        if dtype.kind == "O" or _is_kept(fill, item):
+            return item
+    except (TypeError, ValueError, ArithmeticError, Warning):
+        pass
+    raise ArgumentError(
+        f"fill={fill!r} is no value of the array's dtype, {dtype}. Choose one that is, or cast the "
+        "array first."
+    )
+
+
+def _is_kept(given: Any, item: np.ndarray) -> bool:
+    if item.dtype.names:
+        fields: Any = (
+            given if isinstance(given, tuple | np.void) else [given] * len(item.dtype.names)
+        )
+        return all(map(_is_kept, fields, (item[name] for name in item.dtype.names)))
+    if item.dtype.kind in "fc":
+        return np.asarray(given).dtype.kind in "biufc"
+    if item.dtype.kind in "mM":
+        return bool(np.all(np.isnat(item) | (item == np.asarray(given, item.dtype.char))))
+    return bool(np.all(item.astype(object) == given))
+
+
+def _windowed(dimensions: Dimensions, axes: tuple[int, ...], shape: Shape) -> Dimensions:
+    """Give a windowed dimension's name and coordinates to its positions."""
+    names = dimensions.dims
+    inside = (f"{name} in window" if axis in axes else name for axis, name in enumerate(names))
+    sizes = zip((*(names[axis] for axis in axes), *inside), shape, strict=True)
+    return Dimensions(dict(sizes), dimensions.coords)

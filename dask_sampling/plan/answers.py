@@ -1,0 +1,158 @@
+"""Puts the answers to requests together: end to end, side by side, or from pieces of boxes.
+
+An answer is an array of ``(boxes, *size)``, with one exception: the rows or columns of a sparse
+array come as a CSR matrix of one box a row.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from dask_sampling.plan.indices import Indices
+from dask_sampling.plan.request import Ints, Request, Shape
+
+#: Values in memory: a NumPy array or one like it, or a SciPy sparse matrix.
+Block = Any
+
+# What an item of an object array is taken to weigh.
+_OBJECT_BYTES = 100
+# A larger piece is quicker to copy by itself than twice among others.
+_SMALL_PIECE_BYTES = 8 << 10
+
+
+def item_bytes(dtype: np.dtype) -> int:
+    return dtype.itemsize + (_OBJECT_BYTES if dtype.hasobject else 0)
+
+
+def is_sparse(values: Block) -> bool:
+    return hasattr(values, "tocsr")
+
+
+def dense(values: Block, size: Shape) -> Block:
+    """Return an answer as an array of ``(boxes, *size)``."""
+    return values.toarray().reshape(values.shape[0], *size) if is_sparse(values) else values
+
+
+def pick(request: Request, block: Block) -> Block:
+    """Answer from a block in memory. Of a sparse one, boxes are lines, points, or just one."""
+    if not is_sparse(block):
+        return request.pick(block)
+    matrix = block.tocsr()
+    if len(request.axes) == 2:
+        return np.asarray(matrix[request.positions]).reshape(request.shape)
+    rows, columns = (
+        at if axis in request.axes else slice(at, at + size)
+        for axis, (at, size) in enumerate(zip(request.starts, request.size, strict=True))
+    )
+    picked = matrix[rows][:, columns]
+    if not request.axes:
+        return picked.toarray()[None]
+    return picked if request.axes == (0,) else picked.T.tocsr()
+
+
+def join(parts: Sequence[Block], axis: int = 0) -> Block:
+    """Join blocks along an axis. Unlike ``np.concatenate``, it keeps byte orders and masks."""
+    first = parts[0]
+    if len(parts) == 1:
+        return first
+    if is_sparse(first):
+        import scipy.sparse
+
+        return (scipy.sparse.hstack if axis else scipy.sparse.vstack)(parts, format="csr")
+    if any(isinstance(part, np.ma.MaskedArray) for part in parts):
+        return np.ma.concatenate(parts, axis).astype(first.dtype, copy=False)
+    if type(first) is not np.ndarray or any(part.dtype != first.dtype for part in parts):
+        return np.concatenate(parts, axis)
+    shape = list(first.shape)
+    shape[axis] = sum(part.shape[axis] for part in parts)
+    return np.concatenate(parts, axis, out=np.empty(shape, first.dtype))
+
+
+def gather(order: Indices | None, *parts: Block) -> Block:
+    """Put answers end to end, and then their boxes in ``order``."""
+    values = join(parts)
+    return values if order is None else values[order.array()]
+
+
+@dataclass(frozen=True)
+class Span:
+    """On an axis, each piece gives ``length`` values from ``skip`` on, to ``offset`` in its box."""
+
+    axis: int
+    skip: Ints
+    offset: Ints
+    length: Ints
+
+    def __getitem__(self, which: np.ndarray) -> Span:
+        return Span(self.axis, self.skip[which], self.offset[which], self.length[which])
+
+    def slices(self) -> Iterator[tuple[slice, slice]]:
+        """Yield what counts of each piece, and where that lies in its box."""
+        columns = self.skip.tolist(), self.offset.tolist(), self.length.tolist()
+        for skip, offset, length in zip(*columns, strict=True):
+            yield slice(skip, skip + length), slice(offset, offset + length)
+
+
+@dataclass(frozen=True)
+class Pieces:
+    """Pieces of boxes: piece ``i`` of ``request`` belongs to box ``box[i]``.
+
+    A request has one size, so a short piece reaches past its box, and ``spans`` say what counts.
+    """
+
+    request: Request
+    box: Ints
+    spans: tuple[Span, ...] = ()
+
+    @classmethod
+    def whole(cls, request: Request) -> Pieces:
+        return cls(request, np.arange(len(request)))
+
+    def __getitem__(self, which: np.ndarray) -> Pieces:
+        return Pieces(self.request[which], self.box[which], tuple(at[which] for at in self.spans))
+
+    def between(self, axis: int, low: Ints | int, high: Ints | int, width: int) -> Pieces:
+        """Keep what lies from ``low`` to ``high`` on an axis, in pieces of ``width`` from there."""
+        start, size = self.request.starts[axis], self.request.size[axis]
+        begin, end = np.maximum(start, low), np.minimum(start + size, high)
+        first = np.maximum(np.minimum(begin, high - width), low)
+        span = Span(axis, begin - first, begin - start, end - begin)
+        return Pieces(self.request.along(axis, first, width), self.box, (*self.spans, span))
+
+    def place(self, values: Block, out: np.ndarray) -> None:
+        """Copy the answer to the pieces into the answer to their boxes."""
+        columns = [at for span in self.spans for at in (span.skip, span.offset, span.length)]
+        order, bounds = np.arange(len(self.box)), np.arange(len(self.box) + 1)
+        if math.prod(self.request.size) * out.itemsize < _SMALL_PIECE_BYTES:
+            # Pieces that are cut alike are copied together.
+            order = np.lexsort(columns) if columns else order
+            opens = np.zeros(len(bounds), bool)
+            opens[[0, -1]] = True
+            for column in columns:
+                opens[1:-1] |= np.diff(column[order]) != 0
+            bounds = np.flatnonzero(opens)
+        leaders = order[bounds[:-1]]
+        cuts = [span[leaders].slices() for span in self.spans]
+        taken: list[Any] = [slice(None)] * out.ndim
+        given = taken.copy()
+        for (low, high), *own in zip(pairwise(bounds.tolist()), *cuts, strict=True):
+            taken[0] = order[low] if high - low == 1 else order[low:high]
+            given[0] = self.box[taken[0]]
+            for span, pair in zip(self.spans, own, strict=True):
+                taken[span.axis + 1], given[span.axis + 1] = pair
+            out[tuple(given)] = values[tuple(taken)]
+
+
+def stitch(shape: Shape, pieces: Sequence[Pieces], *answers: Block) -> Block:
+    """Return the answer of this shape to boxes, from the answers to their pieces."""
+    is_masked = any(isinstance(values, np.ma.MaskedArray) for values in answers)
+    out = (np.ma.empty if is_masked else np.empty)(shape, answers[0].dtype)
+    for own, values in zip(pieces, answers, strict=True):
+        own.place(dense(values, own.request.size), out)
+    return out
