@@ -116,6 +116,12 @@ class Message(str):
         return "".join(map(text, self.parts))
 
 
+def message_of(problem: BaseException | str) -> Message:
+    """Return an error's text with its arguments, which formatting it into a string would lose."""
+    text = problem.args[0] if isinstance(problem, BaseException) and problem.args else problem
+    return text if isinstance(text, Message) else Message(str(problem))
+
+
 def import_extra(module: str, *, extra: str, purpose: str) -> ModuleType:
     """Import an optional dependency, or say which extra provides it."""
     try:

@@ -194,9 +194,9 @@ def sample(
             "lists, or --labels for another file."
         )
     from dask_sampling.cli.inputs import Inputs
-    from dask_sampling.cli.sample import DrawOptions, run_sample
+    from dask_sampling.cli.sample import SampleOptions, run_sample
 
-    draw = DrawOptions(
+    draw = SampleOptions(
         *(given.pop(name) for name in ("n", "per_cluster", "strategy", "exclude", "seed"))
     )
     with _scheduler_at(scheduler):

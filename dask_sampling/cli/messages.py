@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import click
 
 from dask_sampling.display import printable
-from dask_sampling.errors import Argument, Message, SamplingError
+from dask_sampling.errors import Argument, SamplingError, message_of
 
 #: The exit status after Ctrl-C, as shells report it.
 INTERRUPTED = 130
@@ -27,9 +27,8 @@ def say(text: str) -> None:
     click.echo("\n".join(map(printable, text.split("\n"))), file=sys.stderr)
 
 
-def _text_of(problem: Exception | str) -> str:
-    message = problem.args[0] if isinstance(problem, Exception) and problem.args else problem
-    return message.spelled(_as_option) if isinstance(message, Message) else str(problem)
+def _with_options(problem: Exception | str) -> str:
+    return message_of(problem).spelled(_as_option)
 
 
 def _as_option(argument: Argument) -> str:
@@ -42,7 +41,9 @@ def _as_option(argument: Argument) -> str:
 def reporting() -> Iterator[None]:
     """Show warnings, a user's mistakes and Ctrl-C as short messages. A bug keeps its traceback."""
     with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *where, **more: say(f"Warning: {_text_of(message)}")
+        warnings.showwarning = lambda message, *where, **more: say(
+            f"Warning: {_with_options(message)}"
+        )
         try:
             yield
         except KeyboardInterrupt:
@@ -51,7 +52,7 @@ def reporting() -> Iterator[None]:
         except BrokenPipeError:
             raise  # click ends quietly, as `| head` expects.
         except (SamplingError, OSError) as error:
-            say(f"Error: {_text_of(error)}")
+            say(f"Error: {_with_options(error)}")
             sys.exit(1)
         except MemoryError:
             say("Error: Out of memory. Ask for fewer rows, or save them as .h5 or .zarr.")

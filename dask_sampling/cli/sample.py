@@ -22,7 +22,7 @@ from dask_sampling.write.sample import SampleWriter
 
 
 @dataclass(frozen=True)
-class DrawOptions:
+class SampleOptions:
     """The options that decide which rows are drawn."""
 
     n: int | None
@@ -50,7 +50,7 @@ class DrawOptions:
 
 
 def run_sample(
-    inputs: Inputs, draw: DrawOptions, path: str | None, *, overwrite: bool, dry_run: bool
+    inputs: Inputs, draw: SampleOptions, path: str | None, *, overwrite: bool, dry_run: bool
 ) -> None:
     writer = None
     if path is not None:
@@ -70,7 +70,7 @@ def run_sample(
     say(f"Saved {len(selection):,} rows to {path}.")
 
 
-def _origin(inputs: Inputs, draw: DrawOptions) -> dict[str, Any]:
+def _origin(inputs: Inputs, draw: SampleOptions) -> dict[str, Any]:
     """Say where a sample came from, without the credentials of any URL."""
     return {
         "file": _as_typed(inputs.file),

@@ -69,7 +69,7 @@ def dividing(chunks: Shape, shards: Shape) -> Shape:
 
 
 def clipped(shape: Shape, chunks: Shape, shards: Shape | None) -> Chunking:
-    """Return the chunking with chunks and shards cut down to what the array can fill."""
+    """Return these chunks and shards, cut down to what the array can fill."""
     chunks_used = clipped_to(shape, chunks)
     if shards is None:
         return Chunking(shape, chunks_used)

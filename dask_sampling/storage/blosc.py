@@ -110,7 +110,7 @@ def _decoder(header: Header, heads: Bytes) -> Decoder:
     # Under delta or a dictionary a block does not decode alone, and delta would not even fail.
     if _DELTA in filters or flags & _OLD_DELTA or more_flags & _DICTIONARY:
         return _WholeChunks()
-    return ShuffledBlocks(header, heads) if header.only_shuffles else Blocks(header, heads)
+    return ShuffledBlocks(header, heads) if header.only_shuffles else PlainBlocks(header, heads)
 
 
 class _Repeated:
@@ -191,7 +191,7 @@ class ShuffledBlocks:
         is_sparse = _SPARSE * runs.length <= min(blocksize, len(chunks) * nbytes // len(runs))
         whole_items = typesize and not any(n % typesize for n in (runs.length, blocksize, nbytes))
         if not (is_sparse and whole_items and runs.length >= 8 * typesize):
-            return Blocks(self.header, self.heads).read(chunks, nbytes, runs)
+            return PlainBlocks(self.header, self.heads).read(chunks, nbytes, runs)
         straddles = (runs.offset % blocksize + runs.length > blocksize) | (
             runs.offset % typesize > 0
         )
@@ -200,14 +200,14 @@ class ShuffledBlocks:
         def decoder_of(first: int) -> Decoder:
             heads = self.heads[awkward == awkward[first]]
             if awkward[first]:
-                return Blocks(self.header, heads)
-            return Unshuffle(Blocks(self.header.without_shuffle(), heads), typesize, blocksize)
+                return PlainBlocks(self.header, heads)
+            return Unshuffle(PlainBlocks(self.header.without_shuffle(), heads), typesize, blocksize)
 
         return read_by_kind(awkward, decoder_of, chunks, nbytes, runs)
 
 
 @dataclass(frozen=True)
-class Blocks:
+class PlainBlocks:
     header: Header
     heads: Bytes
 

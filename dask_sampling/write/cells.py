@@ -108,9 +108,9 @@ class AnnDataFile:
 def _opened(found: Node | anndata.StoredTable | anndata.ColumnArrays) -> Element:
     if isinstance(found, Node):
         return source_of_node(found)
-    return (
-        _OpenTable.of(found) if isinstance(found, anndata.StoredTable) else StoredColumn.of(found)
-    )
+    if isinstance(found, anndata.StoredTable):
+        return _OpenTable.of(found)
+    return StoredColumn.of(found)
 
 
 def _parts(element: Element) -> Sequence[ArraySource | StoredColumn]:

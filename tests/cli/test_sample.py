@@ -127,6 +127,7 @@ ROWS = {
     "zeros": np.zeros((4, 2), "complex64"),
     "times": np.arange(4).astype("datetime64[s]"),
     "records": np.array([(n, t, n / 2) for n, t in enumerate(TEXT)], np.dtype("i1,U11,>f8", True)),
+    "timed records": np.array([(n, n % 2) for n in range(4)], "M8[s],?"),
     "no columns": np.empty((4, 0)),
 }
 
