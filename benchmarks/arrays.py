@@ -18,6 +18,7 @@ import zarr
 from benchmarks.harness import Settings, standard_values
 
 Writer = Callable[[Path, np.ndarray], None]
+BANDS = 8
 # A multiple of every chunk and shard length below.
 _STEP = 1_280_000
 
@@ -188,6 +189,17 @@ def stored(settings: Settings, name: str) -> Path:
     """Return the path of a layout's file. In HDF5 the dataset is ``"x"``."""
     layout = LAYOUTS[name]
     return settings.built(name, lambda path: layout.write(path, layout.derive(standard(settings))))
+
+
+def standard_cube(settings: Settings) -> np.ndarray:
+    """Return standard values as ``(band, y, x)``."""
+    side = settings.pick(4096, quick=256)
+    return standard_values(0, BANDS * side, side).reshape(BANDS, side, side)
+
+
+def stored_cube(settings: Settings, cube: np.ndarray, chunks: tuple[int, ...]) -> Path:
+    name = f"cube-{'x'.join(map(str, chunks))}.zarr"
+    return settings.built(name, lambda path: zarr.create_array(path, data=cube, chunks=chunks))
 
 
 def files_of(path: Path) -> list[Path]:

@@ -2,29 +2,24 @@
 
 from __future__ import annotations
 
-from pathlib import Path
-
 import dask.array as da
 import numpy as np
 import tensorstore
 import zarr
 
-from benchmarks.harness import OURS, Section, Settings, duration, race, ratio, standard_values
+from benchmarks.arrays import BANDS, standard_cube, stored_cube
+from benchmarks.harness import OURS, Section, Settings, duration, race, ratio
 from dask_sampling import open_array, take_points
 
-BANDS = 8
 PEERS = ("dask `vindex`", "zarr `vindex`", "TensorStore")
 
 
 def compare(settings: Settings, cube: np.ndarray, chunks: tuple[int, ...], count: int) -> list[str]:
-    def build(path: Path) -> None:
-        zarr.create_array(path, data=cube, chunks=chunks)
-
     def check(name: str, pixels: np.ndarray, result: np.ndarray) -> None:
         assert result.dtype == cube.dtype, name
         assert np.array_equal(result, cube[:, *pixels].T), name
 
-    path = settings.built(f"cube-{'x'.join(map(str, chunks))}.zarr", build)
+    path = stored_cube(settings, cube, chunks)
     ours, stock, array = open_array(path), da.from_zarr(path), zarr.open_array(path, mode="r")
     spec = {"driver": "zarr3", "kvstore": {"driver": "file", "path": str(path)}}
     store = tensorstore.open(spec, read=True).result()
@@ -47,8 +42,8 @@ def compare(settings: Settings, cube: np.ndarray, chunks: tuple[int, ...], count
 
 
 def run(settings: Settings) -> list[Section]:
-    side, count = settings.pick((4096, 10_000), quick=(256, 100))
-    cube = standard_values(0, BANDS * side, side).reshape(BANDS, side, side)
+    cube, count = standard_cube(settings), settings.pick(10_000, quick=100)
+    side = cube.shape[1]
     layouts = [(BANDS, 128, 128), (1, 512, 512)]
     rows = [
         compare(settings, cube, chunks, count) for chunks in layouts[: settings.pick(2, quick=1)]

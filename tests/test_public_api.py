@@ -1,5 +1,7 @@
 """What programs rely on. A line here may be added, and never changed or removed."""
 
+import ast
+import graphlib
 import inspect
 import re
 import subprocess
@@ -133,3 +135,14 @@ def test_importing_loads_no_heavy_library_that_dask_array_does_not():
     root = Path(__file__).parents[1]
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True, cwd=root).split()
     assert set(loaded) - sys.stdlib_module_names - {"dask"} == {"dask_sampling"}
+
+
+def test_no_modules_import_each_other_not_even_inside_functions():
+    root, imports = Path(dask_sampling.__file__).parent, {}
+    for path in root.rglob("*.py"):
+        name = ".".join(path.relative_to(root.parent).with_suffix("").parts)
+        nodes = ast.walk(ast.parse(path.read_text(encoding="utf-8")))
+        found = [node for node in nodes if isinstance(node, ast.ImportFrom)]
+        modules = {f"{node.module}.{alias.name}" for node in found for alias in node.names}
+        imports[name.removesuffix(".__init__")] = modules | {node.module for node in found}
+    assert set(imports) <= set(graphlib.TopologicalSorter(imports).static_order())

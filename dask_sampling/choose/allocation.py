@@ -28,6 +28,9 @@ from dask_sampling.errors import (
     warn,
 )
 
+Strategy: TypeAlias = str | Mapping[Any, float] | Callable[[NDArray[np.int64]], ArrayLike]
+_NAMED = ("blend", "equal", "proportional", "nested", "greedy")
+
 
 def allocate(sizes: ArrayLike, N: int = 1000, *, strategy: Strategy = "blend") -> NDArray[np.int64]:
     """Share ``N`` rows out among clusters of the given sizes.
@@ -191,11 +194,6 @@ def _check_sizes(sizes: ArrayLike) -> NDArray[np.int64]:
     if not valid.all():
         raise ArgumentError(f"{advice}. Got {array[~valid][0]}.")
     return array.astype(np.int64)
-
-
-Strategy: TypeAlias = str | Mapping[Any, float] | Callable[[NDArray[np.int64]], ArrayLike]
-
-_NAMED = ("blend", "equal", "proportional", "nested", "greedy")
 
 
 def check_strategy(strategy: Any) -> Strategy:

@@ -17,6 +17,9 @@ from dask_sampling.errors import Argument, ArgumentError, ArgumentTypeError, Mes
 Result = TypeVar("Result")
 
 FAN_IN = 16
+_SLAB = 1 << 16
+_TOO_MANY_FRACTIONS = 1 << 19
+_BIN_THEM = "Pass each row's cluster, or bin the values first (numpy.digitize, pandas.qcut)."
 
 
 @dataclass(frozen=True)
@@ -73,11 +76,6 @@ def merge_in_a_tree(results: Iterable[Result], merge: Callable[[list[Result]], R
                 levels[depth + 1].append(merge(level))
                 levels[depth] = []
     return merge([result for level in levels for result in level])
-
-
-_SLAB = 1 << 16
-_TOO_MANY_FRACTIONS = 1 << 19
-_BIN_THEM = "Pass each row's cluster, or bin the values first (numpy.digitize, pandas.qcut)."
 
 
 @dataclass(frozen=True)

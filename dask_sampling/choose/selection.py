@@ -19,6 +19,10 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _Array = TypeVar("_Array", bound=np.ndarray[Any, Any])
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+_MOST_LISTED = 40
+_LONGEST_LABEL = 60
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -158,13 +162,6 @@ class Selection:
 def _read_only(array: _Array) -> _Array:
     array.flags.writeable = False
     return array
-
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-
-_MOST_LISTED = 40
-_LONGEST_LABEL = 60
 
 
 def tabulate_clusters(

@@ -13,11 +13,18 @@ from numpy.typing import NDArray
 
 from dask_sampling.choose.allocation import cut, whole_number
 from dask_sampling.choose.coding import as_objects
-from dask_sampling.choose.draw import Members, Sieve, draw_lowest, ranks
+from dask_sampling.choose.draw import Members, Scope, Sieve, draw_lowest, ranks
 from dask_sampling.choose.groups import Demand, Holdings, assign_groups
-from dask_sampling.choose.select import Scope
 from dask_sampling.choose.selection import Selection
 from dask_sampling.errors import ArgumentError, ArgumentTypeError, warn
+
+# Whole groups never make a fraction exactly, so only a miss by more than this is reported.
+_FRACTION_TOLERANCE = 0.2
+_UNEVEN_GROUPS = "The groups are too few or too uneven to come closer."
+_COUNTS_TOOK_THEM = (
+    "Fractions are of all eligible rows, some of which the parts with a count have taken. "
+    "Lower the fractions or the counts."
+)
 
 
 @dataclass(frozen=True)
@@ -57,15 +64,6 @@ def _check_part(name: str, amount: Any) -> SplitPart:
             f"parts[{name!r}] must be a whole number of rows or a fraction between 0 and 1, "
             f"not {amount!r}."
         ) from None
-
-
-# Whole groups never make a fraction exactly, so only a miss by more than this is reported.
-_FRACTION_TOLERANCE = 0.2
-_UNEVEN_GROUPS = "The groups are too few or too uneven to come closer."
-_COUNTS_TOOK_THEM = (
-    "Fractions are of all eligible rows, some of which the parts with a count have taken. "
-    "Lower the fractions or the counts."
-)
 
 
 def split_rows(scope: Scope, parts: Sequence[SplitPart], sieve: Sieve) -> dict[str, Selection]:

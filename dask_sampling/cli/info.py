@@ -22,7 +22,6 @@ from dask_sampling.graph.explain import explain
 from dask_sampling.graph.take import take
 from dask_sampling.labels.blocks import tally_of
 from dask_sampling.plan.request import Request
-from dask_sampling.write.rows import is_sparse
 
 Facts = dict[str, Any]
 
@@ -68,7 +67,7 @@ def _size(source: ArraySource) -> Facts:
     return {
         "shape": list(map(int, source.shape)),
         "dtype": str(source.dtype),
-        "sparse": is_sparse(source),
+        "sparse": bool(source.sparse),
         "nbytes": int(source.nbytes(source.shape)),
     }
 

@@ -14,8 +14,7 @@ import dask.array as da
 from dask_sampling.formats.anndata import matrix_path
 from dask_sampling.formats.hierarchy import inside_wrapper
 from dask_sampling.formats.node import Node
-from dask_sampling.formats.opening import open_source
-from dask_sampling.formats.patterns import expand
+from dask_sampling.formats.opening import files_named, open_source
 from dask_sampling.formats.registry import open_tree
 from dask_sampling.formats.source import ArraySource
 from dask_sampling.graph.open import wrap_source
@@ -46,11 +45,11 @@ class Inputs:
 
     @cached_property
     def data_files(self) -> list[Location]:
-        return expand(self.file, self.options)
+        return files_named(self.file, self.options)
 
     @cached_property
     def label_files(self) -> list[Location]:
-        return self.data_files if self.labels is None else expand(self.labels, self.options)
+        return self.data_files if self.labels is None else files_named(self.labels, self.options)
 
     @contextmanager
     def root(self) -> Iterator[Node]:

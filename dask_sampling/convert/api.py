@@ -79,8 +79,8 @@ def hdf5_to_zarr(
     >>> folder.cleanup()
     """
     from dask_sampling.convert.conversion import convert
-    from dask_sampling.convert.options import ConversionOptions, share_out
-    from dask_sampling.convert.origin import Origin
+    from dask_sampling.convert.design import ConversionOptions, share_out
+    from dask_sampling.convert.inventory import Origin
     from dask_sampling.write.destination import Destination
 
     options = ConversionOptions.parse(layout, chunks, shards, compressors, zarr_format)

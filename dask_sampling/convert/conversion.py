@@ -20,10 +20,8 @@ from dask.callbacks import Callback
 from dask.task_spec import Task
 
 from dask_sampling.convert import elements, plan
-from dask_sampling.convert.design import Design, design, strings_to_measure
-from dask_sampling.convert.inventory import FoundArray, Inventory, take_inventory
-from dask_sampling.convert.options import ConversionOptions
-from dask_sampling.convert.origin import Origin
+from dask_sampling.convert.design import ConversionOptions, Design, design, strings_to_measure
+from dask_sampling.convert.inventory import FoundArray, Inventory, Origin, take_inventory
 from dask_sampling.convert.report import ConversionReport, CopiedArray, Note
 from dask_sampling.convert.tasks import (
     AnyPart,
@@ -38,7 +36,7 @@ from dask_sampling.display import no_progress, printable, progress
 from dask_sampling.errors import warn
 from dask_sampling.graph.dask_compat import block_bytes, default_parallelism
 from dask_sampling.plan.answers import item_bytes
-from dask_sampling.storage.boxes import whole_chunks
+from dask_sampling.plan.boxes import whole_chunks
 from dask_sampling.write.destination import Destination
 from dask_sampling.write.zarr_metadata import (
     Chunking,

@@ -17,8 +17,8 @@ from dask_sampling.formats.hdf5.index import ChunkTable
 from dask_sampling.formats.source import ArraySource
 from dask_sampling.formats.stored import StoredSource
 from dask_sampling.plan.answers import item_bytes
+from dask_sampling.plan.boxes import bounded_reads, part_of, within
 from dask_sampling.plan.request import Box, Ints, Request, Shape, box_shape, grid_shape
-from dask_sampling.storage.boxes import bounded_reads, part_of, within
 from dask_sampling.storage.decoders import NotOnAllowList
 from dask_sampling.write.zarr_metadata import Chunking
 

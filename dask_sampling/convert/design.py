@@ -1,25 +1,233 @@
-"""Decides how each array of an inventory is stored: its type, fill value, chunks and attributes."""
+"""Decides from the options how each array is stored: its type, fill value, chunks and more."""
 
 from __future__ import annotations
 
 import base64
+import operator
 import struct
 import warnings
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import h5py
+import numcodecs
 import numpy as np
+from numcodecs.abc import Codec
 
-from dask_sampling.convert import elements
+from dask_sampling.convert import elements, plan
 from dask_sampling.convert.inventory import FoundArray
-from dask_sampling.convert.options import ConversionOptions
 from dask_sampling.convert.report import Note
+from dask_sampling.errors import (
+    Argument,
+    ArgumentError,
+    ArgumentTypeError,
+    Message,
+    UnknownNameError,
+    list_nearest,
+)
 from dask_sampling.formats import anndata
-from dask_sampling.plan.request import Ints
-from dask_sampling.write.zarr_metadata import ArrayFormat, Json, array_documents
+from dask_sampling.plan.request import Ints, Shape
+from dask_sampling.storage.location import Location
+from dask_sampling.write.zarr_metadata import (
+    COMPRESSORS,
+    SHUFFLES,
+    ArrayFormat,
+    Chunking,
+    Json,
+    array_documents,
+)
 
+Layout = Literal["sampling", "keep"]
+#: A number of whole rows, or a length for each axis, in which -1 is the whole axis.
+Size = int | Sequence[int]
+Sizes = Size | Mapping[str, Size] | None
+_WHOLE_AXIS = -1
+_FORMAT_3 = Argument("zarr_format", "3")
+_LOSSLESS = ("blosc", "zstd", "gzip", "crc32c", "zlib", "lz4", "bz2", "lzma")
 _FILL = "_FillValue"
+
+
+@dataclass(frozen=True)
+class Override:
+    """The ``chunks`` or the ``shards`` argument."""
+
+    name: str
+    everywhere: int | Shape | None
+    by_path: Mapping[str, int | Shape]
+
+    @classmethod
+    def parse(cls, name: str, given: Sizes) -> Override:
+        if isinstance(given, Mapping):
+            sizes = {str(path).strip("/"): _size(name, size) for path, size in given.items()}
+            return cls(name, None, sizes)
+        return cls(name, None if given is None else _size(name, given), {})
+
+    def check_applies(self, shapes: Mapping[str, Shape]) -> None:
+        """Refuse an override that no array would follow."""
+        for path, size in self.by_path.items():
+            if path not in shapes:
+                raise UnknownNameError(
+                    f"{self.name} names {path!r}, which is not among the arrays being copied: "
+                    f"{list_nearest(path, shapes)}."
+                )
+            self._check_axes(size, [shapes[path]], repr(path))
+        self._check_axes(self.everywhere, list(shapes.values()), "any array being copied")
+
+    def for_array(self, path: str, shape: Shape, multiple: Shape | None = None) -> Shape | None:
+        """Return the lengths asked for. A whole axis is rounded up to ``multiple``."""
+        size = self.by_path.get(path, self.everywhere)
+        if isinstance(size, int):
+            size = (size, *[_WHOLE_AXIS] * (len(shape) - 1))
+        if size is None or len(size) != len(shape):
+            return None
+        return tuple(
+            max(1, -(-length // step)) * step if asked == _WHOLE_AXIS else asked
+            for asked, length, step in zip(size, shape, multiple or [1] * len(shape), strict=True)
+        )
+
+    def _check_axes(self, size: int | Shape | None, shapes: list[Shape], which: str) -> None:
+        if isinstance(size, tuple) and all(len(shape) != len(size) for shape in shapes):
+            raise ArgumentError(
+                f"{self.name}={size} has {len(size)} axes, which does not fit {which}. Give one "
+                "length for each axis, or a number of rows."
+            )
+
+
+@dataclass(frozen=True)
+class ConversionOptions:
+    """The arguments that decide what is stored."""
+
+    layout: Layout
+    chunks: Override
+    shards: Override
+    compressors: tuple[Json, ...]
+    zarr_format: int
+
+    @classmethod
+    def parse(
+        cls, layout: Layout, chunks: Sizes, shards: Sizes, compressors: object, zarr_format: int
+    ) -> ConversionOptions:
+        if layout not in ("sampling", "keep"):
+            raise ArgumentError(f"layout must be 'sampling' or 'keep', not {layout!r}.")
+        if zarr_format not in (2, 3):
+            raise ArgumentError(f"zarr_format must be 2 or 3, not {zarr_format!r}.")
+        if zarr_format == 2 and shards is not None:
+            raise ArgumentError(
+                Message("Zarr format 2 has no shards. Drop shards, or pass ", _FORMAT_3, ".")
+            )
+        return cls(
+            layout,
+            Override.parse("chunks", chunks),
+            Override.parse("shards", shards),
+            _parse_compressors(compressors, zarr_format),
+            int(zarr_format),
+        )
+
+    def chunking(
+        self, path: str, shape: Shape, dtype: np.dtype, itemsize: int, source_chunks: Shape | None
+    ) -> Chunking:
+        """Return how to store an array. ``source_chunks`` is ``None`` if it is contiguous."""
+        # zarr 3.1 cannot read compound or opaque items from a shard.
+        can_shard = self.zarr_format == 3 and dtype.kind != "V"
+        sharded = can_shard and self.layout == "sampling"
+        chunks = self.chunks.for_array(path, shape)
+        if chunks is None and self.layout == "keep":
+            chunks = source_chunks
+        shards = self.shards.for_array(path, shape, chunks) if can_shard else None
+        if chunks is None:
+            nbytes = plan.INNER_CHUNK_BYTES if sharded or shards else plan.FILE_CHUNK_BYTES
+            chunks = plan.row_chunks(shape, itemsize, nbytes)
+            chunks = plan.dividing(chunks, shards) if shards else chunks
+        if shards and any(map(operator.mod, shards, chunks)):
+            raise ArgumentError(
+                f"The shards {shards} of {path or 'the array'!r} are no multiple of its chunks "
+                f"{chunks}. Change shards or chunks."
+            )
+        chunking = plan.clipped(shape, chunks, shards or None)
+        if shards or not sharded:
+            return chunking
+        aligned_to = source_chunks or (1,) * len(shape)
+        return Chunking(
+            shape, chunking.chunks, plan.shards_around(shape, chunking.chunks, itemsize, aligned_to)
+        )
+
+
+def _size(name: str, given: Any) -> int | Shape:
+    many = isinstance(given, list | tuple)
+    items = given if many else [given]
+    if any(isinstance(item, bool) or not hasattr(item, "__index__") for item in items):
+        raise ArgumentTypeError(
+            f"{name} must be a number of rows, a tuple of whole numbers, or a mapping from an "
+            f"array's path to either, not {given!r}."
+        )
+    lengths = tuple(map(operator.index, items))
+    if any(length < 1 and length != _WHOLE_AXIS for length in lengths):
+        raise ArgumentError(f"{name}={given!r} must be positive, or -1 for a whole axis.")
+    return lengths if many else lengths[0]
+
+
+def share_out(
+    given: Mapping[str, Any] | None, source: Location, target: Location
+) -> tuple[Location, Location]:
+    """Return both ends, each with its share of ``storage_options``."""
+    if not isinstance(given, Mapping | None):
+        raise ArgumentTypeError(f"storage_options must be a dict, not a {type(given).__name__}.")
+    options = dict(given or {})
+    kinds = [end.protocols[-1] if end.remote else None for end in (source, target)]
+    shares: list[Any] = [options, options]
+    if set(options) <= {"source", "target"}:
+        shares = [options.get("source"), options.get("target")]
+    elif None not in kinds and kinds[0] != kinds[1]:
+        # One server's keys must not be sent to another.
+        grouped = set(options) <= set(kinds)
+        shares = [options.get(str(kind)) for kind in kinds] if grouped else [None, options]
+    return Location.of(source.url, shares[0]), Location.of(target.url, shares[1])
+
+
+def _parse_compressors(compressors: object, zarr_format: int) -> tuple[Json, ...]:
+    """Return the numcodecs configuration of each compressor, in the order of writing."""
+    given = compressors if isinstance(compressors, list | tuple) else [compressors]
+    configs = [config for item in given if item is not None for config in _configs(item)]
+    if zarr_format == 2 and len(configs) > 1:
+        raise ArgumentError(
+            Message("Zarr format 2 holds one compressor. Pass one, or ", _FORMAT_3, ".")
+        )
+    return tuple(configs)
+
+
+def _configs(item: Any) -> list[Json]:
+    try:
+        configs = COMPRESSORS[item] if isinstance(item, str) else [_numcodecs_form(item)]
+        return [_checked(config) for config in configs]
+    except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
+        raise ArgumentError(
+            f"compressors={item!r} cannot be used. Pass one of "
+            f"{', '.join(map(repr, COMPRESSORS))}, or a zarr or numcodecs codec among "
+            f"{', '.join(_LOSSLESS)} with valid settings."
+        ) from error
+
+
+def _numcodecs_form(item: Any) -> Json:
+    if isinstance(item, Codec):
+        return dict(item.get_config())
+    described = item if isinstance(item, Mapping) else item.to_dict()
+    if "id" in described:
+        return dict(described)
+    config = {"id": described["name"].removeprefix("numcodecs.")}
+    config |= described.get("configuration", {})
+    if config.get("shuffle") in SHUFFLES:
+        config["shuffle"] = SHUFFLES.index(config["shuffle"])
+    return config
+
+
+def _checked(config: Json) -> Json:
+    """Return the configuration with its defaults spelled out, once it has been seen to work."""
+    if config["id"] not in _LOSSLESS or config.get("location") == "start":
+        raise ValueError(config["id"])
+    codec = numcodecs.get_codec(config)
+    codec.encode(bytes(256))
+    return {key: value for key, value in codec.get_config().items() if key != "typesize"}
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from dask_sampling.plan.boxes import cells_in, clipped_to, fitted, pieces, times, whole
 from dask_sampling.plan.request import Box, Ints, Shape, concatenated_ranges, grid_shape
-from dask_sampling.storage.boxes import cells_in, clipped_to, fitted, pieces, times, whole
 from dask_sampling.write.zarr_metadata import Chunking
 
 #: A sampled row costs one inner chunk. Smaller ones compress worse, and save little more time.

@@ -19,8 +19,8 @@ from dask_sampling.convert.workspace import Workspace
 from dask_sampling.errors import StorageError
 from dask_sampling.formats.zarr.array import ZarrSource
 from dask_sampling.plan.answers import item_bytes
+from dask_sampling.plan.boxes import bounded_reads, part_of, within
 from dask_sampling.plan.request import Box, Request, box_shape, grid_shape
-from dask_sampling.storage.boxes import bounded_reads, part_of, within
 from dask_sampling.storage.connect import connect
 from dask_sampling.storage.location import Location
 from dask_sampling.write.destination import MARKER

@@ -14,7 +14,7 @@ from dask_sampling.formats.source import Leaf
 from dask_sampling.plan.grid import Grid
 from dask_sampling.plan.request import Ints, Request, Shape, run_bounds
 from dask_sampling.storage.extents import batches
-from dask_sampling.storage.meter import current_meter
+from dask_sampling.storage.reader import current_meter
 
 MEMBERS = ("shape", "dtype", "chunks", "token", "read")
 # One call of read gets whole storage chunks, until their wanted rows add up to about this.

@@ -14,10 +14,10 @@ import numpy as np
 from dask_sampling.errors import SamplingError, StorageError
 from dask_sampling.formats.source import Leaf
 from dask_sampling.plan.answers import item_bytes
+from dask_sampling.plan.boxes import fitted
 from dask_sampling.plan.grid import Grid
 from dask_sampling.plan.request import Box, Request, Shape, box_shape, run_bounds
-from dask_sampling.storage.boxes import fitted
-from dask_sampling.storage.meter import current_meter
+from dask_sampling.storage.reader import current_meter
 
 # A library call costs about as much as reading this many bytes more.
 _CALL_BYTES = 1 << 18

@@ -15,36 +15,10 @@ from dask_sampling.errors import (
 )
 from dask_sampling.formats.anndata import sparse_format
 from dask_sampling.formats.node import Node
-from dask_sampling.formats.source import ArraySource
-from dask_sampling.storage.location import Location
-
-__all__ = [
-    "LoneArray",
-    "Node",
-    "Survey",
-    "find_array",
-    "holds_array",
-    "inside_wrapper",
-    "sparse_format",
-    "survey",
-]
 
 # How many objects a look for suggestions opens, and how many names of one group it reads.
 _OBJECTS_LOOKED_AT = 200
 _NAMES_LOOKED_AT = 2000
-
-
-class LoneArray(Node):
-    """The root of a file that is one array."""
-
-    is_array = True
-    path = ""
-
-    def __init__(self, location: Location, source: ArraySource) -> None:
-        self.location, self._source = location, source
-
-    def source(self) -> ArraySource:
-        return self._source
 
 
 def inside_wrapper(root: Node) -> Node:

@@ -39,3 +39,16 @@ class Node(ABC):
 
     def __str__(self) -> str:
         return array_name(self.location, self.path)
+
+
+class LoneArray(Node):
+    """The root of a file that is one array."""
+
+    is_array = True
+    path = ""
+
+    def __init__(self, location: Location, source: ArraySource) -> None:
+        self.location, self._source = location, source
+
+    def source(self) -> ArraySource:
+        return self._source

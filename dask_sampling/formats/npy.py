@@ -14,8 +14,8 @@ from numpy.lib import format as npy_format
 
 from dask_sampling.errors import FormatError, SamplingError
 from dask_sampling.formats.flat import FlatArray, FlatSource
-from dask_sampling.formats.hierarchy import LoneArray, Node
 from dask_sampling.formats.memory import source_of_numpy
+from dask_sampling.formats.node import LoneArray, Node
 from dask_sampling.formats.source import ArraySource
 from dask_sampling.formats.stored import Address
 from dask_sampling.plan.request import Shape

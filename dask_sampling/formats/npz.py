@@ -16,14 +16,13 @@ from dask_sampling.errors import SamplingError, StorageError
 from dask_sampling.formats.anndata import sparse_attributes
 from dask_sampling.formats.fallback import Slicer, nominal_chunks
 from dask_sampling.formats.flat import FlatArray, FlatSource
-from dask_sampling.formats.hierarchy import Node
+from dask_sampling.formats.node import Node
 from dask_sampling.formats.npy import read_header
 from dask_sampling.formats.stored import Address, StoredSource
 from dask_sampling.plan.grid import Grid
 from dask_sampling.plan.request import Box, Request, Shape
 from dask_sampling.storage.archive import ArchiveReader
-from dask_sampling.storage.meter import metered
-from dask_sampling.storage.reader import Bytes, Ranges, Reader, Version
+from dask_sampling.storage.reader import Bytes, Ranges, Reader, Version, metered
 from dask_sampling.storage.stream import ReaderStream
 
 _STEP_BYTES = 1 << 20

@@ -1,28 +1,42 @@
-"""Turns whatever a caller names as an array into a source."""
+"""Turns whatever a caller names as an array into a source: paths, globs, lists and objects."""
 
 from __future__ import annotations
 
+import glob
 import numbers
 import os
+import re
 import sys
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from dask_sampling.errors import ArgumentError, ArgumentTypeError, FormatError
+from dask_sampling.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    FormatError,
+    MissingFileError,
+    StorageError,
+)
 from dask_sampling.formats.custom import MEMBERS, CustomSource
-from dask_sampling.formats.hierarchy import Node, find_array, holds_array
+from dask_sampling.formats.hierarchy import find_array, holds_array
 from dask_sampling.formats.joined import Joined
 from dask_sampling.formats.memory import mapped_root
-from dask_sampling.formats.patterns import expand
+from dask_sampling.formats.node import Node
 from dask_sampling.formats.registry import adopt, open_tree
 from dask_sampling.formats.source import ArraySource
 from dask_sampling.formats.sparse import SparseSource
 from dask_sampling.formats.stored import StoredSource
+from dask_sampling.storage.connect import connect
 from dask_sampling.storage.location import Location
+
+_WILDCARD = re.compile(r"[*?[]")
+# A wildcard in the path of a URL. Brackets in the host are IPv6, and "?" begins a query.
+_URL_PATTERN = re.compile(r"[\w+.-]+://[^/?]*/[^?]*[*[][^?]*")
 
 
 @dataclass(frozen=True)
@@ -39,6 +53,7 @@ def open_source(
     """Return the source for anything that ``open_array`` accepts."""
     if dataset is not None and not isinstance(dataset, str):
         raise ArgumentTypeError(f"dataset must be a name, not {dataset!r}.")
+    _refuse_values_in_list(source)
     found = entries(source, storage_options)
     arrays, named = [], False
     for number, entry in enumerate(found, 1):
@@ -53,9 +68,9 @@ def open_source(
 
 def open_frames_source(source: object, storage_options: Mapping[str, Any] | None) -> ArraySource:
     """Return the source for anything that ``open_frames`` accepts."""
-    from dask_sampling.formats.blosc2.batches import BatchSource
-    from dask_sampling.formats.blosc2.frames import FramesSource
+    from dask_sampling.formats.blosc2.batches import BatchSource, FramesSource
 
+    _refuse_values_in_list(source)
     found = []
     for entry in entries(source, storage_options):
         with opened(entry) as item:
@@ -71,19 +86,11 @@ def open_frames_source(source: object, storage_options: Mapping[str, Any] | None
 def entries(source: object, storage_options: Mapping[str, Any] | None = None) -> list[object]:
     """Return the locations and the open objects that a path, a glob or a list names, in order."""
     if isinstance(source, str | os.PathLike):
-        return list(expand(source, storage_options))
+        return list(files_named(source, storage_options))
     if not isinstance(source, list | tuple):
         return [source]
     if not source:
         raise ArgumentError("source is an empty list. Name at least one file.")
-    for entry in source:
-        # NumPy would stack these as rows, whereas a list is joined along axis 0.
-        in_memory = isinstance(entry, np.ndarray) and mapped_root(entry) is None
-        if in_memory or isinstance(entry, list | tuple | numbers.Number):
-            raise ArgumentTypeError(
-                f"A list must name files or open arrays, but holds a {type(entry).__name__}. "
-                "Pass values in memory as one NumPy array."
-            )
     return [found for entry in source for found in entries(entry, storage_options)]
 
 
@@ -108,9 +115,15 @@ def is_instance(value: object, module: str, name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
-def group_node(group: Any) -> Node | None:
-    item = adopt(group)
-    return item if isinstance(item, Node) else None
+def _refuse_values_in_list(source: object) -> None:
+    for entry in source if isinstance(source, list | tuple) else ():
+        # NumPy would stack these as rows, whereas a list is joined along axis 0.
+        in_memory = isinstance(entry, np.ndarray) and mapped_root(entry) is None
+        if in_memory or isinstance(entry, list | tuple | numbers.Number):
+            raise ArgumentTypeError(
+                f"A list must name files or open arrays, but holds a {type(entry).__name__}. "
+                "Pass values in memory as one NumPy array."
+            )
 
 
 def _custom(array: Any) -> ArraySource:
@@ -155,3 +168,62 @@ def _joined(arrays: Sequence[_Named]) -> ArraySource:
 def _row_type(source: ArraySource) -> str:
     sparse = "sparse " if source.sparse else ""
     return f"{sparse}rows of shape {source.shape[1:]} and dtype {source.dtype}"
+
+
+def files_named(
+    source: str | os.PathLike[str], storage_options: Mapping[str, Any] | None
+) -> list[Location]:
+    """Return the file that a path or a URL names, or those of a glob in natural order."""
+    location = Location.of(source, storage_options)
+    if not _is_pattern(location):
+        return [location]
+    matches = _remote_matches(location) if location.remote else _local_matches(location.url)
+    if not matches:
+        raise MissingFileError(
+            f"{location.name()} does not exist, and as a glob it matches no file. Check the path."
+        )
+    return [replace(location, url=url) for url in sorted(matches, key=natural_key)]
+
+
+def natural_key(name: str) -> tuple[list[list[str | int]], str]:
+    """Order names folder by folder, with numbers by value: ``part2`` before ``part10``."""
+    folders = [re.split(r"([0-9]+)", folder) for folder in name.split("/")]
+    return [
+        [int(piece) if place % 2 else piece for place, piece in enumerate(pieces)]
+        for pieces in folders
+    ], name
+
+
+def _is_pattern(location: Location) -> bool:
+    """Tell a glob from a name. What exists under that very name is never a glob."""
+    if not location.remote:
+        return _WILDCARD.search(_split_at_existing(location.url)[1]) is not None
+    if not _URL_PATTERN.fullmatch(location.url):
+        return False
+    with suppress(StorageError), connect(location) as reader:
+        return not (any(reader.versions(["", "zarr.json", ".zarray"])) or reader.names("", 1))
+    return True
+
+
+def _split_at_existing(path: str) -> tuple[str, str]:
+    """Split a path after the part that exists, whose brackets are then only characters."""
+    if os.path.lexists(path) or not _WILDCARD.search(path):
+        return path, ""
+    folder = next((parent for parent in Path(path).parents if os.path.isdir(parent)), Path())
+    return str(folder), str(Path(path).relative_to(folder))
+
+
+def _local_matches(path: str) -> list[str]:
+    folder, pattern = _split_at_existing(path)
+    # Two "**" can find one file twice.
+    found = set(glob.glob(pattern, root_dir=folder, recursive=True))
+    return [os.path.join(folder, name) for name in found]
+
+
+def _remote_matches(location: Location) -> list[str]:
+    from dask_sampling.storage.remote.failures import retried
+    from dask_sampling.storage.remote.filesystems import filesystem_of
+
+    filesystem, pattern = filesystem_of(location)
+    paths = retried(location, lambda: filesystem.glob(pattern), verb="listed")
+    return list({filesystem.unstrip_protocol(path) for path in paths})

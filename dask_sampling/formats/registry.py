@@ -19,7 +19,7 @@ from dataclasses import dataclass, replace
 from types import ModuleType
 
 from dask_sampling.errors import FormatError, StorageError
-from dask_sampling.formats.hierarchy import Node
+from dask_sampling.formats.node import Node
 from dask_sampling.formats.source import ArraySource
 from dask_sampling.storage.archive import ArchiveReader
 from dask_sampling.storage.connect import connect

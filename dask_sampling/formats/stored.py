@@ -11,7 +11,7 @@ import numpy as np
 
 from dask_sampling.errors import FormatError, StorageError
 from dask_sampling.formats.fallback import Slicer
-from dask_sampling.formats.hierarchy import Node
+from dask_sampling.formats.node import Node
 from dask_sampling.formats.registry import open_tree
 from dask_sampling.formats.source import Leaf, array_name, digest
 from dask_sampling.plan.grid import Grid
@@ -138,8 +138,7 @@ def changed(name: str, opened: Leaf, current: Leaf | Slicer) -> StorageError:
         for each in (opened, current)
     )
     return StorageError(
-        f"{name} has changed its format, shape or dtype since it was opened, from {before} to "
-        f"{after}. Open it again."
+        f"{name} has changed since it was opened, from {before} to {after}. Open it again."
     )
 
 

@@ -26,7 +26,7 @@ from dask_sampling.graph.sample import SamplePlan
 from dask_sampling.graph.tasks import Read
 from dask_sampling.plan.report import ExecStats, PlannedTask, ReadPlan, Schema
 from dask_sampling.plan.request import Shape
-from dask_sampling.storage.meter import metered
+from dask_sampling.storage.reader import metered
 
 # A layout earns a hint when a sample decodes this much, and this many times what it returns.
 _HINT_BYTES, _HINT_RATIO = 1 << 20, 200
@@ -86,7 +86,7 @@ def explain(sample: Array, *, analyze: bool = False) -> ReadPlan:
 
 
 def _direct(plan: SamplePlan, analyze: bool) -> ReadPlan:
-    tasks = [_planned(plan, asks) for asks in plan.reads.tasks]
+    tasks = _planned(plan, plan.reads.tasks)
     if analyze:
         measured = zip(tasks, _measure_reads(plan.reads.tasks), strict=True)
         tasks = [replace(task, exec_stats=stats) for task, stats in measured]
@@ -113,14 +113,20 @@ def _direct(plan: SamplePlan, analyze: bool) -> ReadPlan:
     )
 
 
-def _planned(plan: SamplePlan, asks: Sequence[Ask]) -> PlannedTask:
-    files = (location.name() for ask in asks for location in ask.source.locations())
-    return PlannedTask(
-        sum(len(ask.request) for ask in asks),
-        sum(len(ask.request) * ask.source.nbytes(ask.request.size) for ask in asks),
-        Schema(plan.source.dtype, plan.request.others(plan.request.size)),
-        tuple(dict.fromkeys(files)),
-    )
+def _planned(plan: SamplePlan, tasks: Sequence[Sequence[Ask]]) -> list[PlannedTask]:
+    """Describe tasks. Where they read parts of rows, each counts for its share of the rows."""
+    request = plan.request
+    values = np.cumsum([0.0, *(sum(math.prod(ask.request.shape) for ask in own) for own in tasks)])
+    rows = np.diff((values / max(values[-1], 1) * len(request.distinct()[0])).round())
+    return [
+        PlannedTask(
+            int(count),
+            sum(len(ask.request) * ask.source.nbytes(ask.request.size) for ask in asks),
+            Schema(plan.source.dtype, request.others(request.size)),
+            tuple(dict.fromkeys(file.name() for ask in asks for file in ask.source.locations())),
+        )
+        for asks, count in zip(tasks, rows, strict=True)
+    ]
 
 
 def _chunks_touched(demands: Sequence[Demand]) -> int:
@@ -163,12 +169,11 @@ def _general(plan: SamplePlan, analyze: bool) -> ReadPlan:
     for ask in plan.picks.values():
         axes = ask.request.axes
         rows[tuple(ask.source.place[axis] for axis in axes)].append(ask)
-    tasks = []
-    for _, asks in sorted(rows.items()):
-        first = [ask.request for ask in asks if ask.source.place == asks[0].source.place]
-        task = _planned(plan, asks)
-        stats = _measure_blocks(asks) if analyze else None
-        tasks.append(replace(task, num_rows=sum(map(len, first)), exec_stats=stats))
+    ordered = [rows[place] for place in sorted(rows)]
+    tasks = _planned(plan, ordered)
+    if analyze:
+        measured = zip(tasks, map(_measure_blocks, ordered), strict=True)
+        tasks = [replace(task, exec_stats=stats) for task, stats in measured]
     counts = [whole.darr.numblocks[axis] for axis in axes]
     return ReadPlan(
         "general",

@@ -15,8 +15,7 @@ import numpy as np
 
 from dask_sampling.formats.source import Ask, Leaf
 from dask_sampling.plan.request import Ints, Request
-from dask_sampling.plan.routes import Route, route
-from dask_sampling.plan.tasks import TaskLimits, Work, split_tasks
+from dask_sampling.plan.tasks import Route, TaskLimits, Work, route, split_tasks
 
 #: The number of a block, and of one of its asks.
 AskNumber = tuple[int, int]

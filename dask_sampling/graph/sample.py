@@ -38,8 +38,7 @@ from dask_sampling.plan.answers import gather
 from dask_sampling.plan.grid import even_blocks
 from dask_sampling.plan.indices import Indices, PackedRequest
 from dask_sampling.plan.request import Ints, Request
-from dask_sampling.plan.routes import Route, Share, route
-from dask_sampling.plan.tasks import TaskLimits, block_rows
+from dask_sampling.plan.tasks import Route, Share, TaskLimits, block_rows, route
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from dask_sampling.plan.answers import Block, is_sparse, pick
 from dask_sampling.plan.indices import Indices, PackedRequest
 from dask_sampling.plan.report import ExecStats
 from dask_sampling.plan.request import Shape
-from dask_sampling.storage.meter import metered
+from dask_sampling.storage.reader import metered
 
 
 @dataclass(frozen=True, repr=False)

@@ -11,17 +11,20 @@ from numpy.typing import NDArray
 
 from dask_sampling.choose.allocation import Strategy
 from dask_sampling.choose.census import Blocks, count_labels, take_census
-from dask_sampling.choose.draw import LABELS_CHANGED, Members, cluster_of_rows, sieve_blocks
-from dask_sampling.choose.priority import Seed
-from dask_sampling.choose.select import (
+from dask_sampling.choose.draw import (
+    LABELS_CHANGED,
     NOTHING_ELIGIBLE,
     Amount,
     DrawOptions,
+    Members,
     Order,
     Scope,
+    cluster_of_rows,
     natural_dtype,
     select,
+    sieve_blocks,
 )
+from dask_sampling.choose.priority import Seed
 from dask_sampling.choose.selection import Selection
 from dask_sampling.choose.split import SplitPart, check_parts, split_groups, split_rows
 from dask_sampling.errors import ArgumentError, ArgumentTypeError, warn

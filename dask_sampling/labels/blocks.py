@@ -34,8 +34,8 @@ from dask_sampling.choose.census import (
 from dask_sampling.choose.coding import Coded, encode, is_missing
 from dask_sampling.errors import ArgumentTypeError
 from dask_sampling.labels.containers import aligned, sliceable
+from dask_sampling.plan.boxes import pieces, whole, whole_chunks, within
 from dask_sampling.plan.request import Box
-from dask_sampling.storage.boxes import pieces, whole, whole_chunks, within
 
 BLOCK_ROWS = 1 << 20
 _BLOCK_BYTES = 1 << 25

@@ -20,6 +20,17 @@ NO_DELIMITER = "\x1f"
 _DELIMITERS = "\t;,|"
 _DECLARED = re.compile(r'"?sep=([^"])"?[,;\t]*', re.IGNORECASE)
 _NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)(e[+-]?\d+)?", re.IGNORECASE)
+_MOST_TITLE_ROWS = 100
+_NONE = {"", "na", "n/a", "nan", "none", "null", "?"}
+_GAPS = {*_NONE, "-", "inf", "-inf"}
+_WORD = (
+    r"(label|class|cluster|(cell)?type|category|categories|group|target|id|name|index"
+    r"|annotation|barcode|species|leiden|louvain)(e?s)?"
+)
+_HEADER_WORDS = re.compile(rf"(^|[ _.]){_WORD}$")
+_USUAL_NAME = re.compile(rf"(({_WORD}|cell|seurat|kmeans|true|pred|predicted)[ _.]?)*{_WORD}")
+# Too short to tell from a class, except above numbers. R calls a nameless column x or V1.
+_NAMES_OF_NUMBERS = ("x", "y", "v1")
 
 
 def is_number(cell: str) -> bool:
@@ -87,19 +98,6 @@ def _agreement(lines: list[str], delimiter: str) -> float:
     # A wrong delimiter may cut a quoted cell, which leaves half of its quotes behind.
     whole = [row for row in split if not any(cell.count('"') % 2 for cell in row)]
     return (sum(len(row) == width for row in whole) + 0.5) / len(rows)
-
-
-_MOST_TITLE_ROWS = 100
-_NONE = {"", "na", "n/a", "nan", "none", "null", "?"}
-_GAPS = {*_NONE, "-", "inf", "-inf"}
-_WORD = (
-    r"(label|class|cluster|(cell)?type|category|categories|group|target|id|name|index"
-    r"|annotation|barcode|species|leiden|louvain)(e?s)?"
-)
-_HEADER_WORDS = re.compile(rf"(^|[ _.]){_WORD}$")
-_USUAL_NAME = re.compile(rf"(({_WORD}|cell|seurat|kmeans|true|pred|predicted)[ _.]?)*{_WORD}")
-# Too short to tell from a class, except above numbers. R calls a nameless column x or V1.
-_NAMES_OF_NUMBERS = ("x", "y", "v1")
 
 
 @dataclass(frozen=True)

@@ -1,38 +1,40 @@
-"""``read_labels``: the labels in one file or in many, of any format."""
+"""Columns of Parquet files, read through pyarrow."""
 
 from __future__ import annotations
 
 import operator
-import os
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import numpy as np
 
+from dask_sampling.choose.coding import Coded
 from dask_sampling.errors import (
     Argument,
     ArgumentError,
     ArgumentTypeError,
+    FormatError,
     Message,
     UnknownNameError,
     import_extra,
 )
-from dask_sampling.formats.opening import group_node, open_source
-from dask_sampling.formats.patterns import expand
+from dask_sampling.formats.node import Node
+from dask_sampling.formats.opening import entries, name_of, open_source, opened
 from dask_sampling.formats.registry import UnknownFormat, open_tree
 from dask_sampling.formats.source import ArraySource
-from dask_sampling.labels import parquet
-from dask_sampling.labels.columns import Column
+from dask_sampling.labels.columns import Column, position_of
+from dask_sampling.labels.containers import sliceable
 from dask_sampling.labels.delimited import read_delimited
-from dask_sampling.labels.stored import StoredColumn, find_column, part_of_array
-from dask_sampling.labels.values import Labels, TextColumn, join
+from dask_sampling.labels.stored import find_column, part_of_array
+from dask_sampling.labels.values import Labels, TextColumn, decoded, expand, join
 from dask_sampling.storage.connect import connect
 from dask_sampling.storage.location import Location
 from dask_sampling.storage.stream import ReaderStream
 
 # More labels than this are streamed, if they are numbers in arrays.
 _MOST_LABELS_HELD = 1 << 23
+_PARQUET_MAGIC = b"PAR1"
 
 
 def read_labels(
@@ -97,8 +99,8 @@ def read_columns(
     source: object, columns: Sequence[Column], storage_options: Mapping[str, Any] | None = None
 ) -> list[tuple[str, Labels]]:
     """Return each column's name in the first file, and its labels from all files."""
-    members = _members(source, storage_options)
-    files = [_name(member) for member in members]
+    members = entries(source, storage_options)
+    files = [name_of(member) for member in members]
     tables = [_read_member(member, columns) for member in members]
     return [
         (parts[0][0], join([labels for _, labels in parts], files))
@@ -118,8 +120,8 @@ def has_name(location: Location, name: str) -> bool:
         return False
     except UnknownFormat:
         with connect(location) as reader:
-            is_parquet = reader.read("", 0, 4) == parquet.MAGIC
-            return is_parquet and name in parquet.names_in(ReaderStream(reader), location.name())
+            is_parquet = reader.read("", 0, 4) == _PARQUET_MAGIC
+            return is_parquet and name in names_in(ReaderStream(reader), location.name())
 
 
 def label_locations(files: Sequence[Location], columns: Sequence[Column]) -> list[Location]:
@@ -188,37 +190,20 @@ def _checked(column: Any) -> Column:
     return operator.index(column)
 
 
-def _members(source: Any, storage_options: Mapping[str, Any] | None) -> list[object]:
-    if isinstance(source, list | tuple) and source:
-        return [member for entry in source for member in _members(entry, storage_options)]
-    if isinstance(source, str | os.PathLike | list | tuple):
-        return list(expand(source, storage_options))
-    return [source]
-
-
-def _name(member: object) -> str:
-    return member.name() if isinstance(member, Location) else f"the {type(member).__name__}"
-
-
 def _read_member(
     member: object, columns: Sequence[Column]
 ) -> Sequence[tuple[str, Labels | TextColumn]]:
-    stored: list[StoredColumn]
     with ExitStack() as stack:
-        if isinstance(member, Location):
-            try:
-                root = stack.enter_context(open_tree(member))
-            except UnknownFormat:
-                root = None
-            if root is None:
-                return _read_table(member, columns)
-            stored = [find_column(root, column) for column in columns]
-        elif (group := group_node(member)) is not None:
-            stored = [find_column(group, column) for column in columns]
+        item = None
+        with suppress(UnknownFormat):
+            item = stack.enter_context(opened(member))
+        if item is None:
+            assert isinstance(member, Location)
+            return _read_table(member, columns)
+        if isinstance(item, Node):
+            stored = [find_column(item, column) for column in columns]
         else:
-            array = open_source(member)
-            name = f"The {type(member).__name__}"
-            stored = [part_of_array(array, name, column) for column in columns]
+            stored = [part_of_array(open_source(item), name_of(member), at) for at in columns]
         return [(column.title, column.labels()) for column in stored]
 
 
@@ -226,8 +211,54 @@ def _read_table(
     location: Location, columns: Sequence[Column]
 ) -> Sequence[tuple[str, Labels | TextColumn]]:
     with connect(location) as reader:
-        is_parquet = reader.read("", 0, 4) == parquet.MAGIC
-        read = parquet.read_parquet if is_parquet else read_delimited
+        is_parquet = reader.read("", 0, 4) == _PARQUET_MAGIC
+        read = read_parquet if is_parquet else read_delimited
         found = read(ReaderStream(reader), location.name(), columns)
         reader.confirm([""])
     return found
+
+
+def read_parquet(
+    stream: ReaderStream, name: str, columns: Sequence[Column]
+) -> list[tuple[str, Labels]]:
+    """Return the name and the labels of each column, reading no other."""
+    with _opened(stream, name) as file:
+        wanted = [_column_name(column, file.schema_arrow, name) for column in columns]
+        table = file.read(wanted, use_threads=False)
+    return [(column, _labels(table[column])) for column in wanted]
+
+
+def names_in(stream: ReaderStream, name: str) -> list[str]:
+    with _opened(stream, name) as file:
+        return list(file.schema_arrow.names)
+
+
+@contextmanager
+def _opened(stream: ReaderStream, name: str) -> Iterator[Any]:
+    parquet = import_extra("pyarrow.parquet", extra="arrow", purpose=f"Reading {name}")
+    import pyarrow
+
+    try:
+        yield parquet.ParquetFile(stream, pre_buffer=False)
+    except (pyarrow.ArrowException, OSError) as error:
+        raise stream.failure or FormatError(
+            f"{name} cannot be read as Parquet, and may be truncated or corrupt: {error}"
+        ) from error
+
+
+def _column_name(column: Column, schema: Any, table: str) -> str:
+    """pandas stores its index as the last columns, which only a name should reach."""
+    names: list[str] = [name for name in schema.names if not name.startswith("__index_level_")]
+    if not isinstance(column, str):
+        with suppress(ValueError, TypeError, KeyError):  # Not pandas' metadata, or none.
+            index = schema.pandas_metadata["index_columns"]
+            names = [name for name in names if name not in index] or names
+    return names[position_of(column, names, table)]
+
+
+def _labels(column: Any) -> Labels:
+    labels = sliceable(column, "column")
+    if isinstance(labels, Coded):
+        return expand(Coded(decoded(labels.values), labels.codes))
+    plain: Labels = labels
+    return plain

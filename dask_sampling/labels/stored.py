@@ -16,7 +16,7 @@ from dask_sampling.formats.source import ArraySource
 from dask_sampling.labels.columns import Column, checked_position, matches, position_of
 from dask_sampling.labels.values import Labels, decoded, expand
 from dask_sampling.plan.answers import join
-from dask_sampling.storage.boxes import whole
+from dask_sampling.plan.boxes import whole
 from dask_sampling.storage.location import Location
 
 _PIECE_BYTES = 32 << 20

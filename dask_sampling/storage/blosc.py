@@ -41,6 +41,13 @@ _DELTA, _DICTIONARY = 3, 0x01
 _ZEROS, _NANS, _REPEATED = 1, 2, 3
 # The first read of a chunk: its header, and an offset table of up to 1016 blocks.
 _HEAD_BYTES = 4096
+SHORT_HEADER, LONG_HEADER = 16, 32
+_SIZES = struct.Struct("<3i")  # decoded bytes, block size and stored bytes, at byte 4
+# Bits of byte 2. Both shuffle bits together announce the long header of Blosc2.
+_SHUFFLE, LONG, _UNSPLIT = 0x01, 0x05, 0x10
+FILTERS, _FILTER_SETTINGS = slice(16, 22), slice(24, 30)
+# Unshuffling only the runs pays when they are this much smaller than a block, and than the chunks.
+_SPARSE = 64
 
 
 @dataclass(frozen=True)
@@ -129,15 +136,6 @@ class _WholeChunks(StreamDecoder):
     def decode(self, payload: memoryview, nbytes: int, needed: int) -> Any:
         with without_gil():
             return blosc2.decompress2(payload, nthreads=1)
-
-
-SHORT_HEADER, LONG_HEADER = 16, 32
-_SIZES = struct.Struct("<3i")  # decoded bytes, block size and stored bytes, at byte 4
-# Bits of byte 2. Both shuffle bits together announce the long header of Blosc2.
-_SHUFFLE, LONG, _UNSPLIT = 0x01, 0x05, 0x10
-FILTERS, _FILTER_SETTINGS = slice(16, 22), slice(24, 30)
-# Unshuffling only the runs pays when they are this much smaller than a block, and than the chunks.
-_SPARSE = 64
 
 
 @dataclass(frozen=True)

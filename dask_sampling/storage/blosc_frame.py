@@ -15,6 +15,8 @@ from dask_sampling.storage.decoders import NotOnAllowList, Runs
 from dask_sampling.storage.extents import Extents
 from dask_sampling.storage.reader import Bytes, Reader
 
+#: Metalayers that make blosc2.open evaluate an expression, or open other files and URLs.
+RECIPES = frozenset({"b2o", "b2remote_store", "LazyArray", "proxy-source"})
 _FIRST_READ = 4096
 _HEADER_SIZE = slice(11, 15)
 _NBYTES, _CBYTES, _METALAYERS = slice(30, 38), slice(39, 47), 87
@@ -79,6 +81,14 @@ class FrameHeader:
         if size > len(raw):
             raw = reader.read(key, start, size)
         return cls.parse(raw, reader.location.name(key))
+
+    def refuse_recipe(self, name: str) -> None:
+        if not RECIPES.isdisjoint(self.metalayers):
+            raise FormatError(
+                f"{name} is a saved lazy expression, proxy or remote reference, not stored values, "
+                "and is never evaluated. If you trust it, compute it with blosc2 and save the "
+                "result."
+            )
 
     def nd_meta(self) -> NdMeta | None:
         try:

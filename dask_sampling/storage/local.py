@@ -22,6 +22,9 @@ _ABSENT = (FileNotFoundError, NotADirectoryError)
 # Few, as every thread of the scheduler may hold this many.
 _FILES_AT_ONCE = 12
 _CLOCK_TICK_NS = 11_000_000
+# So few ranges are quicker one by one.
+_FEW = 12
+_RANGES_A_PROBE = 128
 
 
 class LocalReader(Reader):
@@ -128,11 +131,6 @@ def _version_of(status: os.stat_result) -> Version:
     # The change time gives away a copy that restored the modification time. The inode number is
     # left out, as machines that mount one file system need not agree on it.
     return Version(status.st_size, (status.st_mtime_ns, status.st_ctime_ns))
-
-
-# So few ranges are quicker one by one.
-_FEW = 12
-_RANGES_A_PROBE = 128
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ from dask_sampling.labels.values import decoded
 from dask_sampling.plan.answers import join
 from dask_sampling.plan.request import Ints
 from dask_sampling.storage.location import Location
-from dask_sampling.write.rows import SampledRows, is_sparse, write_rows
+from dask_sampling.write.rows import SampledRows, write_rows
 from dask_sampling.write.sinks import Sink, write_array
 
 _RECORD = f"{anndata.UNS}/dask_sampling"
@@ -134,7 +134,7 @@ def _write(sink: Sink, path: str, element: Element, indices: Ints, advance: Adva
     if isinstance(element, ArraySource):
         rows = SampledRows(element, indices)
         write_rows(sink, path, rows, advance)
-        if not is_sparse(element):
+        if not element.sparse:
             is_text = element.dtype.kind in "OTU"
             sink.describe(path, anndata.array_attributes(len(rows.shape), is_text=is_text))
         return

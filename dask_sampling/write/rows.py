@@ -47,10 +47,6 @@ class SampledRows:
             yield _computed(self.lazy(slice(start, start + step)), share, advance)
 
 
-def is_sparse(source: ArraySource) -> bool:
-    return not isinstance(source.empty((0,) * len(source.shape)), np.ndarray)
-
-
 def _computed(sample: Array, share: float, advance: Advance) -> Block:
     """Compute a sample, and advance by ``share``: task by task here, at once on a cluster."""
     done = 0.0
@@ -70,7 +66,7 @@ def _computed(sample: Array, share: float, advance: Advance) -> Block:
 
 def write_rows(sink: Sink, name: str, rows: SampledRows, advance: Advance) -> None:
     """Store dense rows as an array, and sparse ones as a CSR group."""
-    if is_sparse(rows.source):
+    if rows.source.sparse:
         _write_sparse(sink, name, rows, advance)
     else:
         _write_dense(sink, name, rows, advance)

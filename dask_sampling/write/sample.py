@@ -22,8 +22,7 @@ from dask_sampling.choose.names import label_text
 from dask_sampling.choose.selection import Selection
 from dask_sampling.display import Advance, no_progress
 from dask_sampling.errors import ArgumentError
-from dask_sampling.formats.opening import open_source
-from dask_sampling.formats.patterns import expand
+from dask_sampling.formats.opening import entries, open_source
 from dask_sampling.formats.source import ArraySource
 from dask_sampling.storage.location import Location
 from dask_sampling.write.cells import AnnDataFile
@@ -75,7 +74,7 @@ class SampleWriter:
             raise ArgumentError(
                 f"The output {os.fspath(target)!r} must end in one of {', '.join(SINKS)}."
             )
-        files = _files_in(data, storage_options)
+        files = [entry for entry in entries(data, storage_options) if isinstance(entry, Location)]
         if suffix == ".h5ad":
             cells = AnnDataFile.of(files, dataset)
             return cls(destination, suffix, cells.main, cells, files)
@@ -109,14 +108,6 @@ class SampleWriter:
                 for name, values in {"shape": np.array(rows.shape, np.int64), **record}.items():
                     write_array(sink, name, values)
             sink.finish()
-
-
-def _files_in(data: object, storage_options: Mapping[str, Any] | None) -> list[Location]:
-    if isinstance(data, list | tuple):
-        return [file for entry in data for file in _files_in(entry, storage_options)]
-    if isinstance(data, str | os.PathLike):
-        return expand(data, storage_options)
-    return [data] if isinstance(data, Location) else []
 
 
 def _record_of(selection: Selection, origin: Mapping[str, Any]) -> dict[str, NDArray[Any]]:

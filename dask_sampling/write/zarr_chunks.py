@@ -18,8 +18,8 @@ import numpy as np
 from numcodecs import Blosc
 
 from dask_sampling.plan.answers import join
+from dask_sampling.plan.boxes import cells_in, part_of, whole, within
 from dask_sampling.plan.request import Box, Ints, Shape, grid_shape
-from dask_sampling.storage.boxes import cells_in, part_of, whole, within
 from dask_sampling.storage.location import key_in
 from dask_sampling.storage.reader import Bytes
 from dask_sampling.write.zarr_metadata import TEXT, ArrayFormat

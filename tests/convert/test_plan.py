@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dask_sampling.convert import plan
+from dask_sampling.plan.boxes import bounded_reads, times
 from dask_sampling.plan.request import box_shape, grid_shape
-from dask_sampling.storage.boxes import bounded_reads, times
 from dask_sampling.write.zarr_metadata import Chunking
 
 

@@ -12,7 +12,7 @@ import zarr
 
 from dask_sampling import SamplingError, hdf5_to_zarr, open_array, take
 from dask_sampling.convert import conversion
-from dask_sampling.convert.options import share_out
+from dask_sampling.convert.design import share_out
 from dask_sampling.storage.location import Location
 from dask_sampling.write.folders import RemoteFolder
 from tests.arrays import assert_same, positional

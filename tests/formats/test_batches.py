@@ -10,7 +10,7 @@ import pyarrow as pa
 import pytest
 
 from dask_sampling import SamplingError, explain, open_array, open_frames, take, take_points
-from dask_sampling.formats.blosc2.frames import FrameType
+from dask_sampling.formats.blosc2.batches import FrameType
 from tests.arrays import assert_same, positional
 from tests.catalogue import write_batches
 

@@ -180,7 +180,7 @@ def test_a_file_that_became_csc_is_an_error(tmp_path):
     write_sparse(tmp_path / "cells.h5", MATRIX[:40])
     sample = take(tmp_path / "cells.h5", [3])
     write_sparse(tmp_path / "cells.h5", MATRIX[:40].tocsc())
-    with pytest.raises(SamplingError, match=r"cells.h5 has changed its format"):
+    with pytest.raises(SamplingError, match=r"cells.h5 has changed .* csr to .* csc"):
         sample.compute()
 
 

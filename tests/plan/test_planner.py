@@ -7,8 +7,7 @@ from hypothesis import strategies as st
 from dask_sampling.plan.answers import Pieces, stitch
 from dask_sampling.plan.grid import Grid
 from dask_sampling.plan.request import Request
-from dask_sampling.plan.routes import route
-from dask_sampling.plan.tasks import ReadCost, TaskLimits, Work, block_rows, split_tasks
+from dask_sampling.plan.tasks import ReadCost, TaskLimits, Work, block_rows, route, split_tasks
 from tests.arrays import assert_same, positional
 
 ascending = st.lists(st.integers(0, 30), max_size=80).map(lambda some: np.sort(np.array(some, int)))

@@ -16,24 +16,21 @@ from dask_sampling.errors import ArgumentTypeError, FormatError, StorageError
 from dask_sampling.formats.blosc2.batches import METALAYER, BatchSource
 from dask_sampling.formats.chunked import read_chunked
 from dask_sampling.formats.fallback import HandleSource, Slicer
-from dask_sampling.formats.hierarchy import LoneArray, Node
+from dask_sampling.formats.node import LoneArray, Node
 from dask_sampling.formats.source import ArraySource
 from dask_sampling.formats.stored import Address, StoredSource
 from dask_sampling.plan.grid import Grid
 from dask_sampling.plan.layout import ChunkLayout
 from dask_sampling.plan.request import Ints, Request, Shape
 from dask_sampling.storage.blosc import Blosc, special_item
-from dask_sampling.storage.blosc_frame import FrameHeader
+from dask_sampling.storage.blosc_frame import RECIPES, FrameHeader
 from dask_sampling.storage.decoders import Constant, Decoder, NotOnAllowList, Runs, read_by_kind
 from dask_sampling.storage.extents import Extents
 from dask_sampling.storage.local import LocalReader, wait_out_clock_tick
 from dask_sampling.storage.location import Location
-from dask_sampling.storage.meter import counting_native_reads
-from dask_sampling.storage.reader import Bytes, Reader
+from dask_sampling.storage.reader import Bytes, Reader, counting_native_reads
 
 _FOLDER_INDEX = "chunks.b2frame"
-# Metalayers that make blosc2.open evaluate an expression, or open other files and URLs.
-_RECIPES = frozenset({"b2o", "b2remote_store", "LazyArray", "proxy-source"})
 
 
 def open_root(reader: Reader) -> AbstractContextManager[Node]:
@@ -52,18 +49,10 @@ def adopt(item: object) -> ArraySource | None:
     return source_of_batch_array(item) if isinstance(item, blosc2.BatchArray) else None
 
 
-def refuse_recipe(header: FrameHeader, name: str) -> None:
-    if not _RECIPES.isdisjoint(header.metalayers):
-        raise FormatError(
-            f"{name} is a saved lazy expression, proxy or remote reference, not stored values, "
-            "and is never evaluated. If you trust it, compute it with blosc2 and save the result."
-        )
-
-
 def open_frame(reader: Reader, key: str) -> StoredSource:
     """Open the frame at ``key``: a file, or the index of a frame that is a folder."""
     address, header = Address.seen_by(reader, key=key), FrameHeader.read(reader, key)
-    refuse_recipe(header, str(address))
+    header.refuse_recipe(str(address))
     if header.frame_size > address.version.size:
         raise reader.truncated(key)
     if METALAYER in header.metalayers:
@@ -146,7 +135,7 @@ def _open_with_blosc2(address: Address) -> Any:
 def source_of_ndarray(array: Any) -> ArraySource:
     """Return a source that reads the array's file by path, or else through the handle."""
     schunk = array.schunk
-    if not _RECIPES.isdisjoint(schunk.meta):
+    if not RECIPES.isdisjoint(schunk.meta):
         raise FormatError(
             "The blosc2 array stands for a lazy expression or a proxy: compute it first."
         )

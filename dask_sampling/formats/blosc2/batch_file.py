@@ -30,6 +30,11 @@ _VARIABLE_BLOCKS = 0x01  # in byte 30
 _TRAILER_SIZE = slice(-22, -18)
 _LENGTHS = b"_batch_array_metadata"
 _DAMAGE = (ValueError, TypeError, LookupError, RuntimeError, msgpack.UnpackException)
+# The msgpack extension types of blosc2.
+CFRAME, _REFERENCE, _COMPLEX, _SET, _NUMPY = range(42, 47)
+#: What a block that is not what it should be can raise.
+DAMAGE = (ValueError, TypeError, LookupError, SyntaxError, struct.error, msgpack.UnpackException)
+Extension = Callable[[int, bytes], Any]
 
 
 @dataclass(frozen=True)
@@ -139,15 +144,6 @@ def _whole_chunk(chunk: bytes) -> bytes:
         raise ValueError("it is cut short")
     decoded: bytes = blosc2.decompress2(chunk, nthreads=1)
     return decoded
-
-
-# The msgpack extension types of blosc2.
-CFRAME, _REFERENCE, _COMPLEX, _SET, _NUMPY = range(42, 47)
-
-#: What a block that is not what it should be can raise.
-DAMAGE = (ValueError, TypeError, LookupError, SyntaxError, struct.error, msgpack.UnpackException)
-
-Extension = Callable[[int, bytes], Any]
 
 
 class Refused(Exception):

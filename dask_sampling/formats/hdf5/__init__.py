@@ -8,11 +8,11 @@ from typing import Any
 
 import h5py
 
-from dask_sampling.errors import ArgumentError, FormatError
+from dask_sampling.errors import ArgumentError, FormatError, Message, message_of
 from dask_sampling.formats.fallback import HandleSource
 from dask_sampling.formats.hdf5.dataset import Hdf5Source
 from dask_sampling.formats.hdf5.files import H5PY_FAILURES, open_file, path_of, require_filters
-from dask_sampling.formats.hierarchy import Node
+from dask_sampling.formats.node import Node
 from dask_sampling.formats.source import ArraySource
 from dask_sampling.storage.local import LocalReader, wait_out_clock_tick
 from dask_sampling.storage.location import Location
@@ -65,7 +65,9 @@ class Hdf5Node(Node):
         except FormatError:
             raise
         except H5PY_FAILURES as error:
-            raise FormatError(f"{path!r} in {self} cannot be opened: {error}") from error
+            raise FormatError(
+                Message(f"{path!r} in {self} cannot be opened: ", message_of(error))
+            ) from error
         if not isinstance(item, h5py.Dataset | h5py.Group):
             return None
         return Hdf5Node(item, self.path_to(path), self.location, self._reader, self._file)
@@ -82,7 +84,9 @@ class Hdf5Node(Node):
                 group = self.item["."]  # a file's own identifier has no links
                 group.id.links.iterate(collect, order=h5py.h5.ITER_NATIVE)
         except H5PY_FAILURES as error:
-            raise FormatError(f"{self} cannot be listed, and may be corrupt: {error}") from error
+            raise FormatError(
+                Message(f"{self} cannot be listed, and may be corrupt: ", message_of(error))
+            ) from error
         return sorted(found)
 
     def _refuse_external_links(self, group: h5py.Group, path: str, links_left: int) -> None:

@@ -28,6 +28,9 @@ from dask_sampling.storage.reader import Bytes, Reader
 
 DEFLATE, SHUFFLE, FLETCHER32 = 1, 2, 3
 BLOSC, ZSTD, BLOSC2 = 32001, 32015, 32026
+# Listing an index costs about 2 µs a chunk; above this, asking h5py for each chunk is cheaper.
+_MOST_CHUNKS_LISTED = 20_000
+_tables: IndexCache[ChunkTable] = IndexCache(16)
 
 
 @dataclass(frozen=True)
@@ -72,11 +75,6 @@ class Pipeline:
         if FLETCHER32 in applied:
             decoder = Verified(decoder, fletcher32_holds)
         return Unshuffle(decoder, self.itemsize) if SHUFFLE in applied else decoder
-
-
-# Listing an index costs about 2 µs a chunk; above this, asking h5py for each chunk is cheaper.
-_MOST_CHUNKS_LISTED = 20_000
-_tables: IndexCache[ChunkTable] = IndexCache(16)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import h5py
 import numpy as np
 
-from dask_sampling.errors import FormatError, StorageError
+from dask_sampling.errors import FormatError, Message, StorageError, message_of
 from dask_sampling.formats.chunked import read_chunked
 from dask_sampling.formats.fallback import Slicer, nominal_chunks, slice_elements
 from dask_sampling.formats.flat import FlatArray
@@ -30,8 +30,7 @@ from dask_sampling.plan.layout import ChunkLayout
 from dask_sampling.plan.request import Request, Shape, grid_shape
 from dask_sampling.storage.decoders import NotOnAllowList
 from dask_sampling.storage.location import Location
-from dask_sampling.storage.meter import counting_native_reads
-from dask_sampling.storage.reader import FileChanged, Reader
+from dask_sampling.storage.reader import FileChanged, Reader, counting_native_reads
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +55,9 @@ class Hdf5Source(StoredSource):
         except StorageError:
             raise
         except H5PY_FAILURES as error:
-            raise FormatError(f"{address} cannot be read by h5py: {error}") from error
+            raise FormatError(
+                Message(f"{address} cannot be read by h5py: ", message_of(error))
+            ) from error
         if isinstance(storage, int):
             flat = FlatArray("", storage, shape, dtype)
             return cls(address, Grid.unchunked(shape), dtype, None, flat, None)

@@ -24,6 +24,12 @@ PLACE = np.dtype([("start", np.int64), ("size", np.int64), ("skipped", np.int64)
 
 _NODE_HEAD = np.dtype([("magic", "S5"), ("level", "u1"), ("used", "<u2"), ("siblings", "V16")])
 _NODE_ENTRIES = 64
+_LAYOUT, _CONTINUATION = 0x08, 0x10
+_CHUNKED = 2
+_EDGES_UNFILTERED = 0x01
+_UNDEFINED = 2**64 - 1
+_MOST_BLOCKS = 64
+_FIRST_READ = 1024
 
 
 @dataclass(frozen=True)
@@ -125,14 +131,6 @@ class ChunkTable:
             found = self.numbers[slot] == wanted
             places[found] = self.places[slot[found]]
         return places
-
-
-_LAYOUT, _CONTINUATION = 0x08, 0x10
-_CHUNKED = 2
-_EDGES_UNFILTERED = 0x01
-_UNDEFINED = 2**64 - 1
-_MOST_BLOCKS = 64
-_FIRST_READ = 1024
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from zarr.storage import FsspecStore, LocalStore, ZipStore
 
 from dask_sampling.errors import FormatError, MissingFileError, StorageError
 from dask_sampling.formats.fallback import HandleSource
-from dask_sampling.formats.hierarchy import Node
+from dask_sampling.formats.node import Node
 from dask_sampling.formats.source import ArraySource
 from dask_sampling.formats.zarr.array import ZarrSource, chunks_of, refuse_pickle
 from dask_sampling.storage.connect import connect

@@ -27,6 +27,11 @@ from dask_sampling.storage.reader import Bytes, Reader
 
 Json = dict[str, Any]
 _COMPRESSORS = ("zstd", "gzip", "zlib", "blosc")
+# The index entry of an inner chunk that was never written: 2**64 - 1, read as int64.
+_EMPTY = -1
+_INDEX_BYTES_KEPT = 32 << 20
+# Above this, reading part of a chunk is worth the further round trips.
+_PARTIAL_READ_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -147,13 +152,6 @@ def _sharding(settings: Json, shard_shape: Shape) -> Sharding:
         raise NotOnAllowList("this shard index")
     at_end = settings.get("index_location", "end") == "end"
     return Sharding(tuple(count for count, _ in steps), at_end, "crc32c" in names)
-
-
-# The index entry of an inner chunk that was never written: 2**64 - 1, read as int64.
-_EMPTY = -1
-_INDEX_BYTES_KEPT = 32 << 20
-# Above this, reading part of a chunk is worth the further round trips.
-_PARTIAL_READ_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)

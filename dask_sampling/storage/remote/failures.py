@@ -36,6 +36,10 @@ _NETWORK_ERRORS = {
 }
 # Not the module's own generator, whose sequence belongs to the caller.
 _jitter = random.SystemRandom()
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://\S+")
+_PUBLIC_OPTIONS = {"endpoint_url", "region_name", "host", "profile"}
+# Shorter values, such as the 1 of "?dl=1", would blot out the rest of the message.
+_SHORTEST = 4
 
 
 class BadStatus(Exception):
@@ -184,12 +188,6 @@ def _advice(error: BaseException) -> str:
     if type(error).__name__ == "NoCredentialsError":
         return Message("Give keys in ", options, ", or {'anon': True} for a public bucket.")
     return Message("Check the URL and ", options, ".")
-
-
-_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://\S+")
-_PUBLIC_OPTIONS = {"endpoint_url", "region_name", "host", "profile"}
-# Shorter values, such as the 1 of "?dl=1", would blot out the rest of the message.
-_SHORTEST = 4
 
 
 def scrub(text: str, location: Location) -> str:

@@ -22,6 +22,11 @@ _EXTRAS = {
     "s3": ("s3fs", "s3"),
     "s3a": ("s3fs", "s3"),
 }
+# File systems do not agree on what they call the mark of a version. The first found counts.
+_TAGS = (
+    *("generation", "ETag", "etag", "blob_id", "sha", "CRC"),
+    *("mtime", "LastModified", "last_modified", "modificationTime", "modify", "created"),
+)
 
 
 def filesystem_of(location: Location) -> tuple[Any, str]:
@@ -57,13 +62,6 @@ def options_of(location: Location) -> dict[str, Any]:
     options.pop("asynchronous", None)
     options.pop("loop", None)
     return {**options, "use_listings_cache": False}
-
-
-# File systems do not agree on what they call the mark of a version. The first found counts.
-_TAGS = (
-    *("generation", "ETag", "etag", "blob_id", "sha", "CRC"),
-    *("mtime", "LastModified", "last_modified", "modificationTime", "modify", "created"),
-)
 
 
 class FsspecReader(ConcurrentReader):

@@ -25,6 +25,16 @@ from dask_sampling.storage.remote.filesystems import options_of
 
 CONNECT_SECONDS, SILENCE_SECONDS = 10, 30
 _CONTENT_RANGE = re.compile(r"bytes[ =]\s*(\d+)-\d+/(\d+)", re.IGNORECASE)
+_LINK = re.compile(r"""<a\s[^>]*?href=(["'])(.*?)\1""", re.IGNORECASE)
+_LONGEST_PAGE = 4 << 20
+_PART_BYTES = 1 << 20
+_CLIENT_DEFAULTS = {
+    "max_pool_connections": IN_FLIGHT,
+    "connect_timeout": CONNECT_SECONDS,
+    "read_timeout": SILENCE_SECONDS,
+    # The reader retries, and botocore's attempts would multiply with its own.
+    "retries": {"total_max_attempts": 1},
+}
 
 
 @dataclass(frozen=True)
@@ -88,10 +98,6 @@ def range_header(span: range) -> str:
     return f"bytes={span.start}-{span.stop - 1}"
 
 
-_LINK = re.compile(r"""<a\s[^>]*?href=(["'])(.*?)\1""", re.IGNORECASE)
-_LONGEST_PAGE = 4 << 20
-
-
 class HttpTransport(Transport):
     def __init__(self, location: Location) -> None:
         super().__init__(location)
@@ -145,16 +151,6 @@ def _joined(url: str, key: str) -> str:
         return url
     path, mark, query = url.partition("#")[0].partition("?")
     return f"{path.rstrip('/')}/{quote(key.lstrip('/'))}{mark}{query}"
-
-
-_PART_BYTES = 1 << 20
-_CLIENT_DEFAULTS = {
-    "max_pool_connections": IN_FLIGHT,
-    "connect_timeout": CONNECT_SECONDS,
-    "read_timeout": SILENCE_SECONDS,
-    # The reader retries, and botocore's attempts would multiply with its own.
-    "retries": {"total_max_attempts": 1},
-}
 
 
 class S3Transport(Transport):
