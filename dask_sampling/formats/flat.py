@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from dataclasses import dataclass
 from itertools import product
 from typing import Self
@@ -37,7 +38,10 @@ class FlatArray:
         strides = [self.dtype.itemsize * math.prod(self.shape[axis + 1 :]) for axis in range(ndim)]
         size, last = request.size, self._run_axis(request)
         length, first = size[last] * strides[last], min((*request.axes, last))
-        starts = np.atleast_1d(self.offset + sum(map(np.multiply, request.starts, strides)))
+        starts = np.atleast_1d(sum(map(operator.mul, request.starts, strides), self.offset))
+        if not last and len(starts) * ADDRESS_BYTES <= PASS_BYTES:
+            rows = Extents.within(reader, self.key, starts, length).fetch_equal(length)
+            return rows.view(self.dtype).reshape(request.shape)
         # The axes before the first of the boxes' own are walked outside the boxes.
         within = _offsets(np.arange(math.prod(size[first:last])), size[first:last], strides[first:])
         outer, boxes = math.prod(size[:first]), len(starts)

@@ -10,7 +10,16 @@ from itertools import chain, pairwise
 import numpy as np
 
 from dask_sampling.formats.source import ArraySource, Ask, Split, View
-from dask_sampling.plan.answers import Block, Pieces, dense, gather, is_sparse, join, stitch
+from dask_sampling.plan.answers import (
+    Block,
+    Pieces,
+    dense,
+    gather,
+    inverted,
+    is_sparse,
+    join,
+    stitch,
+)
 from dask_sampling.plan.indices import Indices
 from dask_sampling.plan.request import (
     Ints,
@@ -92,8 +101,9 @@ def split_at_edges(
 def _split_whole_boxes(local: Request, owners: Ints, part: Callable[[int], ArraySource]) -> Split:
     inverse = None
     if (owners[1:] < owners[:-1]).any():
-        order = np.argsort(owners, kind="stable")
-        local, owners, inverse = local[order], owners[order], np.argsort(order)
+        # NumPy sorts narrow integers by radix.
+        order = np.argsort(owners.astype(np.min_scalar_type(owners.max())), kind="stable")
+        local, owners, inverse = local[order], owners[order], inverted(order)
     runs = pairwise(run_bounds(owners).tolist())
     asks = [Ask(part(int(owners[low])), local[low:high]) for low, high in runs]
     return Split(partial(_end_to_end, local.size, Indices.of(inverse)), asks)

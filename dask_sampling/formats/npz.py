@@ -14,11 +14,12 @@ import numpy as np
 
 from dask_sampling.errors import SamplingError, StorageError
 from dask_sampling.formats.anndata import sparse_attributes
-from dask_sampling.formats.fallback import Slicer, nominal_chunks
+from dask_sampling.formats.fallback import Slicer
 from dask_sampling.formats.flat import FlatArray, FlatSource
 from dask_sampling.formats.node import Node
 from dask_sampling.formats.npy import read_header
 from dask_sampling.formats.stored import Address, StoredSource
+from dask_sampling.plan.boxes import fitted
 from dask_sampling.plan.grid import Grid
 from dask_sampling.plan.request import Box, Request, Shape
 from dask_sampling.storage.archive import ArchiveReader
@@ -78,7 +79,7 @@ def _open_member(archive: ArchiveReader, name: str) -> StoredSource:
         array = read_header(inflated, archive, address)
     whole = tuple(max(length, 1) for length in array.shape)
     order = -1 if array.fortran else 1
-    steps = nominal_chunks(array.shape[::order], array.dtype)[::order]
+    steps = fitted(array.shape[::order], _STEP_BYTES // max(array.dtype.itemsize, 1))[::order]
     return CompressedMember(address, Grid(array.shape, whole, steps), array.dtype, None, array)
 
 

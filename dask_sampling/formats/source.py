@@ -184,6 +184,8 @@ class Recipe:
 
     combine: Callable[..., Block]
     inputs: Sequence[Recipe | int]
+    #: Whether an answer may be given in its parts, which saves joining them.
+    takes_parts: bool = False
 
 
 def expand(source: ArraySource, request: Request, asks: list[Ask]) -> Recipe | int:
@@ -199,7 +201,7 @@ def expand(source: ArraySource, request: Request, asks: list[Ask]) -> Recipe | i
         asks.append(Ask(source, request))
         return first
     asks += [Ask(source, some.request) for some in pieces]
-    return Recipe(partial(stitch, request.shape, pieces), range(first, len(asks)))
+    return Recipe(partial(stitch, request.shape, pieces), range(first, len(asks)), takes_parts=True)
 
 
 def follow(recipe: Recipe | int, answers: Sequence[Block]) -> Block:

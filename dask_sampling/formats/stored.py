@@ -106,11 +106,12 @@ class StoredSource(Leaf):
         return self.grid.chunks_per_group(request)
 
     def cost(self, request: Request) -> ReadCost:
-        per_read = _REMOTE_READ_SECONDS if self.address.location.remote else _LOCAL_READ_SECONDS
-        cost, reading = super().cost(request), per_read * self.reads_per_box(request)
+        remote, cost = self.address.location.remote, super().cost(request)
+        per_read = _REMOTE_READ_SECONDS if remote else _LOCAL_READ_SECONDS
+        reading = per_read * self.reads_per_box(request)
         if cost.divisible:
-            return ReadCost(0, cost.per_box + reading, divisible=True)
-        return ReadCost(cost.per_group + reading, cost.per_box)
+            return replace(cost, per_box=cost.per_box + reading, remote=remote)
+        return replace(cost, per_group=cost.per_group + reading, remote=remote)
 
 
 def look_up(

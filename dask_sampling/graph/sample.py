@@ -183,8 +183,7 @@ class _Graph:
             places.update({id(share): count + at for at, share in enumerate(shares)})
             count += len(shares)
         gathers = [
-            Recipe(partial(gather, Indices.of(each.order)), [places[id(at)] for at in each.shares])
-            for each in routes
+            _Gather(each.order, [places[id(share)] for share in each.shares]) for each in routes
         ]
         return Task(None, assemble, _substituted(recipe, gathers), *inputs)
 
@@ -195,7 +194,21 @@ def _rows(share: Share) -> slice | Indices:
     return slice(None) if share.is_whole else Indices(share.rows)
 
 
-def _substituted(recipe: Recipe | int, answers: Sequence[Recipe]) -> Recipe:
+@dataclass(frozen=True)
+class _Gather:
+    """An answer: these ``parts`` end to end, and then in ``order``."""
+
+    order: Ints | None
+    parts: list[int]
+
+
+def _substituted(recipe: Recipe | int, answers: Sequence[_Gather]) -> Recipe:
     if isinstance(recipe, int):
-        return answers[recipe]
-    return Recipe(recipe.combine, [_substituted(each, answers) for each in recipe.inputs])
+        return Recipe(partial(gather, Indices.of(answers[recipe].order)), answers[recipe].parts)
+    inputs: list[Recipe | int] = []
+    for each in recipe.inputs:
+        if recipe.takes_parts and isinstance(each, int) and answers[each].order is None:
+            inputs += answers[each].parts
+        else:
+            inputs.append(_substituted(each, answers))
+    return Recipe(recipe.combine, inputs)

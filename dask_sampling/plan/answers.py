@@ -75,9 +75,25 @@ def join(parts: Sequence[Block], axis: int = 0) -> Block:
 
 
 def gather(order: Indices | None, *parts: Block) -> Block:
-    """Put answers end to end, and then their boxes in ``order``."""
-    values = join(parts)
-    return values if order is None else values[order.array()]
+    """Put answers end to end, and then their boxes in ``order``, which leaves none out."""
+    if order is None:
+        return join(parts)
+    places, first = order.array(), parts[0]
+    is_plain = all(type(part) is np.ndarray and part.dtype == first.dtype for part in parts)
+    if len(parts) == 1 or not is_plain or len(places) != sum(map(len, parts)):
+        return join(parts)[places]
+    # No box is repeated, so each can go straight to its place.
+    out, targets = np.empty((len(places), *first.shape[1:]), first.dtype), inverted(places)
+    for part in parts:
+        out[targets[: len(part)]], targets = part, targets[len(part) :]
+    return out
+
+
+def inverted(order: Ints) -> Ints:
+    """Return the permutation that undoes another."""
+    inverse = np.empty_like(order)
+    inverse[order] = np.arange(len(order))
+    return inverse
 
 
 @dataclass(frozen=True)
@@ -89,7 +105,7 @@ class Span:
     offset: Ints
     length: Ints
 
-    def __getitem__(self, which: np.ndarray) -> Span:
+    def __getitem__(self, which: slice | np.ndarray) -> Span:
         return Span(self.axis, self.skip[which], self.offset[which], self.length[which])
 
     def slices(self) -> Iterator[tuple[slice, slice]]:
@@ -114,7 +130,7 @@ class Pieces:
     def whole(cls, request: Request) -> Pieces:
         return cls(request, np.arange(len(request)))
 
-    def __getitem__(self, which: np.ndarray) -> Pieces:
+    def __getitem__(self, which: slice | np.ndarray) -> Pieces:
         return Pieces(self.request[which], self.box[which], tuple(at[which] for at in self.spans))
 
     def between(self, axis: int, low: Ints | int, high: Ints | int, width: int) -> Pieces:
@@ -150,9 +166,12 @@ class Pieces:
 
 
 def stitch(shape: Shape, pieces: Sequence[Pieces], *answers: Block) -> Block:
-    """Return the answer of this shape to boxes, from the answers to their pieces."""
+    """Return the answer of this shape to boxes. The answer to some pieces may come in parts."""
     is_masked = any(isinstance(values, np.ma.MaskedArray) for values in answers)
-    out = (np.ma.empty if is_masked else np.empty)(shape, answers[0].dtype)
-    for own, values in zip(pieces, answers, strict=True):
-        own.place(dense(values, own.request.size), out)
+    out, parts = (np.ma.empty if is_masked else np.empty)(shape, answers[0].dtype), iter(answers)
+    for left in pieces:
+        while len(left.box):
+            values = dense(next(parts), left.request.size)
+            left[: len(values)].place(values, out)
+            left = left[len(values) :]
     return out

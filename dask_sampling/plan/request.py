@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -92,12 +93,12 @@ class Request:
 
     def hull(self) -> Box:
         """Return the smallest box that holds all the boxes."""
-        return tuple(
-            slice(int(at.min()), int(at.max()) + size)
-            if isinstance(at, np.ndarray)
-            else slice(at, at + size)
-            for at, size in zip(self.starts, self.size, strict=True)
-        )
+        if len(self) == 1:
+            lows = highs = [int(at[0] if isinstance(at, np.ndarray) else at) for at in self.starts]
+        else:
+            lows = [int(at.min()) if isinstance(at, np.ndarray) else at for at in self.starts]
+            highs = [int(at.max()) if isinstance(at, np.ndarray) else at for at in self.starts]
+        return tuple(map(slice, lows, map(operator.add, highs, self.size)))
 
     def inside(self, box: Box) -> Request:
         """Return the request as it lies in an array that holds only ``box``."""

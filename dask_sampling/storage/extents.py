@@ -93,12 +93,12 @@ class Extents:
     def fetch_equal(self, length: int) -> Bytes:
         """Read ranges that all have this length, as the rows of one array."""
         order = self._storage_order()
+        if order is None and self._apart(self.reader.gap):
+            return self._read(0).buffer.reshape(len(self), length)
         ordered = self if order is None else self[order]
         first, spans = ordered._merged(self.reader.gap)
-        if order is None and self._apart(-1):
-            touching = self._merged(0)[1]
-            if len(touching) <= len(spans) * _SPARE_READS:
-                return touching._read(0).buffer.reshape(len(self), length)
+        if order is None and len(touching := self._merged(None)[1]) <= len(spans) * _SPARE_READS:
+            return touching._read(0).buffer.reshape(len(self), length)
         out = np.empty((len(self), length), np.uint8)
         bounds = np.append(first, len(self))
         # Gaps can outweigh the ranges a thousand times, so only a few spans are held at once.
@@ -139,11 +139,14 @@ class Extents:
         apart = self.start[1:] > self.start[:-1] + self.size[:-1] + gap
         return bool((apart | (self.file[1:] != self.file[:-1])).all())
 
-    def _merged(self, gap: int) -> tuple[Ints, Extents]:
-        """Join sorted ranges into spans; return each span's first range, and the spans."""
+    def _merged(self, gap: int | None) -> tuple[Ints, Extents]:
+        """Join sorted ranges into spans; return each span's first range, and the spans.
+
+        With no ``gap``, only ranges that meet exactly are joined, and overlapping ones are not.
+        """
         end = self.start + self.size
         opens = np.ones(len(self), bool)
-        opens[1:] = self.start[1:] > end[:-1] + gap
+        opens[1:] = self.start[1:] != end[:-1] if gap is None else self.start[1:] > end[:-1] + gap
         # A span ends at each megabyte, so that it stays small and stores can work in parallel.
         opens[1:] |= self.start[1:] >> 20 != self.start[:-1] >> 20
         if len(self.keys) > 1:

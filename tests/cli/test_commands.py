@@ -113,9 +113,9 @@ def test_a_full_disk_gets_a_short_message_and_leaves_nothing(tmp_path, data):
 @posix
 def test_a_terminal_shows_a_bar_and_ctrl_c_ends_a_slow_read_at_once(tmp_path, data):
     setup = (
-        "import signal, time, dask_sampling.formats.stored as stored\n"
+        "import signal, time, dask_sampling.graph.tasks as tasks\n"
         "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
-        "stored.StoredSource.read = lambda *args: time.sleep(60)"
+        "tasks.read_latest = lambda *args: time.sleep(60)"
     )
     screen, terminal = os.openpty()
     command = program(setup, "sample big.h5 -d x -c y -o out.h5")

@@ -218,8 +218,9 @@ class BatchSource(StoredSource):
         block_bytes = self.batches.nbytes / max(1, self.batches.block_count)
         fetching = 5e-4 if self.address.location.remote else 3e-5
         per_block = fetching + block_bytes / _DECODED_BYTES_PER_SECOND
-        per_box = super().cost(request).per_box
-        return ReadCost(per_block * self.grid.chunks_per_group(request), per_box)
+        return replace(
+            super().cost(request), per_group=per_block * self.grid.chunks_per_group(request)
+        )
 
 
 def rows_of(request: Request) -> Ints:
@@ -304,7 +305,7 @@ class FramesSource(BatchSource):
 
     def cost(self, request: Request) -> ReadCost:
         items = super().cost(request)
-        return ReadCost(items.per_group, items.per_box + _OPENING_SECONDS)
+        return replace(items, per_box=items.per_box + _OPENING_SECONDS)
 
     def nbytes(self, shape: Shape) -> int:
         return math.prod(shape) * self.dtype.itemsize
