@@ -1,6 +1,8 @@
 """The README, the manual's pages and the notebooks run from top to bottom."""
 
 import re
+import sys
+import types
 from pathlib import Path
 
 import matplotlib
@@ -9,6 +11,8 @@ import pytest
 from nbclient import NotebookClient
 
 import dask_sampling
+from dask_sampling.formats import registry
+from tests.arrays import assert_same, positional
 
 matplotlib.use("agg")
 ROOT = Path(__file__).parents[1]
@@ -43,3 +47,16 @@ def test_a_notebook_is_stored_with_outputs_and_runs_on_small_data(path, tmp_path
     assert all(cell.execution_count for cell in notebook.cells if cell.cell_type == "code")
     monkeypatch.setenv("DASK_SAMPLING_SMALL", "1")
     NotebookClient(notebook, timeout=180, resources={"metadata": {"path": tmp_path}}).execute()
+
+
+def test_the_format_of_the_contributors_guide_opens(tmp_path, monkeypatch):
+    (example,) = examples(ROOT / "docs/contributing.md")
+    module = types.ModuleType("dask_sampling.formats.zrows")
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    exec(example, vars(module))
+    line = registry.Format("zrows", "zrows", registry.starts_with(b"ZROWS"))
+    monkeypatch.setattr(registry, "FORMATS", [line, *registry.FORMATS])
+    values = positional((95, 6), ">i2")
+    module.write_example(tmp_path / "x", values, (10, 6))
+    assert_same(dask_sampling.take(tmp_path / "x", [94, 3]).compute(), values[[94, 3]])
+    assert_same(dask_sampling.read_labels(tmp_path / "x", 2), values[:, 2])

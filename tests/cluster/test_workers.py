@@ -78,7 +78,7 @@ def test_tasks_are_named_for_what_they_do(cluster, tmp_path):
     with dask.config.set({"array.chunk-size": "1MB"}), get_task_stream(cluster) as stream:
         wait(take(darr, rows).persist())
     names = {key_split(task["key"]) for task in stream.data}
-    assert names == {"read-rows", "route-rows", "sample-rows"}
+    assert names == {"read-rows", "sorted-rows", "route-rows", "sample-rows"}
 
 
 def test_parallelism_is_that_of_the_scheduler_in_use(cluster):
