@@ -81,7 +81,7 @@ def split_at_edges(
             begin, end = max(start, low), min(start + size, high)
             if begin < end:
                 asks.append(Ask(part(number), request.along(axis, begin - low, end - begin)))
-        return Split(partial(_side_by_side, axis, [ask.request.size for ask in asks]), asks)
+        return Split(partial(side_by_side, axis, [ask.request.size for ask in asks]), asks)
     if last is first or (first == last).all():
         return _split_whole_boxes(request.along(axis, start - edges[first]), first, part)
     owners = concatenated_ranges(first, last - first + 1)
@@ -115,7 +115,7 @@ def _end_to_end(size: Shape, order: Indices | None, *answers: Block) -> Block:
     return gather(order, *(dense(values, size) for values in answers))
 
 
-def _side_by_side(axis: int, sizes: Sequence[Shape], *answers: Block) -> Block:
+def side_by_side(axis: int, sizes: Sequence[Shape], *answers: Block) -> Block:
     if all(map(is_sparse, answers)):
         return join(answers, 1)
     return join(list(map(dense, answers, sizes)), axis + 1)

@@ -18,6 +18,7 @@ from dask_sampling.errors import ArgumentError, ArgumentTypeError
 from dask_sampling.formats.joined import Joined
 from dask_sampling.formats.memory import MOST_BLOCKS
 from dask_sampling.formats.source import ArraySource, Ask, Split, View
+from dask_sampling.formats.steps import Constant
 from dask_sampling.graph.indices import checked_axis
 from dask_sampling.graph.open import wrap_source
 from dask_sampling.graph.recognise import source_of
@@ -131,23 +132,6 @@ class Windows(View):
         # The windows of a block share their memory, so cutting them would save nothing.
         window = (max(n, 1) if at in self.axes else 1 for at, n in enumerate(self.shape[count:]))
         return (*positions, *window)
-
-
-class Constant(View):
-    """One value everywhere."""
-
-    sources = ()
-
-    def __init__(self, shape: Shape, value: np.ndarray) -> None:
-        self.shape, self.dtype, self.chunks = shape, value.dtype, (1,) * len(shape)
-        self.value = value
-
-    def facts(self) -> object:
-        value = self.value
-        return self.shape, value.dtype, repr(value) if value.dtype.kind in "OT" else value.tobytes()
-
-    def split(self, request: Request) -> Split:
-        return Split(partial(np.full, request.shape, self.value, self.dtype), ())
 
 
 def _slide(axes: tuple[int, ...], size: Shape, window: Shape, boxes: Block) -> Block:
