@@ -21,7 +21,7 @@ SLAB = 1_000_000
 
 
 def run(settings: Settings) -> list[Section]:
-    return [one_draw(settings), redraw(settings), streamed(settings)]
+    return [one_draw(settings), redraw(settings), sharing(settings), streamed(settings)]
 
 
 def skewed_labels(n_rows: int, n_clusters: int, seed: int = 0) -> np.ndarray:
@@ -146,6 +146,41 @@ def race_redraw(
         },
         fresh_input=clusters,
         check=check,
+        rounds=rounds,
+    )
+
+
+def sharing(settings: Settings) -> Section:
+    labels = skewed_labels(settings.pick(5_000_000, quick=20_000), 300)
+    strata, rounds = Strata(labels), settings.pick(9, quick=1)
+    rows = []
+    for length in settings.pick([64, 256, 1000, 4000, 16_000], quick=[64]):
+        draws = [balanced_indices(labels, N, rng=0, share_chunks=each) for each in (None, length)]
+        row = [f"{length:,}", *(f"{len(np.unique(draw.indices // length)):,}" for draw in draws)]
+        for held in (labels, strata):
+            seconds = race_sharing(labels, held, length, rounds)
+            cost = ratio(seconds["shared"] / seconds["ordinary"])
+            row.append(f"{duration(seconds['shared'])} ({cost})")
+        rows.append(row)
+    return Section(
+        "Drawing with shared chunks",
+        f"`balanced_indices(labels, N={N}, share_chunks=...)` on the int32 labels, with no row "
+        "read. In brackets is its time as a multiple of the ordinary draw's in the same run. The "
+        "chunks touched are those of seed 0.",
+        ["rows in a chunk", "chunks, ordinary", "chunks, shared", "from labels", "from a `Strata`"],
+        rows,
+    )
+
+
+def race_sharing(labels: np.ndarray, held: Any, length: int, rounds: int) -> dict[str, float]:
+    seeds = iter(range(1000))
+    return race(
+        {
+            "ordinary": lambda seed: balanced_indices(held, N, rng=seed),
+            "shared": lambda seed: balanced_indices(held, N, rng=seed, share_chunks=length),
+        },
+        fresh_input=lambda: next(seeds),
+        check=lambda name, seed, selection: check_selection(selection, labels, N),
         rounds=rounds,
     )
 

@@ -6,11 +6,11 @@ from dask_sampling.choose.selection import Selection
 from dask_sampling.convert.api import hdf5_to_zarr
 from dask_sampling.errors import SamplingError
 from dask_sampling.formats.custom import Source
+from dask_sampling.graph.draw import Strata, balanced_indices, balanced_split
 from dask_sampling.graph.explain import explain
 from dask_sampling.graph.open import open_array, open_frames, range_array
 from dask_sampling.graph.take import balanced_take, take, take_points
 from dask_sampling.graph.windows import window_view
-from dask_sampling.labels.balanced import Strata, balanced_indices, balanced_split
 from dask_sampling.labels.read import read_labels
 from dask_sampling.plan.report import ReadPlan
 

@@ -18,7 +18,7 @@ SIGNATURES = {
     "allocate": "(sizes, N=1000, *, strategy='blend')",
     "balanced_indices": (
         "(labels, N=None, *, per_cluster=None, strategy='blend', clusters=None, exclude=None, "
-        "where=None, order='row', rng=None)"
+        "where=None, order='row', rng=None, oversample=False, share_chunks=None)"
     ),
     "balanced_split": (
         "(labels, parts, *, groups=None, strategy='blend', clusters=None, exclude=None, "
@@ -26,7 +26,8 @@ SIGNATURES = {
     ),
     "balanced_take": (
         "(darr, labels, N=None, *, axis=0, parallelism=None, per_cluster=None, "
-        "strategy='blend', clusters=None, exclude=None, where=None, order='row', rng=None)"
+        "strategy='blend', clusters=None, exclude=None, where=None, order='row', rng=None, "
+        "oversample=False, share_chunks=None)"
     ),
     "explain": "(sample, *, analyze=False)",
     "hdf5_to_zarr": (
@@ -46,7 +47,8 @@ SIGNATURES = {
     "window_view": "(darr, size, *, axis=0, before=None, fill=0)",
     "Strata": "(labels, *, exclude=None, where=None)",
     "Strata.draw": (
-        "(N=None, *, per_cluster=None, strategy='blend', clusters=None, order='row', rng=None)"
+        "(N=None, *, per_cluster=None, strategy='blend', clusters=None, order='row', rng=None, "
+        "oversample=False, share_chunks=None)"
     ),
     "Selection.estimate_mean": "(values)",
     "Selection.plot": "(*, ax=None)",
@@ -57,7 +59,8 @@ SIGNATURES = {
 MEMBERS = {
     "ReadPlan": "chunks_total chunks_touched path plot reason tasks",
     "Selection": (
-        "clusters coords counts estimate_mean indices labels plot seed shape sizes weights"
+        "chunk_shape clusters coords counts estimate_mean indices labels plot seed shape sizes "
+        "weights"
     ),
     "Source": "chunks dtype read shape token",
     "Strata": "clusters draw shape sizes",
@@ -67,7 +70,8 @@ FLAGS = {
     "info": "file --dataset -d --labels -l --column -c -n --json --storage-option",
     "sample": (
         "file --dataset -d --labels -l --column -c -n -N --per-cluster --strategy --exclude "
-        "--seed --output -o --overwrite --dry-run --scheduler --storage-option"
+        "--oversample --share-chunks --seed --output -o --overwrite --dry-run --scheduler "
+        "--storage-option"
     ),
     "convert": (
         "source target --dataset -d --layout --chunks --shards --compressors --zarr-format "

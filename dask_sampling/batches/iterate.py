@@ -27,9 +27,9 @@ from dask_sampling.choose.draw import NOTHING_ELIGIBLE, DrawOptions, Rows, natur
 from dask_sampling.choose.priority import Seed
 from dask_sampling.choose.walk import Walk
 from dask_sampling.errors import ArgumentError
+from dask_sampling.graph.draw import as_strata, labels_shape
 from dask_sampling.graph.open import as_dask_array
 from dask_sampling.graph.take import take
-from dask_sampling.labels.balanced import as_strata, labels_shape
 from dask_sampling.labels.containers import reusable
 
 # The first stretch is short, so that the loop starts soon and the size of a row is learnt.

@@ -27,11 +27,12 @@ class Block:
     """The labels in one ``region`` of an array of ``shape``, as flat codes into ``values``.
 
     Two codes lie past the values: ``len(values)`` for a missing label, and the next for a row
-    that ``where`` leaves out.
+    that ``where`` leaves out. In ``unmasked_codes`` such a row still has its label.
     """
 
     values: NDArray[Any]
     codes: NDArray[Any]
+    unmasked_codes: NDArray[Any]
     region: tuple[slice, ...]
     shape: tuple[int, ...]
 

@@ -8,6 +8,7 @@ needed, and nothing else is sorted.
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -16,14 +17,7 @@ from typing import Any, Literal, get_args
 import numpy as np
 from numpy.typing import NDArray
 
-from dask_sampling.choose.allocation import (
-    Strategy,
-    check_strategy,
-    share_out,
-    warn_if_too_few,
-    weigh,
-    whole_number,
-)
+from dask_sampling.choose.allocation import Strategy, check_strategy, share_out, weigh
 from dask_sampling.choose.census import Block, Blocks, Census
 from dask_sampling.choose.priority import (
     DRAW,
@@ -37,7 +31,7 @@ from dask_sampling.choose.priority import (
     stream_key,
 )
 from dask_sampling.choose.selection import Selection
-from dask_sampling.errors import Argument, ArgumentError, Message, warn
+from dask_sampling.errors import ArgumentError, warn
 
 # Small enough for the arithmetic on a slab to stay in the processor's cache.
 _SLAB = 1 << 15
@@ -66,29 +60,27 @@ class Rows:
         return Rows(self.rows[which], self.cluster[which])
 
 
-# From the draw's key and each cluster's limit (0: none wanted), to the rows within the limits.
-Sieve = Callable[[NDArray[np.uint64], NDArray[np.uint64]], Rows]
+# From a seed and a share of each cluster (0: none wanted), to about that share of its rows: those
+# that come first in the draw, by cluster and then in the draw's order.
+Sieve = Callable[[int, NDArray[np.float64]], Rows]
 
 
 def draw_lowest(
     sieve: Sieve, sizes: NDArray[np.int64], counts: NDArray[np.int64], seed: int
 ) -> Rows:
-    """Return each cluster's ``counts`` rows of lowest priority, by cluster and then priority."""
+    """Return each cluster's first ``counts`` rows, by cluster and then in the draw's order."""
     if not counts.any():
         return _join([])
-    key = stream_key(seed, DRAW)
     expected = np.where(counts > 0, _with_margin(counts), 0)
     while True:
-        found = sieve(key, _limits(expected / np.maximum(sizes, 1)))
+        found = sieve(seed, expected / np.maximum(sizes, 1))
         held = np.bincount(found.cluster, minlength=len(sizes))
         short = held < counts
         if not short.any():
-            break
+            return found[ranks(held) < counts[found.cluster]]
         if (expected[short] >= sizes[short]).any():
             raise ArgumentError(LABELS_CHANGED)
         expected[short] *= 4
-    found = found[order_within(found.cluster, priorities(key, found.rows))]
-    return found[ranks(held) < counts[found.cluster]]
 
 
 def ranks(lengths: NDArray[Any]) -> NDArray[np.int64]:
@@ -99,7 +91,17 @@ def ranks(lengths: NDArray[Any]) -> NDArray[np.int64]:
 
 def sieve_blocks(blocks: Blocks, clusters: NDArray[Any]) -> Sieve:
     """Return the sieve that makes one pass over ``blocks``."""
-    return lambda key, limits: blocks.fold(partial(_sieve_block, clusters, key, limits), _join)
+
+    def sieve(seed: int, shares: NDArray[np.float64]) -> Rows:
+        key = stream_key(seed, DRAW)
+        work = partial(_sieve_block, clusters, key, limits_of(shares))
+        return _by_priority(blocks.fold(work, _join), key)
+
+    return sieve
+
+
+def _by_priority(found: Rows, key: NDArray[np.uint64]) -> Rows:
+    return found[order_within(found.cluster, priorities(key, found.rows))]
 
 
 def sieve_rows(
@@ -137,7 +139,8 @@ def _with_margin(counts: NDArray[np.int64]) -> NDArray[np.float64]:
     return np.asarray(counts + 4 * np.sqrt(counts) + 12)
 
 
-def _limits(shares: NDArray[np.float64]) -> NDArray[np.uint64]:
+def limits_of(shares: NDArray[np.float64]) -> NDArray[np.uint64]:
+    """Return the priorities under which these shares of all rows are expected."""
     whole = shares >= 1
     return np.where(whole, _NO_LIMIT, (np.where(whole, 0, shares) * 2.0**64).astype(np.uint64))
 
@@ -168,20 +171,41 @@ class Members:
         narrow = np.uint32 if len(cluster) < 2**32 else np.int64
         return cls(rows.astype(narrow), np.cumsum(sizes) - sizes, sizes)
 
-    def sieve(self, key: NDArray[np.uint64], limits: NDArray[np.uint64]) -> Rows:
-        """Return the rows whose priority is within their cluster's limit."""
-        wanted = np.flatnonzero(limits)
+    def __getitem__(self, clusters: slice) -> Members:
+        """Return the index of some consecutive clusters, without copying their rows."""
+        sizes, first = self.sizes[clusters], self.sizes[: clusters.start or 0].sum()
+        return Members(self.rows[first : first + sizes.sum()], self.starts[clusters] - first, sizes)
+
+    def gather(self, wanted: NDArray[np.intp]) -> tuple[NDArray[Any], NDArray[Any]]:
+        """Return the rows of some clusters end to end, and each row's cluster."""
         starts, sizes = self.starts[wanted], self.sizes[wanted]
         spans = zip(starts.tolist(), (starts + sizes).tolist(), strict=True)
         rows = np.concatenate([self.rows[start:stop] for start, stop in spans])
-        cluster = np.repeat(wanted.astype(np.min_scalar_type(len(limits))), sizes)
-        return sieve_rows(rows, cluster, key, limits)
+        return rows, np.repeat(wanted.astype(np.min_scalar_type(len(self.sizes))), sizes)
+
+    def sieve(self, seed: int, shares: NDArray[np.float64]) -> Rows:
+        """Return about these shares of the clusters' rows, lowest priority first."""
+        key, limits = stream_key(seed, DRAW), limits_of(shares)
+        return _by_priority(sieve_rows(*self.gather(np.flatnonzero(limits)), key, limits), key)
+
+
+def index_clusters(blocks: Blocks, clusters: NDArray[Any]) -> tuple[Members, Members]:
+    """Index each cluster's eligible rows, and apart from them those that ``where`` leaves out."""
+    k = len(clusters)
+    both = Members.of(_for_each_row(blocks, partial(_locate_masked, clusters), 2 * k), 2 * k)
+    return both[:k], both[k:]
 
 
 def cluster_of_rows(blocks: Blocks, clusters: NDArray[Any]) -> NDArray[Any]:
     """Return each row's position in ``clusters``, or ``len(clusters)`` where it has none."""
-    result = np.empty(blocks.shape, np.min_scalar_type(len(clusters)))
-    for region, positions in blocks.fold(partial(_locate, clusters), _chain):
+    return _for_each_row(blocks, partial(_locate, clusters), len(clusters))
+
+
+def _for_each_row(
+    blocks: Blocks, work: Callable[[Block], list[_Piece]], largest: int
+) -> NDArray[Any]:
+    result = np.empty(blocks.shape, np.min_scalar_type(largest))
+    for region, positions in blocks.fold(work, _chain):
         result[region] = positions.reshape(result[region].shape)
     return result.ravel()
 
@@ -189,6 +213,16 @@ def cluster_of_rows(blocks: Blocks, clusters: NDArray[Any]) -> NDArray[Any]:
 def _locate(clusters: NDArray[Any], block: Block) -> list[_Piece]:
     table = block.cluster_of_code(clusters).astype(np.min_scalar_type(len(clusters)))
     return [(block.region, table.take(block.codes))]
+
+
+def _locate_masked(clusters: NDArray[Any], block: Block) -> list[_Piece]:
+    """Of ``k`` clusters, put a row that is not eligible ``k`` further on, and one of none at 2k."""
+    k, table = len(clusters), block.cluster_of_code(clusters)
+    table = np.where(table < k, table, 2 * k).astype(np.min_scalar_type(2 * k))
+    positions = table.take(block.unmasked_codes)
+    if block.codes is not block.unmasked_codes:
+        positions += ((block.codes > len(block.values)) & (positions < k)) * table.dtype.type(k)
+    return [(block.region, positions)]
 
 
 def _chain(parts: list[list[_Piece]]) -> list[_Piece]:
@@ -246,16 +280,23 @@ class Scope:
         return share_out(sizes, wanted, self.weights(sizes), greedy=greedy)
 
     def draw(self, sieve: Sieve, counts: NDArray[np.int64]) -> Rows:
-        """Draw through a sieve over all of the census's clusters."""
+        """Draw through a sieve over all of the census's clusters. Counts past a size go round."""
+        distinct = np.minimum(counts, self.sizes)
         every_count = np.zeros_like(self.census.sizes)
-        every_count[self.chosen] = counts
+        every_count[self.chosen] = distinct
         drawn = draw_lowest(sieve, self.census.sizes, every_count, self.options.seed)
-        return Rows(drawn.rows, np.searchsorted(self.chosen, drawn.cluster))
+        drawn = Rows(drawn.rows, np.searchsorted(self.chosen, drawn.cluster))
+        if (distinct == counts).all():
+            return drawn
+        rounds, rest = np.divmod(counts, self.sizes)
+        copies = rounds[drawn.cluster] + (ranks(distinct) < rest[drawn.cluster])
+        return Rows(np.repeat(drawn.rows, copies), np.repeat(drawn.cluster, copies))
 
-    def selection(self, drawn: Rows) -> Selection:
+    def selection(self, drawn: Rows, chunk_shape: tuple[int, ...] | None = None) -> Selection:
         """Put drawn rows in the order that was asked for."""
         if self.options.order == "shuffle":
-            order = np.argsort(priorities(stream_key(self.options.seed, SHUFFLE), drawn.rows))
+            places = _told_apart(drawn.rows, math.prod(self.census.shape))
+            order = np.argsort(priorities(stream_key(self.options.seed, SHUFFLE), places))
         elif self.options.order == "cluster":
             order = np.lexsort((drawn.rows, drawn.cluster))
         else:
@@ -267,47 +308,15 @@ class Scope:
             seed=self.options.seed,
             shape=self.census.shape,
             _cluster=drawn.cluster[order],
+            chunk_shape=chunk_shape,
         )
 
 
-@dataclass(frozen=True)
-class Amount:
-    """How many rows are wanted: in all, or from each cluster."""
-
-    rows: int
-    per_cluster: bool
-
-    @classmethod
-    def checked(cls, N: int | None, per_cluster: int | None, strategy: Strategy) -> Amount:
-        if per_cluster is None:
-            return cls(1000 if N is None else whole_number(N, "N"), per_cluster=False)
-        if N is not None:
-            raise ArgumentError("Give N, the total, or per_cluster, but not both.")
-        if strategy not in ("blend", "equal"):
-            raise ArgumentError(
-                Message(
-                    Argument("per_cluster"),
-                    " sets every cluster's count, so strategy would have no effect. "
-                    "Leave strategy out, or give ",
-                    Argument("N"),
-                    " instead.",
-                )
-            )
-        return cls(whole_number(per_cluster, "per_cluster"), per_cluster=True)
-
-
-def select(scope: Scope, amount: Amount, sieve: Sieve) -> Selection:
-    """Allocate, draw and order one sample."""
-    sizes = scope.sizes
-    if amount.per_cluster:
-        counts = np.minimum(sizes, min(amount.rows, int(sizes.sum())))
-    else:
-        weights = scope.weights(sizes)
-        warn_if_too_few(amount.rows, weights)
-        counts = share_out(sizes, amount.rows, weights, greedy=scope.options.strategy == "greedy")
-    if amount.rows and not counts.any():
-        warn(f"The sample is empty: {NOTHING_ELIGIBLE}")
-    return scope.selection(scope.draw(sieve, counts))
+def _told_apart(rows: NDArray[np.int64], n_labels: int) -> NDArray[np.uint64]:
+    """Return ``row + c × n_labels`` for copy ``c`` of each row, whose copies lie together."""
+    firsts = np.flatnonzero(np.diff(rows, prepend=-1))
+    copy = ranks(np.diff(firsts, append=len(rows)))
+    return rows.astype(np.uint64) + copy.astype(np.uint64) * np.uint64(n_labels)
 
 
 def natural_dtype(clusters: NDArray[Any]) -> NDArray[Any]:

@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 from dask_sampling.errors import ArgumentError, ArgumentTypeError, warn
 
+_FEWEST_CHUNKS = 20
+
 
 class Estimate(NamedTuple):
     """An estimated mean and its standard error: two floats, or two arrays shaped like a row."""
@@ -17,9 +19,13 @@ class Estimate(NamedTuple):
     standard_error: Any
 
 
-def stratified_mean(values: Any, cluster: NDArray[np.intp], sizes: NDArray[np.int64]) -> Estimate:
-    """Estimate from one value for each sampled row, whose cluster's position is ``cluster``."""
-    numbers = _as_numbers(values, len(cluster))
+def stratified_mean(
+    numbers: NDArray[np.float64],
+    cluster: NDArray[np.intp],
+    sizes: NDArray[np.int64],
+    chunk: NDArray[np.int64] | None = None,
+) -> Estimate:
+    """Estimate from each distinct sampled row's value, its cluster, and its chunk if shared."""
     seen, cluster, counts = np.unique(cluster, return_inverse=True, return_counts=True)
     if len(seen) < len(sizes):
         warn(
@@ -28,16 +34,44 @@ def stratified_mean(values: Any, cluster: NDArray[np.intp], sizes: NDArray[np.in
             f"{sizes.sum():,}. Draw from every cluster to cover them all."
         )
     sizes = sizes[seen]
-    table = numbers.reshape(len(cluster), -1)[np.argsort(cluster, kind="stable")]
+    order = np.argsort(cluster, kind="stable")
+    table, cluster = numbers.reshape(len(cluster), -1)[order], cluster[order]
     starts = np.cumsum(counts) - counts
     means = np.add.reduceat(table, starts) / counts[:, None]
-    squares = np.add.reduceat((table - np.repeat(means, counts, axis=0)) ** 2, starts)
+    residuals = table - means[cluster]
     shares = sizes / sizes.sum()
-    variance = (shares**2 * (1 - counts / sizes) / counts) @ _variances(squares, counts, sizes)
+    factors = shares**2 * (1 - counts / sizes) / counts
+    variance = factors @ _variances(np.add.reduceat(residuals**2, starts), counts, sizes)
+    if chunk is not None:
+        scaled = residuals * np.sqrt(factors / np.maximum(counts - 1, 1))[cluster, None]
+        variance += _between_clusters(scaled, (sizes / counts)[cluster], cluster, chunk[order])
     row_shape = numbers.shape[1:]
     return Estimate(
         (shares @ means).reshape(row_shape)[()], np.sqrt(variance).reshape(row_shape)[()]
     )
+
+
+def _between_clusters(
+    scaled: NDArray[np.float64],
+    weights: NDArray[np.float64],
+    cluster: NDArray[np.intp],
+    chunk: NDArray[np.int64],
+) -> NDArray[np.float64]:
+    """Sum the products of scaled residuals in one chunk and different clusters, if positive."""
+    order = np.lexsort((cluster, chunk))
+    new_chunk = np.diff(chunk[order], prepend=-1) != 0
+    chunks = np.flatnonzero(new_chunk)
+    cells = np.flatnonzero(new_chunk | (np.diff(cluster[order], prepend=-1) != 0))
+    totals = np.add.reduceat(weights[order], chunks)
+    effective = totals.sum() ** 2 / (totals**2).sum()
+    if effective < _FEWEST_CHUNKS and len(cells) > len(chunks):
+        warn(
+            f"The clusters share chunks, and in effect {effective:.1f} chunks carry the sample, "
+            f"so the standard error may be too small: it needs {_FEWEST_CHUNKS}. Draw more rows "
+            "from each cluster, or draw without share_chunks."
+        )
+    of_chunks, of_cells = (np.add.reduceat(scaled[order], at) ** 2 for at in (chunks, cells))
+    return np.asarray(np.maximum(of_chunks.sum(axis=0) - of_cells.sum(axis=0), 0))
 
 
 def _variances(
@@ -57,7 +91,8 @@ def _variances(
     return variances
 
 
-def _as_numbers(values: Any, n_rows: int) -> NDArray[np.float64]:
+def as_numbers(values: Any, n_rows: int) -> NDArray[np.float64]:
+    """Return one value for each sampled row as floats, with NaN for a masked one."""
     shape = np.shape(values)
     if shape[:1] != (n_rows,):
         raise ArgumentError(

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from dask_sampling.choose.estimate import Estimate, stratified_mean
+from dask_sampling.choose.chunks import SharedChunks
+from dask_sampling.choose.estimate import Estimate, as_numbers, stratified_mean
 from dask_sampling.choose.names import label_text
 from dask_sampling.display import Table, printable
 from dask_sampling.errors import import_extra
@@ -19,8 +20,6 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _Array = TypeVar("_Array", bound=np.ndarray[Any, Any])
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 _MOST_LISTED = 40
 _LONGEST_LABEL = 60
 
@@ -44,6 +43,8 @@ class Selection:
         The ``rng`` that draws the same rows again.
     shape
         The shape of the labels that the rows were drawn from.
+    chunk_shape
+        The ``share_chunks`` that draws the same rows again, or None for an ordinary draw.
 
     Examples
     --------
@@ -65,6 +66,7 @@ class Selection:
     seed: int
     shape: tuple[int, ...]
     _cluster: NDArray[np.intp]
+    chunk_shape: tuple[int, ...] | None = None
 
     def __post_init__(self) -> None:
         for array in (self.indices, self.clusters, self.sizes):
@@ -100,6 +102,9 @@ class Selection:
         variance of the others; if no cluster has two, the error is NaN. A cluster with no
         sampled row is left out of the population. Both give a warning.
 
+        A row that was drawn several times counts once. With ``share_chunks``, the error allows
+        for clusters that lie in the same chunks, and a warning says if those are too few to tell.
+
         Parameters
         ----------
         values
@@ -119,7 +124,14 @@ class Selection:
         >>> float(values[selection].mean()), float(selection.estimate_mean(values[selection]).mean)
         (60.0, 20.0)
         """
-        return stratified_mean(values, self._cluster, self.sizes)
+        numbers, rows, cluster = as_numbers(values, len(self)), self.indices, self._cluster
+        if (self.counts > self.sizes).any():
+            rows, first = np.unique(rows, return_index=True)
+            numbers, cluster = numbers[first], cluster[first]
+        if self.chunk_shape is None:
+            return stratified_mean(numbers, cluster, self.sizes)
+        chunk = SharedChunks(self.shape, self.chunk_shape).chunk_of(rows)
+        return stratified_mean(numbers, cluster, self.sizes, chunk)
 
     def plot(self, *, ax: Axes | None = None) -> Axes:
         """Draw each cluster's size beside its count, on a log scale. Needs the ``plot`` extra.
@@ -153,10 +165,10 @@ class Selection:
         return map(int, self.indices)
 
     def __repr__(self) -> str:
-        return tabulate_clusters(self.clusters, self.sizes, self.counts, self.seed).text()
+        return tabulate_clusters(self).text()
 
     def _repr_html_(self) -> str:
-        return tabulate_clusters(self.clusters, self.sizes, self.counts, self.seed).html()
+        return tabulate_clusters(self).html()
 
 
 def _read_only(array: _Array) -> _Array:
@@ -164,10 +176,9 @@ def _read_only(array: _Array) -> _Array:
     return array
 
 
-def tabulate_clusters(
-    clusters: NDArray[Any], sizes: NDArray[np.int64], counts: NDArray[np.int64], seed: int
-) -> Table:
+def tabulate_clusters(selection: Selection) -> Table:
     """Return a table of the clusters; of very many, the first and the last."""
+    clusters, sizes, counts = selection.clusters, selection.sizes, selection.counts
     population, sample = int(sizes.sum()), int(counts.sum())
 
     def line(name: str, size: int, count: int) -> list[str]:
@@ -189,7 +200,10 @@ def tabulate_clusters(
         rest = line(f"({len(clusters) - 20:,} more)", sizes[middle].sum(), counts[middle].sum())
         rows = [*lines(slice(10)), rest, *lines(slice(-10, None))]
     header = ["cluster", "size", "share", "count", "share of sample"]
-    return Table(f"Selection of {_headline(sizes, counts)}", header, rows, [f"seed: {seed}"])
+    notes = [f"seed: {selection.seed}"]
+    if selection.chunk_shape is not None:
+        notes.append(f"shared chunks: {selection.chunk_shape}")
+    return Table(f"Selection of {_headline(sizes, counts)}", header, rows, notes)
 
 
 def plot_clusters(

@@ -8,6 +8,7 @@ import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import fields
 from typing import Any
 
 import click
@@ -165,6 +166,8 @@ def info(n: int, as_json: bool, **inputs: Any) -> None:
 @click.option(
     "--exclude", metavar="LABEL", multiple=True, help="A label to leave out. May be repeated."
 )
+@click.option("--oversample", is_flag=True, help="Repeat the rows of clusters that are too small.")
+@click.option("--share-chunks", is_flag=True, help="Let clusters share chunks, to read fewer.")
 @click.option(
     "--seed", type=click.IntRange(0, 2**64 - 1), metavar="INTEGER", help="Repeat an earlier draw."
 )
@@ -196,9 +199,7 @@ def sample(
     from dask_sampling.cli.inputs import Inputs
     from dask_sampling.cli.sample import SampleOptions, run_sample
 
-    draw = SampleOptions(
-        *(given.pop(name) for name in ("n", "per_cluster", "strategy", "exclude", "seed"))
-    )
+    draw = SampleOptions(**{field.name: given.pop(field.name) for field in fields(SampleOptions)})
     with _scheduler_at(scheduler):
         run_sample(Inputs(**given), draw, output, overwrite=overwrite, dry_run=dry_run)
 

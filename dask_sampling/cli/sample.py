@@ -13,8 +13,10 @@ from dask_sampling.cli.inputs import Inputs
 from dask_sampling.cli.messages import say
 from dask_sampling.display import progress
 from dask_sampling.errors import ArgumentError
+from dask_sampling.formats.source import ArraySource
+from dask_sampling.graph.draw import balanced_indices
 from dask_sampling.graph.explain import explain
-from dask_sampling.labels.balanced import balanced_indices
+from dask_sampling.graph.sharing import unit_along
 from dask_sampling.labels.blocks import tally_of
 from dask_sampling.storage.location import Location
 from dask_sampling.write.rows import SampledRows
@@ -30,8 +32,10 @@ class SampleOptions:
     strategy: str
     exclude: tuple[str, ...]
     seed: int | None
+    oversample: bool
+    share_chunks: bool
 
-    def select(self, labels: Any) -> Selection:
+    def select(self, labels: Any, data: ArraySource) -> Selection:
         strategy: Any = self.strategy
         exclude = None
         if self.exclude:
@@ -43,6 +47,8 @@ class SampleOptions:
             strategy=strategy,
             exclude=exclude,
             rng=self.seed,
+            oversample=self.oversample,
+            share_chunks=unit_along(data, (0,)) if self.share_chunks else None,
         )
         if not len(selection):
             raise ArgumentError("No row can be drawn, as every label is missing or excluded.")
@@ -58,7 +64,9 @@ def run_sample(
         writer.check(inputs.label_locations())
     data = writer.source if writer else inputs.open_data()
     with progress("Drawing", total=None):
-        selection = draw.select(inputs.open_labels(data.shape[0]))
+        selection = draw.select(inputs.open_labels(data.shape[0]), data)
+    if draw.share_chunks and selection.chunk_shape is None:
+        say("The rows can be read one by one, so there are no chunks to share.")
     click.echo(selection)
     if dry_run or writer is None:
         click.echo(f"\n{explain(SampledRows(data, selection.indices).lazy())}")
@@ -72,12 +80,13 @@ def run_sample(
 
 def _origin(inputs: Inputs, draw: SampleOptions) -> dict[str, Any]:
     """Say where a sample came from, without the credentials of any URL."""
+    options = {name: value for name, value in asdict(draw).items() if value is not False}
     return {
         "file": _as_typed(inputs.file),
         "dataset": inputs.array_path,
         "labels": inputs.labels and _as_typed(inputs.labels),
         "columns": inputs.columns,
-        **{name: value for name, value in asdict(draw).items() if name != "seed"},
+        **{name: value for name, value in options.items() if name != "seed"},
     }
 
 

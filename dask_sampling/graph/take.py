@@ -8,18 +8,20 @@ import numpy as np
 from dask.array.core import Array
 
 from dask_sampling.choose.allocation import Strategy, whole_number
+from dask_sampling.choose.amount import PerCluster
 from dask_sampling.choose.draw import Order
 from dask_sampling.choose.priority import Seed
 from dask_sampling.choose.selection import Selection
 from dask_sampling.errors import ArgumentError, IndexShapeError
 from dask_sampling.formats.source import ArraySource
 from dask_sampling.graph.dask_compat import from_classic
+from dask_sampling.graph.draw import balanced_indices, labels_shape
 from dask_sampling.graph.explain import remember
 from dask_sampling.graph.indices import checked_axis, checked_positions, checked_rows, checked_slice
 from dask_sampling.graph.recognise import source_of
 from dask_sampling.graph.sample import SamplePlan
-from dask_sampling.labels.balanced import balanced_indices, labels_shape
-from dask_sampling.labels.containers import reusable
+from dask_sampling.graph.sharing import reordered, unit_along
+from dask_sampling.labels.containers import reusable, transposed
 from dask_sampling.labels.dimensions import dimensions_of, in_order, is_data_array, require_aligned
 from dask_sampling.plan.request import Request, Shape
 
@@ -143,13 +145,15 @@ def balanced_take(
     *,
     axis: int | tuple[int, ...] = 0,
     parallelism: int | None = None,
-    per_cluster: int | None = None,
+    per_cluster: PerCluster | None = None,
     strategy: Strategy = "blend",
     clusters: Any = None,
     exclude: Any = None,
     where: Any = None,
     order: Order = "row",
     rng: Seed = None,
+    oversample: bool = False,
+    share_chunks: Any = None,
 ) -> Array:
     """Draw a cluster-balanced sample of rows. They are chosen now, and read when it is computed.
 
@@ -169,8 +173,10 @@ def balanced_take(
         ``darr[:, y, x]``. If both are DataArrays, their dimensions match by name instead.
     parallelism : int, optional
         As for `take`.
-    per_cluster, strategy, clusters, exclude, where, order, rng
+    per_cluster, strategy, clusters, exclude, where, order, rng, oversample
         As for `balanced_indices`.
+    share_chunks : bool, int or tuple of int, optional
+        As for `balanced_indices`, or True for the chunks that ``darr`` is stored in.
 
     Returns
     -------
@@ -190,18 +196,31 @@ def balanced_take(
     named = dimensions_of(darr, source)
     if named is not None and is_data_array(labels):
         require_aligned(labels, "labels", named, "darr")
-        labels = in_order(labels, list(named.dims))
+        own_dims, labels = labels.dims, in_order(labels, list(named.dims))
+        moves = tuple(map(own_dims.index, labels.dims))
+        where, share_chunks = transposed(where, moves), reordered(share_chunks, moves)
         axes = _named_axes(tuple(map(named.dims.index, labels.dims)), axes)
     if named is not None and is_data_array(where):
         require_aligned(where, "where", named, "darr")
         where = in_order(where, [named.dims[each] for each in axes])
     lengths = _checked_lengths(source.shape, axes, labels_shape(labels))
-    options = {"per_cluster": per_cluster, "clusters": clusters, "exclude": exclude, "where": where}
+    options: dict[str, Any] = {
+        "per_cluster": per_cluster,
+        "clusters": clusters,
+        "exclude": exclude,
+        "where": where,
+        "share_chunks": None if share_chunks is False else share_chunks,
+    }
     if isinstance(labels, Selection):
-        _refuse_options(N=N, rng=rng, **options, defaults=strategy == "blend" and order == "row")
+        defaults = strategy == "blend" and order == "row" and not oversample
+        _refuse_options(N=N, rng=rng, **options, defaults=defaults)
         selection = labels
     else:
-        selection = balanced_indices(labels, N, strategy=strategy, order=order, rng=rng, **options)
+        if share_chunks is True or share_chunks is np.True_ or share_chunks is darr:
+            options["share_chunks"] = unit_along(source, axes)
+        selection = balanced_indices(
+            labels, N, strategy=strategy, order=order, rng=rng, oversample=oversample, **options
+        )
     flat = checked_positions(selection.indices, axes[0], int(np.prod(lengths)))
     coords = dict(
         zip(axes, np.unravel_index(flat, lengths) if len(axes) > 1 else [flat], strict=True)

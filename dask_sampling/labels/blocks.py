@@ -9,7 +9,7 @@ import itertools
 import math
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from operator import call
 from typing import Any
@@ -25,7 +25,6 @@ from numpy.typing import NDArray
 from dask_sampling.choose.census import (
     FAN_IN,
     Block,
-    Blocks,
     Result,
     Tally,
     count_labels,
@@ -33,21 +32,23 @@ from dask_sampling.choose.census import (
 )
 from dask_sampling.choose.coding import Coded, encode, is_missing
 from dask_sampling.errors import ArgumentTypeError
-from dask_sampling.labels.containers import aligned, sliceable
-from dask_sampling.plan.boxes import pieces, whole, whole_chunks, within
-from dask_sampling.plan.request import Box
+from dask_sampling.labels.containers import mask_for, sliceable
+from dask_sampling.plan.boxes import clipped_to, pieces, times, whole, whole_chunks, within
+from dask_sampling.plan.request import Box, Shape, grid_shape
 
 BLOCK_ROWS = 1 << 20
 _BLOCK_BYTES = 1 << 25
 # Up to this many labels are read and coded once, and kept for the second pass.
 _MOST_KEPT = 8 * BLOCK_ROWS
+# A block grows up to this many labels, rather than cut storage chunks again and again.
+_MOST_GROWN = 32 * BLOCK_ROWS
 
 
-def open_blocks(labels: Any, where: Any = None) -> Blocks:
+def open_blocks(labels: Any, where: Any = None) -> LabelBlocks:
     """Check labels and their mask, and return them ready to be passed over."""
     array = sliceable(labels, "labels")
     shape = tuple(map(int, array.shape))
-    return blocks_of(array, None if where is None else aligned(where, labels, shape, "where"))
+    return blocks_of(array, None if where is None else mask_for(where, labels, shape))
 
 
 def tally_of(labels: Any) -> Tally:
@@ -55,7 +56,7 @@ def tally_of(labels: Any) -> Tally:
     return count_labels(open_blocks(labels), "labels")
 
 
-def blocks_of(array: Any, where: Any = None) -> Blocks:
+def blocks_of(array: Any, where: Any = None) -> LabelBlocks:
     """Return the blocks of a sliceable array, under a mask of the same shape."""
     shape = tuple(map(int, array.shape))
     return (OnWorkers if is_dask_collection(array) else _Here)(array, where, shape)
@@ -66,6 +67,11 @@ class _Here:
     labels: Any
     where: Any
     shape: tuple[int, ...]
+    unit: Shape | None = None
+
+    def keeping_whole(self, unit: Shape) -> _Here:
+        """Return the same labels in blocks that cut no chunk of shape ``unit``."""
+        return replace(self, unit=unit)
 
     def fold(
         self, work: Callable[[Block], Result], merge: Callable[[list[Result]], Result]
@@ -78,7 +84,7 @@ class _Here:
         return list(self._read())
 
     def _read(self) -> Iterator[Block]:
-        tile = tile_shape(self.labels)
+        tile = tile_shape(self.labels, self.unit)
         for outer, where in self._masks(tile):
             for region in pieces(outer, tile):
                 mask = None if where is None else where[within(region, outer)]
@@ -90,15 +96,36 @@ class _Here:
             return
         # Compute each block of the mask once, and tiny ones several at a time.
         small = math.prod(map(max, self.where.chunks)) < math.prod(tile)
-        yield from computed_blocks(self.where.rechunk(tile) if small else self.where)
+        mask = self.where.rechunk(tile) if small else self.where
+        yield from computed_blocks(mask if self.unit is None else _realigned(mask, self.unit))
 
 
-def tile_shape(labels: Any) -> tuple[int, ...]:
-    """Return the shape of a block: whole storage chunks, grown from the last axis to the first."""
+def tile_shape(labels: Any, unit: Shape | None = None) -> tuple[int, ...]:
+    """Return the shape of a block: whole storage chunks, grown from the last axis to the first.
+
+    With a ``unit``, the block is whole units instead.
+    """
     itemsize = labels.dtype.itemsize if hasattr(labels, "dtype") else 1
     rows = min(BLOCK_ROWS, _BLOCK_BYTES // max(itemsize, 1))
     chunks = getattr(labels, "chunks", None) or (1,) * len(labels.shape)
+    if unit is not None:
+        chunks = _in_whole_units(labels.shape, chunks, unit)
     return whole_chunks(labels.shape, chunks, rows)
+
+
+def _in_whole_units(shape: Shape, box: Shape, unit: Shape) -> Shape:
+    """Round a box up to whole units. If the two lie across each other, that may be too large."""
+    grown = clipped_to(shape, times(grid_shape(box, unit), unit))
+    room = max(_MOST_GROWN, math.prod(box))
+    return grown if math.prod(grown) <= 2 * room else whole_chunks(grown, unit, room)
+
+
+def _realigned(darr: Any, unit: Shape) -> Any:
+    """Return a dask array in blocks of about its own size that cut no chunk of shape ``unit``."""
+    edges = zip(map(np.cumsum, darr.chunks), unit, darr.shape, strict=True)
+    if 0 in darr.shape or all(((at % n == 0) | (at == end)).all() for at, n, end in edges):
+        return darr
+    return darr.rechunk(_in_whole_units(darr.shape, tuple(map(max, darr.chunks)), unit))
 
 
 def chunk_regions(chunks: Sequence[Sequence[int]]) -> Iterator[Box]:
@@ -110,12 +137,12 @@ def chunk_regions(chunks: Sequence[Sequence[int]]) -> Iterator[Box]:
 def make_block(labels: Any, where: Any, region: Box, shape: tuple[int, ...]) -> Block:
     """Code the labels that were read from ``region``, and mark the rows that are not eligible."""
     coded = labels if isinstance(labels, Coded) else encode(np.asanyarray(labels))
-    codes = coded.codes.ravel()
+    codes = unmasked = coded.codes.ravel()
     if where is not None:
         left_out = len(coded.values) + 1
         codes = codes.astype(np.min_scalar_type(left_out))
         np.putmask(codes, ~as_mask(where).ravel(), left_out)
-    return Block(coded.values, codes, region, shape)
+    return Block(coded.values, codes, unmasked, region, shape)
 
 
 def as_mask(where: Any) -> NDArray[np.bool_]:
@@ -166,6 +193,11 @@ class OnWorkers:
     labels: Any
     where: Any
     shape: tuple[int, ...]
+    unit: Shape | None = None
+
+    def keeping_whole(self, unit: Shape) -> OnWorkers:
+        """Return the same labels in blocks that cut no chunk of shape ``unit``."""
+        return replace(self, labels=_realigned(self.labels, unit), unit=unit)
 
     def fold(
         self, work: Callable[[Block], Result], merge: Callable[[list[Result]], Result]
@@ -174,7 +206,7 @@ class OnWorkers:
         # One node holds the job, so that its table of clusters is not sent with every task.
         job = f"label-pass-{token}"
         tasks = {**masks.tasks, **labels.tasks}
-        tasks[job] = DataNode(job, partial(_scan, work, merge, self.shape))
+        tasks[job] = DataNode(job, partial(_scan, work, merge, self.shape, self.unit))
         level = []
         for at, region in enumerate(chunk_regions(self.labels.chunks)):
             key: Any = (f"scan-labels-{token}", at)
@@ -208,10 +240,14 @@ class OnWorkers:
         return _Graph(tasks, list(tasks))
 
 
+LabelBlocks = _Here | OnWorkers
+
+
 def _scan(
     work: Callable[[Block], Result],
     merge: Callable[[list[Result]], Result],
     shape: tuple[int, ...],
+    unit: Shape | None,
     labels: Any,
     where: Any,
     outer: Box,
@@ -221,7 +257,10 @@ def _scan(
         return make_block(labels[part], None if where is None else where[part], region, shape)
 
     labels = np.asanyarray(labels)
-    return merge_in_a_tree(map(work, map(block, pieces(outer, tile_shape(labels)))), merge)
+    tile = tile_shape(labels, unit)
+    if unit is not None:  # Clipped to a block at the edge, a tile is no longer whole units.
+        tile = times(grid_shape(tile, unit), unit)
+    return merge_in_a_tree(map(work, map(block, pieces(outer, tile))), merge)
 
 
 def _merge(merge: Callable[[list[Result]], Result], *parts: Result) -> Result:

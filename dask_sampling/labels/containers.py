@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Set
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from dask_sampling.choose.coding import Coded, combine, encode
+from dask_sampling.choose.selection import Selection
 from dask_sampling.errors import ArgumentError, ArgumentTypeError
 from dask_sampling.labels.dimensions import require_aligned
+from dask_sampling.plan.request import Box, box_shape
 
 
 def sliceable(labels: Any, argument: str) -> Any:
@@ -49,6 +53,46 @@ def aligned(other: Any, labels: Any, shape: tuple[int, ...], argument: str) -> A
         )
     squeezed = array[tuple(0 if length == 1 else slice(None) for length in found)]
     return squeezed[tuple(None if length == 1 else slice(None) for length in shape)]
+
+
+def mask_for(where: Any, labels: Any, shape: tuple[int, ...]) -> Any:
+    """Return ``where`` as a sliceable mask of the labels' ``shape``."""
+    if not isinstance(where, Selection):
+        return aligned(where, labels, shape, "where")
+    if [n for n in where.shape if n != 1] != [n for n in shape if n != 1]:
+        raise ArgumentError(
+            f"where was drawn from labels of shape {where.shape}, but labels has shape {shape}. "
+            "It must come from labels for the same rows."
+        )
+    return _MaskOfRows(np.sort(where.indices), shape)
+
+
+def transposed(where: Any, axes: tuple[int, ...]) -> Any:
+    """Make a ``where`` that is a ``Selection`` follow labels that were transposed to ``axes``."""
+    if not isinstance(where, Selection) or len(where.shape) != len(axes):
+        return where
+    coords, shape = where.coords, tuple(where.shape[axis] for axis in axes)
+    indices = np.ravel_multi_index([coords[axis] for axis in axes], shape)
+    return replace(where, indices=indices, shape=shape, chunk_shape=None)
+
+
+@dataclass(frozen=True)
+class _MaskOfRows:
+    """A mask that is true at ascending flat ``rows``. Only the part that is sliced is made."""
+
+    rows: NDArray[np.int64]
+    shape: tuple[int, ...]
+
+    def __getitem__(self, region: Box) -> NDArray[np.bool_]:
+        mask = np.zeros(box_shape(region), bool)
+        if mask.size:
+            corners = np.array([(part.start, part.stop - 1) for part in region])
+            first, last = np.ravel_multi_index(tuple(corners), self.shape)
+            near = self.rows[slice(*self.rows.searchsorted([first, last + 1]))]
+            at = np.array(np.unravel_index(near, self.shape))
+            inside = ((at >= corners[:, :1]) & (at <= corners[:, 1:])).all(axis=0)
+            mask[tuple(at[:, inside] - corners[:, :1])] = True
+        return mask
 
 
 def _library(value: object) -> str:

@@ -115,7 +115,7 @@ def _record_of(selection: Selection, origin: Mapping[str, Any]) -> dict[str, NDA
     release = None
     with suppress(metadata.PackageNotFoundError):
         release = metadata.version("dask-sampling")
-    return {
+    record = {
         "format_version": np.array(FORMAT_VERSION, np.int64),
         "seed": np.array(selection.seed, np.uint64),
         "origin": np.array(json.dumps({**origin, "dask_sampling": release}), object),
@@ -126,6 +126,9 @@ def _record_of(selection: Selection, origin: Mapping[str, Any]) -> dict[str, NDA
         "sizes": selection.sizes,
         "counts": selection.counts.astype(np.int64),
     }
+    if selection.chunk_shape is not None:
+        record["chunk_shape"] = np.array(selection.chunk_shape, np.int64)
+    return record
 
 
 def _plain(labels: NDArray[Any]) -> NDArray[Any]:

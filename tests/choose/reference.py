@@ -1,5 +1,8 @@
 """The documented rules in plain Python, sharing no code with the package."""
 
+import itertools
+import math
+from collections import defaultdict
 from fractions import Fraction
 
 G, WORD = 0x9E3779B97F4A7C15, 2**64
@@ -15,6 +18,24 @@ def mix(z):
 def by_priority(rows, seed, stream=0):
     key = mix(mix(seed + G) + stream)
     return sorted(map(int, rows), key=lambda row: mix(key + (row + 1) * G))
+
+
+def by_arrival(labels, shape, chunk_shape, seed):
+    """Return each label's rows, eligible or not, in the order of a draw that shares chunks."""
+    s, cells = math.prod(chunk_shape), defaultdict(list)
+    for row, place in enumerate(itertools.product(*map(range, shape))):
+        b = 0
+        for at, length, step in zip(place, shape, chunk_shape, strict=True):
+            b = b * math.ceil(length / step) + at // step
+        cells[labels[row], b].append(row)
+    key, arrivals = mix(mix(seed + G) - 2 * s), defaultdict(list)
+    for (label, b), rows in cells.items():
+        chunk_key, arrival = mix(key + (b + 1) * G), 0.0
+        for i, row in enumerate(by_priority(rows, seed, 1 - 2 * s)):
+            u = ((mix(chunk_key + (i + 1) * G) >> 11) + 1) / 2**53
+            arrival += -math.log(u) / (len(rows) - i)
+            arrivals[label].append((arrival, b, i, row))
+    return {label: [row for *_, row in sorted(own)] for label, own in arrivals.items()}
 
 
 def rows_of(labels, label):

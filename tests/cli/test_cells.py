@@ -78,3 +78,18 @@ def test_samples_of_real_files_equal_what_anndata_selects(run, corpus):
         np.save("y.npy", np.arange(whole.n_obs) % 3)
         run("sample -l y.npy -n 6 -o small.h5ad --overwrite", path)
         assert_rows_of(anndata.read_h5ad("small.h5ad"), whole)
+
+
+@pytest.mark.parametrize("suffix", [".h5ad", ".zarr"])
+def test_anndata_opens_repeated_cells_drawn_from_shared_chunks(run, tmp_path, suffix):
+    path = write_cells(tmp_path / f"cells{suffix}", "current")
+    run("sample -c kind --per-cluster 9 --oversample --share-chunks -o small.h5ad", path)
+    small = anndata.read_h5ad("small.h5ad")
+    record = small.uns["dask_sampling"]
+    chunk = tuple(record["chunk_shape"]) if "chunk_shape" in record else None
+    assert chunk or suffix == ".h5ad"
+    again = balanced_indices(
+        KINDS, per_cluster=9, oversample=True, share_chunks=chunk, rng=record["seed"]
+    )
+    assert_same(record["indices"], again.indices)
+    assert_rows_of(small, (anndata.read_h5ad if suffix == ".h5ad" else anndata.read_zarr)(path))

@@ -325,3 +325,36 @@ def test_rows_are_read_on_the_scheduler_that_is_named(run, data, request):
     saved = load("out.h5")
     assert_same(saved["rows"], data[saved["indices"]])
     assert any("read-rows" in str(task["key"]) for task in stream.data)
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+def test_shared_chunks_are_recorded_and_repeated_rows_are_saved(run, data, labels, suffix):
+    with dask.config.set({"array.chunk-size": "200B"}):
+        run(f"{SAMPLE} --strategy equal --oversample --share-chunks -o out{suffix}")
+    saved = load(f"out{suffix}")
+    selection = balanced_indices(
+        labels, 50, strategy="equal", oversample=True, share_chunks=10, rng=3
+    )
+    assert len(set(selection)) < 50
+    assert_same(saved["chunk_shape"], np.array([10]))
+    assert_same(saved["indices"], selection.indices)
+    assert_same(saved["rows"], data[selection.indices])
+    assert json.loads(plain(saved["origin"]))["oversample"] is True
+
+
+def test_a_sample_without_shared_chunks_records_none(run, data, labels):
+    run(f"{SAMPLE} -o out.npz")
+    saved = load("out.npz")
+    assert saved.keys() == load(SAVED / "v1.npz").keys()
+    assert not {"oversample", "share_chunks"} & json.loads(plain(saved["origin"])).keys()
+    np.save("x.npy", data)
+    result = run("sample x.npy -l big.h5 -c y -n 50 --seed 3 --share-chunks -o flat.npz")
+    assert "no chunks to share" in result.stderr
+    assert load("flat.npz").keys() == saved.keys()
+    assert_same(load("flat.npz")["indices"], saved["indices"])
+
+
+def test_a_refused_oversample_names_its_flags(run, data):
+    result = run("sample big.h5 -d x -c y --oversample --dry-run -n", 10**11, status=1)
+    assert "--oversample gives at most 1,000,000,000 rows" in result.stderr
+    assert "Lower -n." in result.stderr

@@ -10,24 +10,27 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dask_sampling.choose.allocation import Strategy
+from dask_sampling.choose.amount import Amount, PerCluster
 from dask_sampling.choose.census import Blocks, count_labels, take_census
+from dask_sampling.choose.chunks import SharedChunks
 from dask_sampling.choose.draw import (
     LABELS_CHANGED,
     NOTHING_ELIGIBLE,
-    Amount,
     DrawOptions,
-    Members,
     Order,
     Scope,
+    Sieve,
     cluster_of_rows,
+    index_clusters,
     natural_dtype,
-    select,
     sieve_blocks,
 )
 from dask_sampling.choose.priority import Seed
 from dask_sampling.choose.selection import Selection
+from dask_sampling.choose.sharing import sieve_shared_blocks, sieve_shared_index
 from dask_sampling.choose.split import SplitPart, check_parts, split_groups, split_rows
 from dask_sampling.errors import ArgumentError, ArgumentTypeError, warn
+from dask_sampling.graph.sharing import shared_chunks
 from dask_sampling.labels.blocks import blocks_of, open_blocks
 from dask_sampling.labels.containers import aligned, shape_of
 
@@ -36,13 +39,15 @@ def balanced_indices(
     labels: Any,
     N: int | None = None,
     *,
-    per_cluster: int | None = None,
+    per_cluster: PerCluster | None = None,
     strategy: Strategy = "blend",
     clusters: Any = None,
     exclude: Any = None,
     where: Any = None,
     order: Order = "row",
     rng: Seed = None,
+    oversample: bool = False,
+    share_chunks: Any = None,
 ) -> Selection:
     """Draw rows so that every cluster shows up, uniformly within each and without replacement.
 
@@ -58,7 +63,8 @@ def balanced_indices(
     N
         The total wanted; 1000 unless ``per_cluster`` is given. More than there is gives all rows.
     per_cluster
-        Up to this many rows from each cluster, instead of ``N``.
+        Up to this many rows from each cluster, instead of ``N``. A mapping gives each label its
+        own count, and the unlisted ones none. ``"min"`` is the size of the smallest cluster.
     strategy
         How clusters are weighted: ``"blend"`` (half equal, half proportional), ``"equal"``,
         ``"proportional"``, ``"nested"``, ``"greedy"``, a mapping from label to weight, or a
@@ -68,13 +74,19 @@ def balanced_indices(
     exclude
         Labels to leave out, such as ``-1`` for noise.
     where
-        A boolean mask of the eligible rows, shaped like ``labels``. Indices still refer to the
-        original rows.
+        A boolean mask of the eligible rows, shaped like ``labels``, or a `Selection` of them.
+        Indices still refer to the original rows.
     order
         ``"row"`` for ascending indices, ``"cluster"`` or ``"shuffle"``.
     rng
         A seed in ``[0, 2**64)``, a NumPy ``Generator`` that supplies one, or None for a fresh
         one. A seed gives the same rows for any container, scheduler and release.
+    oversample
+        Let a count pass its cluster's size. The cluster's rows then repeat, as evenly as they can.
+    share_chunks
+        Make the clusters pick the same chunks of the data, so that fewer are read. Give the
+        chunk's shape over the labels or, for 1-D labels, the array that will be read. Each cluster
+        still gives a simple random sample, but a mean over all of them can be less precise.
 
     Returns
     -------
@@ -86,22 +98,34 @@ def balanced_indices(
     >>> selection = balanced_indices(labels, 100, rng=0)
     >>> selection.clusters.tolist(), selection.counts.tolist()
     (['common', 'rare'], [90, 10])
+    >>> balanced_indices(labels, per_cluster=50, oversample=True).counts
+    array([50, 50])
     """
     options = DrawOptions.checked(strategy, clusters, order, rng)
-    amount = Amount.checked(N, per_cluster, options.strategy)
+    amount = Amount.checked(N, per_cluster, oversample, options.strategy)
     if isinstance(labels, Strata):
-        strata = as_strata(labels, exclude, where)
-        return select(options.scope(strata._census), amount, strata._members.sieve)
+        return as_strata(labels, exclude, where)._select(options, amount, share_chunks)
     blocks = open_blocks(not_drawn(labels), where)
+    if shared := shared_chunks(share_chunks, blocks.shape):
+        blocks = blocks.keeping_whole(shared.chunk)
     census = take_census(blocks, exclude)
-    return select(options.scope(census), amount, sieve_blocks(blocks, census.clusters))
+    if shared:
+        sieve = sieve_shared_blocks(blocks, census.clusters, shared)
+    else:
+        sieve = sieve_blocks(blocks, census.clusters)
+    return _select(options.scope(census), amount, sieve, shared)
+
+
+def _select(scope: Scope, amount: Amount, sieve: Sieve, shared: SharedChunks | None) -> Selection:
+    drawn = scope.draw(sieve, amount.counts(scope))
+    return scope.selection(drawn, shared.chunk if shared else None)
 
 
 class Strata:
     """Labels indexed once, for many quick draws.
 
-    The index takes four bytes for each eligible row, and does not follow later changes to the
-    labels. A draw costs what the clusters it draws from cost, and gives the rows that
+    The index takes four bytes for each row of its clusters, and does not follow later changes to
+    the labels. A draw costs what the clusters it draws from cost, and gives the rows that
     `balanced_indices` gives.
 
     Parameters
@@ -121,8 +145,7 @@ class Strata:
     def __init__(self, labels: Any, *, exclude: Any = None, where: Any = None) -> None:
         blocks = open_blocks(not_drawn(labels), where)
         self._census = take_census(blocks, exclude)
-        clusters = self._census.clusters
-        self._members = Members.of(cluster_of_rows(blocks, clusters), len(clusters))
+        self._members, self._left_out = index_clusters(blocks, self._census.clusters)
         if not np.array_equal(self._members.sizes, self._census.sizes):
             raise ArgumentError(LABELS_CHANGED)
 
@@ -145,11 +168,13 @@ class Strata:
         self,
         N: int | None = None,
         *,
-        per_cluster: int | None = None,
+        per_cluster: PerCluster | None = None,
         strategy: Strategy = "blend",
         clusters: Any = None,
         order: Order = "row",
         rng: Seed = None,
+        oversample: bool = False,
+        share_chunks: Any = None,
     ) -> Selection:
         """Draw a sample. The arguments are those of `balanced_indices`.
 
@@ -159,8 +184,14 @@ class Strata:
         array([5, 5])
         """
         options = DrawOptions.checked(strategy, clusters, order, rng)
-        amount = Amount.checked(N, per_cluster, options.strategy)
-        return select(options.scope(self._census), amount, self._members.sieve)
+        amount = Amount.checked(N, per_cluster, oversample, options.strategy)
+        return self._select(options, amount, share_chunks)
+
+    def _select(self, options: DrawOptions, amount: Amount, share_chunks: Any) -> Selection:
+        sieve: Sieve = self._members.sieve
+        if shared := shared_chunks(share_chunks, self.shape):
+            sieve = sieve_shared_index(self._members, self._left_out, shared)
+        return _select(options.scope(self._census), amount, sieve, shared)
 
     def __repr__(self) -> str:
         sizes = self._census.sizes

@@ -1,0 +1,277 @@
+"""The order of a draw in which clusters share chunks: each takes its rows that arrive first.
+
+A *cell* is the ``m`` rows, eligible or not, that one label has in one chunk. They arrive in order
+of priority, after waits that depend on the chunk alone, so a chunk that is early for one cluster
+is early for all. Users keep seeds for years, so nothing here may ever give another order. With
+``s`` rows in a chunk, the priorities on stream ``1 - 2s``, and modulo 2**64::
+
+    key        = mix(mix(seed + G) - 2 * s)
+    chunk_key  = mix(key + (chunk + 1) * G)
+    wait(i)    = -log(((mix(chunk_key + (i + 1) * G) >> 11) + 1) / 2**53)
+    arrival(j) = sum of wait(i) / (m - i) for i = 0 ... j
+
+Arrivals are exponential, so a cluster's size and count tell by when the wanted ones have come. Few
+cells have a row by that *cut-off*, and only the rows of those are hashed or sorted.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, fields, replace
+from functools import partial, reduce
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dask_sampling.choose.census import Block, Blocks
+from dask_sampling.choose.chunks import SharedChunks
+from dask_sampling.choose.draw import Members, Rows, Sieve, limits_of, ranks
+from dask_sampling.choose.priority import order_within, priorities, stream_key
+
+# Rows are screened in slabs that stay in the processor's cache, and timed in larger batches.
+_SLAB, _BATCH = 1 << 15, 1 << 18
+# No wait is over 37, so every arrival lies between these.
+_BEFORE_ALL, _AFTER_ALL = -1.0, 1e4
+# A screen multiplies where an arrival divides, which may round the other way.
+_SLACK = 1 + 1e-9
+
+
+def sieve_shared_blocks(blocks: Blocks, clusters: NDArray[Any], shared: SharedChunks) -> Sieve:
+    """Return the sieve that makes one pass over ``blocks``, each of which is whole chunks."""
+
+    def sieve(seed: int, shares: NDArray[np.float64]) -> Rows:
+        race = _Race.of(shared, seed, shares)
+        return blocks.fold(partial(_in_block, race, clusters), _Arrivals.join).in_order()
+
+    return sieve
+
+
+def sieve_shared_index(eligible: Members, left_out: Members, shared: SharedChunks) -> Sieve:
+    """Return the sieve that visits only the wanted clusters of an index, a few at a time."""
+
+    def sieve(seed: int, shares: NDArray[np.float64]) -> Rows:
+        race, wanted = _Race.of(shared, seed, shares), np.flatnonzero(shares)
+        reached = np.cumsum(eligible.sizes[wanted] + left_out.sizes[wanted])
+        if shared.count < reached[-1]:
+            race = replace(race, every_first_wait=race.first_waits(np.arange(shared.count)))
+        batches = np.split(wanted, np.flatnonzero(np.diff(reached // _BATCH)) + 1)
+        found = [_in_index(race, eligible, left_out, some) for some in batches]
+        return _Arrivals.join(found).in_order()
+
+    return sieve
+
+
+@dataclass(frozen=True)
+class _Candidates:
+    """Every row of some cells."""
+
+    rows: NDArray[Any]
+    cluster: NDArray[Any]
+    chunk: NDArray[Any]
+    eligible: NDArray[np.bool_]
+
+    def __getitem__(self, at: NDArray[np.intp]) -> _Candidates:
+        return _Candidates(*(getattr(self, field.name).take(at) for field in fields(self)))
+
+
+@dataclass(frozen=True)
+class _Arrivals:
+    """Eligible rows that came by their cut-off. Those of one cell are in order."""
+
+    rows: NDArray[Any]
+    cluster: NDArray[Any]
+    chunk: NDArray[Any]
+    time: NDArray[np.float64]
+
+    @classmethod
+    def join(cls, parts: list[_Arrivals]) -> _Arrivals:
+        columns = ([getattr(part, field.name) for part in parts] for field in fields(cls))
+        return cls(*(np.concatenate([np.empty(0, np.int64), *column]) for column in columns))
+
+    def in_order(self) -> Rows:
+        order = np.lexsort((self.chunk, self.time, self.cluster))
+        return Rows(self.rows[order], self.cluster[order])
+
+
+@dataclass(frozen=True)
+class _Race:
+    """One seed's waits, and a cut-off for each cluster and then for the rows that have none."""
+
+    shared: SharedChunks
+    chunk_key: NDArray[np.uint64]
+    row_key: NDArray[np.uint64]
+    cutoffs: NDArray[np.float64]
+    #: A table by chunk, where that is less work than to compute each when it is needed.
+    every_first_wait: NDArray[np.float64] | None = None
+
+    @classmethod
+    def of(cls, shared: SharedChunks, seed: int, shares: NDArray[np.float64]) -> _Race:
+        stream = 2**64 - 2 * shared.size
+        cutoffs = np.append(np.where(shares > 0, _AFTER_ALL, _BEFORE_ALL), _BEFORE_ALL)
+        partly = np.flatnonzero((shares > 0) & (shares < 1))
+        cutoffs[partly] = -np.log1p(-shares[partly])
+        return cls(shared, stream_key(seed, stream), stream_key(seed, stream + 1), cutoffs)
+
+    def waits(self, chunks: NDArray[Any], steps: NDArray[Any]) -> NDArray[np.float64]:
+        """Return a row of waits for each chunk, with a column for each of ``steps``."""
+        keys = priorities(self.chunk_key, chunks)[:, None]
+        words = priorities(keys, np.broadcast_to(steps, (len(chunks), len(steps))))
+        return -np.log(((words >> np.uint64(11)).view(np.int64) + 1) / 2.0**53)
+
+    def first_waits(self, chunks: NDArray[Any]) -> NDArray[np.float64]:
+        if self.every_first_wait is not None:
+            return self.every_first_wait.take(chunks)
+        return self.waits(chunks, np.arange(1))[:, 0]
+
+    def arrivals(self, found: _Candidates) -> _Arrivals:
+        """Time the rows of cells that lie one after another."""
+        rows, cluster, chunk = found.rows, found.cluster, found.chunk
+        is_edge = np.ones(len(rows) + 1, bool)
+        is_edge[1:-1] = (chunk[1:] != chunk[:-1]) | (cluster[1:] != cluster[:-1])
+        edges = np.flatnonzero(is_edge)
+        starts, sizes = edges[:-1], np.diff(edges)
+        cutoffs = self.cutoffs.take(cluster.take(starts))
+        early = np.flatnonzero(self.first_waits(chunk.take(starts)) / sizes <= cutoffs)
+        starts, sizes = starts[early], sizes[early]
+
+        counts, times = self._times(chunk[starts], sizes, cutoffs[early])
+        at = np.repeat(starts - (np.cumsum(sizes) - sizes), sizes) + np.arange(sizes.sum())
+        first = found[at[_lowest(priorities(self.row_key, rows[at]), sizes, counts)]]
+        kept = first.eligible
+        return _Arrivals(first.rows[kept], first.cluster[kept], first.chunk[kept], times[kept])
+
+    def _times(
+        self, chunks: NDArray[Any], sizes: NDArray[Any], cutoffs: NDArray[np.float64]
+    ) -> tuple[NDArray[np.intp], NDArray[np.float64]]:
+        """Return how many rows of each cell come by its cut-off, and their times, cell by cell."""
+        cells, reached, steps = np.arange(len(chunks)), np.zeros(len(chunks)), np.arange(2)
+        owners, times = [cells[:0]], [reached[:0]]
+        while len(cells):
+            to_come = sizes[cells, None] - steps
+            gaps = self.waits(chunks[cells], steps) / np.maximum(to_come, 1)
+            gaps[:, 0] += reached  # Summed from the left, so that no batching rounds differently.
+            time = np.cumsum(gaps, axis=1)
+            came = (time <= cutoffs[cells, None]) & (to_come > 0)
+            owners.append(np.repeat(cells, came.sum(axis=1)))
+            times.append(time[came])
+            cells, reached = cells[came[:, -1]], time[came[:, -1], -1]
+            steps = steps[-1] + 1 + np.arange(2 * len(steps))
+        owner = np.concatenate(owners)
+        by_cell = np.argsort(owner, kind="stable")
+        return np.bincount(owner, minlength=len(chunks)), np.concatenate(times)[by_cell]
+
+
+def _lowest(
+    priority: NDArray[np.uint64], sizes: NDArray[Any], counts: NDArray[Any]
+) -> NDArray[np.intp]:
+    """Return where the ``counts`` lowest priorities of each cell are, by cell and then priority."""
+    cell = np.repeat(np.arange(len(sizes)), sizes)
+    is_low = priority <= np.repeat(limits_of((counts + 3 * np.sqrt(counts) + 3) / sizes), sizes)
+    short = np.bincount(cell[is_low], minlength=len(sizes)) < counts
+    at = np.flatnonzero(is_low | np.repeat(short, sizes))
+    at = at[order_within(cell[at], priority[at])]
+    return at[ranks(np.bincount(cell[at], minlength=len(sizes))) < counts[cell[at]]]
+
+
+def _in_index(race: _Race, eligible: Members, left_out: Members, wanted: NDArray[Any]) -> _Arrivals:
+    rows, cluster = eligible.gather(wanted)
+    n_eligible, has_others = len(rows), left_out.sizes[wanted].any()
+    if has_others:
+        other_rows, other_cluster = left_out.gather(wanted)
+        rows, cluster = np.append(rows, other_rows), np.append(cluster, other_cluster)
+    eligible_row = np.zeros(len(rows), bool)
+    eligible_row[:n_eligible] = True
+    found = _Candidates(rows, cluster, race.shared.chunk_of(rows), eligible_row)
+    # Even a cell that fills its chunk needs a short first wait, which rules out most small chunks.
+    if race.shared.size * race.cutoffs[wanted].min() < 0.5:
+        longest = race.shared.size * _SLACK * race.cutoffs.take(cluster)
+        found = found[np.flatnonzero(race.first_waits(found.chunk) <= longest)]
+    if has_others or len(race.shared.shape) > 1:
+        cell = found.cluster * np.int64(race.shared.count) + found.chunk
+        found = found[np.argsort(cell, kind="stable")]
+    return race.arrivals(found)
+
+
+def _in_block(race: _Race, clusters: NDArray[Any], block: Block) -> _Arrivals:
+    tiles, cluster_of_code = _Tiles.of(block, race.shared), block.cluster_of_code(clusters)
+    codes, chunks = tiles.arrange(block.unmasked_codes), race.shared.chunk_of(tiles.corners)
+    at = _screen(codes, cluster_of_code, race.cutoffs, race.first_waits(chunks))
+    # Narrow integers sort by radix, and a stable sort leaves each cluster's rows chunk by chunk.
+    cluster = cluster_of_code.astype(np.min_scalar_type(len(clusters))).take(codes.take(at))
+    order = np.argsort(cluster, kind="stable")
+    at, cluster = at[order], cluster[order]
+    tile = at // codes.shape[1]
+    rows = tiles.corners[tile] + tiles.offsets[at - tile * codes.shape[1]]
+    eligible = np.ones(len(at), bool)
+    if block.codes is not block.unmasked_codes:
+        eligible = tiles.arrange(block.codes).take(at) < len(block.values)
+    return race.arrivals(_Candidates(rows, cluster, chunks[tile], eligible))
+
+
+def _screen(
+    codes: NDArray[Any],
+    cluster_of_code: NDArray[np.intp],
+    cutoffs: NDArray[np.float64],
+    first_waits: NDArray[np.float64],
+) -> NDArray[np.intp]:
+    """Return the flat places in ``codes``, a chunk a row, of every cell that may come in time.
+
+    One does only if its first wait is within its size times its cut-off. Clusters are counted in
+    buckets, which can only overstate a size, so that the table is never larger than its slab.
+    """
+    length, wanted = codes.shape[1], np.flatnonzero(cutoffs > 0)
+    width = min(len(wanted), length // 2 + 1) + 1
+    bucket = np.zeros(len(cutoffs), np.intp)
+    bucket[wanted] = 1 + np.arange(len(wanted)) % (width - 1)
+    latest = np.full(width, _BEFORE_ALL)
+    np.maximum.at(latest, bucket, cutoffs * _SLACK)
+    bucket_of_code = bucket[cluster_of_code]
+
+    early = np.flatnonzero(first_waits <= length * latest.max())
+    kept, step = [early[:0]], max(_SLAB // length, 1)
+    for start in range(0, len(early), step):
+        slab = early[start : start + step]
+        # Codes are in range; "wrap" only spares take its slower bounds check.
+        slots = bucket_of_code.take(codes.take(slab, axis=0), mode="wrap")
+        slots += np.arange(len(slab))[:, None] * width
+        sizes = np.bincount(slots.ravel(), minlength=len(slab) * width).reshape(-1, width)
+        at = np.flatnonzero((first_waits[slab, None] <= sizes * latest).take(slots, mode="wrap"))
+        kept.append(at + ((slab - np.arange(len(slab))) * length)[at // length])
+    return np.concatenate(kept)
+
+
+@dataclass(frozen=True)
+class _Tiles:
+    """A block's chunks. Place ``i`` of the ``t``-th is the row ``corners[t] + offsets[i]``."""
+
+    lengths: tuple[int, ...]
+    tile: tuple[int, ...]
+    corners: NDArray[np.int64]
+    offsets: NDArray[np.int64]
+    #: The code that fills up a chunk at the edge of the labels.
+    missing: int
+
+    @classmethod
+    def of(cls, block: Block, shared: SharedChunks) -> _Tiles:
+        def flat(positions: list[NDArray[np.int64]]) -> NDArray[np.int64]:
+            moves = (at * math.prod(block.shape[axis + 1 :]) for axis, at in enumerate(positions))
+            return np.ravel(reduce(np.add.outer, moves))
+
+        lengths = tuple(part.stop - part.start for part in block.region)
+        tile = tuple(map(min, shared.chunk, lengths))
+        firsts = [np.arange(p.start, p.stop, n) for p, n in zip(block.region, tile, strict=True)]
+        offsets = flat([np.arange(length) for length in tile])
+        return cls(lengths, tile, flat(firsts), offsets, len(block.values))
+
+    def arrange(self, codes: NDArray[Any]) -> NDArray[Any]:
+        """Return a block's codes with a row for each chunk."""
+        codes = codes.reshape(self.lengths)
+        margins = [(0, -length % n) for length, n in zip(self.lengths, self.tile, strict=True)]
+        if np.any(margins):
+            wide = np.promote_types(codes.dtype, np.min_scalar_type(self.missing))
+            codes = np.pad(codes.astype(wide, copy=False), margins, constant_values=self.missing)
+        pairs = [(length // n, n) for length, n in zip(codes.shape, self.tile, strict=True)]
+        chunks_first = [*range(0, 2 * codes.ndim, 2), *range(1, 2 * codes.ndim, 2)]
+        tiled = codes.reshape(np.ravel(pairs)).transpose(chunks_first)
+        return np.ascontiguousarray(tiled).reshape(len(self.corners), -1)
