@@ -13,10 +13,10 @@ import h5py
 import numpy as np
 
 from dask_sampling.display import Advance, Table, format_bytes, progress
+from dask_sampling.graph.draw import balanced_indices
 from dask_sampling.graph.explain import explain
 from dask_sampling.graph.open import open_array
 from dask_sampling.graph.take import take
-from dask_sampling.labels.balanced import balanced_indices
 from dask_sampling.labels.read import read_labels
 
 _COLUMNS = 50
