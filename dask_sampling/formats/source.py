@@ -5,14 +5,14 @@ from __future__ import annotations
 import hashlib
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
-from dask_sampling.errors import import_extra
+from dask_sampling.errors import StorageError, import_extra
 from dask_sampling.plan.answers import Block, item_bytes, stitch
 from dask_sampling.plan.grid import Grid, even_blocks
 from dask_sampling.plan.request import Box, Request, Shape, box_shape
@@ -36,6 +36,8 @@ class ArraySource(ABC):
     sparse: str | None = None
     #: The names and coordinates of the axes, if this is a view of an array that has such.
     dimensions: Any = None
+    #: The dask annotations that tasks which read it must carry.
+    annotations: Mapping[str, Any] | None = None
 
     @abstractmethod
     def token(self) -> str:
@@ -49,6 +51,14 @@ class ArraySource(ABC):
         """Return every file that holds values, those behind links and virtual datasets too."""
         return [location for leaf in self.leaves() for location in leaf.locations()]
 
+    def has_values(self) -> bool:
+        """Tell whether there is anything to read or compute, as there is not for a constant."""
+        return True
+
+    def steps(self) -> list[str]:
+        """Name the steps between the leaves and this array."""
+        return []
+
     def nbytes(self, shape: Shape) -> int:
         """Return about how much memory a block of this shape takes."""
         return math.prod(shape) * item_bytes(self.dtype)
@@ -56,6 +66,10 @@ class ArraySource(ABC):
     def block_unit(self) -> Shape:
         """Return the shape that the blocks of a dask array should be multiples of."""
         return self.chunks
+
+    @abstractmethod
+    def decoded_unit(self) -> Shape | None:
+        """Return the shape that the first leaf decodes as a whole, unless it splits anywhere."""
 
     def row_blocks(self, rows: int) -> tuple[int, ...]:
         """Cut axis 0 into dask blocks of about ``rows``, a multiple of the block unit."""
@@ -136,6 +150,9 @@ class Leaf(ArraySource):
     def block_unit(self) -> Shape:
         return (1,) * len(self.shape) if self.grid.contiguous else self.chunks
 
+    def decoded_unit(self) -> Shape | None:
+        return None if self.grid.uncompressed else self.grid.blocks or self.chunks
+
 
 @dataclass(frozen=True)
 class Ask:
@@ -143,6 +160,7 @@ class Ask:
 
     source: Any
     request: Request
+    annotations: Mapping[str, Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -157,6 +175,8 @@ class View(ArraySource):
     """A source whose every value is a known value of other sources. It reads nothing itself."""
 
     sources: Sequence[ArraySource]
+    #: What `explain` calls this step, if it is worth naming.
+    step: str | None = None
 
     @abstractmethod
     def split(self, request: Request) -> Split:
@@ -177,6 +197,16 @@ class View(ArraySource):
         for source in self.sources:
             yield from source.leaves()
 
+    def decoded_unit(self) -> Shape | None:
+        return next((each.decoded_unit() for each in self.sources if each.has_values()), None)
+
+    def has_values(self) -> bool:
+        return any(source.has_values() for source in self.sources)
+
+    def steps(self) -> list[str]:
+        inner = (step for source in self.sources for step in source.steps())
+        return list(dict.fromkeys([*inner, *filter(None, [self.step])]))
+
 
 @dataclass(frozen=True)
 class Recipe:
@@ -188,19 +218,23 @@ class Recipe:
     takes_parts: bool = False
 
 
-def expand(source: ArraySource, request: Request, asks: list[Ask]) -> Recipe | int:
+def expand(
+    source: ArraySource, request: Request, asks: list[Ask], annotations: Any = None
+) -> Recipe | int:
     """Add to ``asks`` what leaves must read for a request; return how that makes its answer."""
     if 0 in request.shape:
         return Recipe(partial(np.empty, request.shape, source.dtype), ())
+    annotations = source.annotations or annotations
     if isinstance(source, View):
         split = source.split(request)
-        return Recipe(split.combine, [expand(ask.source, ask.request, asks) for ask in split.asks])
+        inputs = [expand(ask.source, ask.request, asks, annotations) for ask in split.asks]
+        return Recipe(split.combine, inputs)
     assert isinstance(source, Leaf)
     first, pieces = len(asks), source.grid.cut(request)
     if pieces is None:
-        asks.append(Ask(source, request))
+        asks.append(Ask(source, request, annotations))
         return first
-    asks += [Ask(source, some.request) for some in pieces]
+    asks += [Ask(source, some.request, annotations) for some in pieces]
     return Recipe(partial(stitch, request.shape, pieces), range(first, len(asks)), takes_parts=True)
 
 
@@ -214,23 +248,31 @@ def follow(recipe: Recipe | int, answers: Sequence[Block]) -> Block:
 def read(source: ArraySource, request: Request) -> Block:
     """Answer any request on any source, here and now. A sample spreads these steps over tasks."""
     asks: list[Ask] = []
-    recipe, answers = expand(source, request, asks), []
-    for ask in asks:
-        ordered, inverse = ask.source.grid.sort(ask.request)
-        values = read_latest(ask.source, ordered)
-        answers.append(values if inverse is None else values[inverse])
-    return follow(recipe, answers)
+    recipe = expand(source, request, asks)
+    return follow(recipe, [_read_sorted(ask.source, ask.request, _ATTEMPTS) for ask in asks])
 
 
-def read_latest(leaf: Leaf, request: Request) -> Block:
+def _read_sorted(leaf: Leaf, request: Request, attempts: int) -> Block:
+    ordered, inverse = leaf.grid.sort(request)
+    values = read_latest(leaf, ordered, attempts)
+    return values if inverse is None else values[inverse]
+
+
+def read_latest(leaf: Leaf, request: Request, attempts: int = _ATTEMPTS) -> Block:
     """Read from one version of a leaf's files. If they have changed, look the array up again."""
-    for attempt in range(1, _ATTEMPTS + 1):
-        try:
-            return (leaf if attempt == 1 else leaf.look_up()).read(request)
-        except FileChanged:
-            if attempt == _ATTEMPTS:
-                raise
-    raise AssertionError
+    try:
+        return leaf.read(request)
+    except FileChanged:
+        if attempts == 1:
+            raise
+    latest = leaf.look_up()
+    # Windows were cut at the borders of the old chunks.
+    is_recut = (latest.chunks, latest.grid.blocks) != (leaf.chunks, leaf.grid.blocks)
+    if is_recut and any(request.size[axis] > 1 for axis in request.axes):
+        raise StorageError(
+            f"{leaf.locations()[0].name()} has been rewritten in other chunks. Open it again."
+        )
+    return _read_sorted(latest, request, attempts - 1)
 
 
 def digest(*facts: object) -> str:

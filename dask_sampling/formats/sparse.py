@@ -117,6 +117,11 @@ class SparseSource(Leaf):
         # Lines and the chunks of data never line up, so there is nothing to align with.
         return (self.chunks[0], 1) if self.axis else (1, self.chunks[1])
 
+    def decoded_unit(self) -> Shape | None:
+        return (
+            None if self.data.grid.uncompressed and self.indices.grid.uncompressed else self.chunks
+        )
+
     def nbytes(self, shape: Shape) -> int:
         stored = self.data.shape[0] * (self.dtype.itemsize + self.indices.dtype.itemsize)
         share = math.prod(shape) / max(1, math.prod(self.shape))

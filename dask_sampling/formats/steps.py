@@ -127,6 +127,10 @@ class Mapped(Step):
     def block_unit(self) -> Shape:
         return self._scaled(self.sources[0].block_unit())
 
+    def decoded_unit(self) -> Shape | None:
+        unit = super().decoded_unit()
+        return unit and self._scaled(unit)
+
     def _scaled(self, lengths: Shape) -> Shape:
         """Return how many of the view's positions fall into a part of the source."""
         return tuple(
@@ -391,6 +395,10 @@ class Field(View):
     def facts(self) -> object:
         return self.name
 
+    def decoded_unit(self) -> Shape | None:
+        unit = super().decoded_unit()
+        return unit and (*unit, *self.chunks[len(unit) :])
+
     def split(self, request: Request) -> Split:
         count = len(self.sources[0].shape)
         records = Request(request.starts[:count], request.size[:count])
@@ -431,7 +439,7 @@ class Constant(View):
 
     def facts(self) -> object:
         value = self.value
-        return self.shape, value.dtype, repr(value) if value.dtype.kind in "OT" else value.tobytes()
+        return self.shape, value.dtype, uuid.uuid4() if value.dtype.hasobject else value.tobytes()
 
     def split(self, request: Request) -> Split:
         return Split(partial(np.full, request.shape, self.value, self.dtype), ())

@@ -18,7 +18,6 @@ from dask.array.utils import meta_from_array
 from dask.base import get_scheduler
 from dask.callbacks import Callback
 from dask.core import flatten
-from dask.highlevelgraph import HighLevelGraph, Layer
 from dask.local import get_async, get_sync
 from dask.system import CPU_COUNT
 from dask.task_spec import Alias
@@ -27,11 +26,6 @@ from dask.utils import parse_bytes
 
 class SelfContained(Array):
     """A dask array whose graph is as it should run, and whose blocks belong to nobody else."""
-
-    @classmethod
-    def of(cls, tasks: Layer, name: str, chunks: Any, meta: Any) -> Array:
-        kind: type[Array] = cls
-        return kind(HighLevelGraph({name: tasks}, {name: set()}), name, chunks, meta=meta)
 
     def compute(self, **kwargs: Any) -> Any:
         """Compute as dask does, but in this process without optimising or a last copy."""
@@ -48,6 +42,14 @@ class SelfContained(Array):
             return finalize(get(tasks, keys, **kwargs), *arguments)
         (block,) = get(tasks, list(flatten(keys)), **kwargs)
         return np.require(block, None, ["C", "W"]) if type(block) is np.ndarray else block.copy()
+
+
+class Annotated(Array):
+    """A dask array that is not optimised, as fusing tasks drops the annotations of their layers."""
+
+    @staticmethod
+    def __dask_optimize__(graph: Any, keys: Any, **_: Any) -> Any:
+        return graph.cull(set(flatten(keys))) if hasattr(graph, "cull") else graph
 
 
 def block_bytes() -> int:

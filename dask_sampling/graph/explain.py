@@ -20,7 +20,7 @@ from dask.task_spec import Task
 from dask_sampling.display import format_bytes
 from dask_sampling.errors import ArgumentError
 from dask_sampling.formats.source import Ask
-from dask_sampling.graph.general import computed_parts
+from dask_sampling.graph.general import DaskBlocks, computed_parts
 from dask_sampling.graph.reads import Demand
 from dask_sampling.graph.sample import SamplePlan
 from dask_sampling.graph.tasks import Read
@@ -82,7 +82,9 @@ def explain(sample: Array, *, analyze: bool = False) -> ReadPlan:
             "not computed, persisted or changed."
         )
     plan = made.plan
-    return _general(plan, analyze) if computed_parts(plan.source) else _direct(plan, analyze)
+    stops = [part for part in computed_parts(plan.source) if part.obstacle()]
+    is_general = plan.picks or (stops and not plan.reads.tasks)
+    return _general(plan, stops, analyze) if is_general else _direct(plan, analyze)
 
 
 def _direct(plan: SamplePlan, analyze: bool) -> ReadPlan:
@@ -99,7 +101,8 @@ def _direct(plan: SamplePlan, analyze: bool) -> ReadPlan:
     for number, leaf in leaves.items():
         own = [each.request for each in demands.get(number, ())]
         groups += [np.unique(leaf.grid.groups(each)) + group_count for each in own[:1]]
-        group_count += math.prod(leaf.grid.counts[at] for at in (own[0].axes if own else axes[:1]))
+        along = own[0].axes if own else [at for at in axes[:1] if at < len(leaf.shape)]
+        group_count += math.prod(leaf.grid.counts[at] for at in along)
     touched = {number: _chunks_touched(own) for number, own in demands.items()}
     return ReadPlan(
         "direct",
@@ -110,6 +113,7 @@ def _direct(plan: SamplePlan, analyze: bool) -> ReadPlan:
         _hint([own[0] for own in demands.values()], touched, sum(t.size_bytes for t in tasks)),
         np.concatenate(groups),
         group_count,
+        tuple(plan.source.steps()),
     )
 
 
@@ -162,26 +166,29 @@ def _measure_read(read: Read) -> ExecStats | None:
     return read().stats
 
 
-def _general(plan: SamplePlan, analyze: bool) -> ReadPlan:
+def _general(plan: SamplePlan, stops: Sequence[DaskBlocks], analyze: bool) -> ReadPlan:
     """Show as one task the blocks that lie side by side in the same rows."""
-    (whole, *_), rows = computed_parts(plan.source), defaultdict[Shape, list[Ask]](list)
-    axes: tuple[int, ...] = ()
+    blocks = {ask.source.key: ask.source for ask in plan.picks.values()}
+    whole = next((block.whole for block in blocks.values()), None) or stops[0]
+    rows, axes = defaultdict[Shape, list[Ask]](list), tuple[int, ...]()
     for ask in plan.picks.values():
-        axes = ask.request.axes
-        rows[tuple(ask.source.place[axis] for axis in axes)].append(ask)
+        axes = axes or ask.request.axes
+        if ask.source.whole is whole:
+            rows[tuple(ask.source.place[axis] for axis in axes)].append(ask)
     ordered = [rows[place] for place in sorted(rows)]
     tasks = _planned(plan, ordered)
     if analyze:
         measured = zip(tasks, map(_measure_blocks, ordered), strict=True)
         tasks = [replace(task, exec_stats=stats) for task, stats in measured]
+    computed = sum(block.nbytes(block.shape) for block in blocks.values())
     counts = [whole.darr.numblocks[axis] for axis in axes]
     return ReadPlan(
         "general",
-        whole.reason,
-        len({ask.source.key for ask in plan.picks.values()}),
+        f"{whole.reason}, so {format_bytes(computed)} of whole blocks will be computed",
+        len(blocks),
         math.prod(whole.darr.numblocks),
         tuple(tasks),
-        "whole blocks are computed. Sample the stored array first, and transform the sample.",
+        None,
         np.array([np.ravel_multi_index(place, counts) for place in rows], np.int64),
         math.prod(counts),
     )

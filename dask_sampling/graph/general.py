@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Iterator, Set
-from functools import partial
+from functools import cached_property, partial
 from itertools import product
 from typing import Any
 
@@ -13,6 +13,7 @@ from dask.array.core import Array
 from dask.array.utils import meta_from_array
 from dask.highlevelgraph import HighLevelGraph, Layer, MaterializedLayer
 from dask.task_spec import Task, TaskRef
+from dask.utils import cached_cumsum
 
 from dask_sampling.formats.joined import split_at_edges
 from dask_sampling.formats.source import (
@@ -28,7 +29,7 @@ from dask_sampling.formats.source import (
 )
 from dask_sampling.plan.answers import Block, is_sparse, pick
 from dask_sampling.plan.grid import Grid
-from dask_sampling.plan.request import Request, Shape
+from dask_sampling.plan.request import Box, Ints, Request, Shape
 
 Chunks = tuple[tuple[int, ...], ...]
 
@@ -38,22 +39,52 @@ class DaskBlocks(View):
 
     sources = ()
 
-    def __init__(self, darr: Any, reason: str) -> None:
-        self.darr, self.reason, self.meta = darr, reason, meta_from_array(darr)
-        self.shape, self.dtype, self.chunks = darr.shape, darr.dtype, darr.chunksize
+    def __init__(self, darr: Any, reason: str | None) -> None:
+        # A copy, as assigning to a dask array changes it in place.
+        self.darr, self.reason, self.meta = darr.copy(), reason, meta_from_array(darr)
+        self.shape, self.dtype = darr.shape, darr.dtype
         self.sparse = self.meta.format if is_sparse(self.meta) else None
-        self.edges = [np.cumsum((0, *lengths)) for lengths in darr.chunks]
+        self.edges = [cached_cumsum(lengths, initial_zero=True) for lengths in darr.chunks]
+
+    @cached_property
+    def chunks(self) -> Shape:  # type: ignore[override]
+        return tuple(self.darr.chunksize)
+
+    @cached_property
+    def edge_arrays(self) -> list[Ints]:
+        return [np.array(edges, np.int64) for edges in self.edges]
+
+    def box(self, place: Shape) -> Box:
+        pairs = zip(self.edges, place, strict=True)
+        return tuple([slice(edges[at], edges[at + 1]) for edges, at in pairs])
 
     def facts(self) -> object:
         return self.darr.name
+
+    def obstacle(self) -> str | None:
+        """Say why blocks are computed, as far as the requests so far have shown."""
+        return self.reason
+
+    def has_values(self) -> bool:
+        return True
+
+    def decoded_unit(self) -> Shape | None:
+        return tuple(next(filter(None, lengths), 1) for lengths in self.darr.chunks)
 
     def split(self, request: Request) -> Split:
         return _Slab(self, ()).split(request)
 
     def empty(self, shape: Shape) -> Block:
-        if not self.sparse:
+        if self.sparse:
+            return (type(self.meta) if len(shape) == 2 else np.empty)(shape, dtype=self.dtype)
+        if any(shape):
             return np.empty_like(self.meta, shape=shape)
-        return (type(self.meta) if len(shape) == 2 else np.empty)(shape, dtype=self.dtype)
+        return meta_from_array(self.meta, len(shape))
+
+
+def is_plain(meta: Block) -> bool:
+    """Tell whether blocks like this one are NumPy's own arrays, with no mask or unit."""
+    return type(meta) is np.ndarray
 
 
 class _Slab(View):
@@ -62,7 +93,7 @@ class _Slab(View):
     sources = ()
 
     def __init__(self, whole: DaskBlocks, place: Shape) -> None:
-        self.whole, self.place = whole, place
+        self.whole, self.place, self.dtype = whole, place, whole.dtype
 
     def facts(self) -> object:
         return self.whole.facts(), self.place
@@ -71,7 +102,7 @@ class _Slab(View):
         whole, axis = self.whole, len(self.place)
         part = DaskBlock if axis + 1 == len(whole.shape) else _Slab
         return split_at_edges(
-            request, axis, whole.edges[axis], lambda at: part(whole, (*self.place, at))
+            request, axis, whole.edge_arrays[axis], lambda at: part(whole, (*self.place, at))
         )
 
 

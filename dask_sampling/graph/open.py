@@ -47,7 +47,7 @@ def open_array(
     Returns
     -------
     dask.array.Array
-        An ordinary dask array. As long as it is untouched, samples read the file directly.
+        An ordinary dask array. Samples of it, and of its views, read the file directly.
 
     Examples
     --------

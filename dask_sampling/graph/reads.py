@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
+from typing import Any
 
 import numpy as np
 
@@ -32,14 +33,16 @@ class Demand:
     askers: list[AskNumber]
     #: Where each ask's boxes begin, and at last their number.
     bounds: list[int]
+    annotations: Mapping[str, Any] | None
 
     @classmethod
     def of(cls, asks: Mapping[AskNumber, Ask]) -> Demand:
-        leaf, requests = next(iter(asks.values())).source, [ask.request for ask in asks.values()]
-        request, inverse = leaf.grid.sort(Request.joined(requests))
+        first, requests = next(iter(asks.values())), [ask.request for ask in asks.values()]
+        request, inverse = first.source.grid.sort(Request.joined(requests))
         if not request.axes and len(requests) > 1:
             inverse = np.zeros(len(requests), np.int64)
-        return cls(leaf, request, inverse, list(asks), [0, *accumulate(map(len, requests))])
+        bounds = [0, *accumulate(map(len, requests))]
+        return cls(first.source, request, inverse, list(asks), bounds, first.annotations)
 
     def work(self) -> Work:
         leaf, request = self.leaf, self.request
@@ -68,11 +71,15 @@ class Reads:
         for number, ask in asks.items():
             request = ask.request
             key = id(ask.source), request.axes, request.others(request.starts), request.size
-            alike[key][number] = ask
+            alike[key, id(ask.annotations)][number] = ask
         demands = list(map(Demand.of, alike.values()))
         firsts = [0, *accumulate(len(demand.request) for demand in demands)]
         blocks = len({block for block, _ in asks})
         breaks = _breaks(demands, firsts) if blocks > 1 else set()
+        # A task has one set of annotations.
+        for (before, after), first in zip(pairwise(demands), firsts[1:], strict=False):
+            if before.annotations != after.annotations:
+                breaks.add(first)
         cuts = split_tasks([demand.work() for demand in demands], limits, breaks, blocks).tolist()
         tasks: list[list[Ask]] = [[] for _ in cuts[1:]]
         routes: dict[AskNumber, Route] = {}
@@ -81,8 +88,9 @@ class Reads:
             first, beyond = bisect_right(cuts, low) - 1, bisect_left(cuts, high)
             held = [0, *(cut - low for cut in cuts[first + 1 : beyond]), high - low]
             requests = [demand.request[start:stop] for start, stop in pairwise(held)]
-            for task, ask in enumerate(map(Ask, demand.leaf.for_tasks(requests), requests), first):
-                tasks[task].append(ask)
+            leaves = demand.leaf.for_tasks(requests)
+            for task, own in enumerate(zip(leaves, requests, strict=True), first):
+                tasks[task].append(Ask(*own, demand.annotations))
             found = route(held, demand.inverse, demand.bounds, answers)
             routes.update(zip(demand.askers, found, strict=True))
             answers += len(requests)

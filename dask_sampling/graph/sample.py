@@ -8,12 +8,14 @@ blocks, unless a sample of several blocks is shuffled: then they ascend, and are
 from __future__ import annotations
 
 import hashlib
+import math
+import operator
 import uuid
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, product
 from typing import Any
 
 import numpy as np
@@ -22,9 +24,16 @@ from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.task_spec import DataNode, GraphNode, Task, TaskRef
 
 from dask_sampling.formats.source import ArraySource, Ask, Recipe, expand
-from dask_sampling.graph.dask_compat import SelfContained, block_bytes, default_parallelism
-from dask_sampling.graph.general import DaskBlock, DaskBlocks
+from dask_sampling.formats.steps import Step
+from dask_sampling.graph.dask_compat import (
+    Annotated,
+    SelfContained,
+    block_bytes,
+    default_parallelism,
+)
+from dask_sampling.graph.general import Chunks, DaskBlock, DaskBlocks
 from dask_sampling.graph.reads import AskNumber, Reads
+from dask_sampling.graph.regions import widen
 from dask_sampling.graph.tasks import (
     Cut,
     Read,
@@ -47,6 +56,15 @@ class Batch:
     recipe: Recipe | int
     asks: list[Ask]
 
+    @classmethod
+    def of(cls, source: ArraySource, request: Request) -> Batch:
+        asks: list[Ask] = []
+        return cls(len(request), widen(expand(source, request, asks), asks), asks)
+
+    def bytes_read(self) -> int:
+        stored = (ask for ask in self.asks if not isinstance(ask.source, DaskBlock))
+        return sum(len(ask.request) * ask.source.nbytes(ask.request.size) for ask in stored)
+
 
 @dataclass(frozen=True)
 class SamplePlan:
@@ -55,8 +73,10 @@ class SamplePlan:
     source: ArraySource
     request: Request
     blocks: tuple[int, ...]
+    #: The lengths into which a box is cut on each axis. Every tile has batches of its own.
+    tiles: Chunks
     batches: list[Batch]
-    #: Where each box is among those of the batches, if these are not the blocks.
+    #: Where each box is among those of a tile's batches, if these are not the blocks.
     inverse: Ints | None
     reads: Reads
     #: The asks that are put to blocks of dask arrays.
@@ -65,48 +85,56 @@ class SamplePlan:
     @classmethod
     def of(cls, source: ArraySource, request: Request, parallelism: int | None) -> SamplePlan:
         limits = TaskLimits(parallelism or default_parallelism(), block_bytes(), bool(parallelism))
-        rows = block_rows(len(request), source.nbytes(request.size), limits)
-        ordered, inverse, leading = request, None, request.positions[0]
-        if len(request) > rows and (leading[1:] < leading[:-1]).any():
-            ordered, inverse = request.distinct()
-        batches, stored, picks = [], dict[AskNumber, Ask](), dict[AskNumber, Ask]()
-        for number, start in enumerate(range(0, 0 if 0 in request.size else len(ordered), rows)):
-            some, asks = ordered[start : start + rows], list[Ask]()
-            batches.append(Batch(len(some), expand(source, some, asks), asks))
-            for place, ask in enumerate(asks):
+        tiles = _tiles(source, request, limits.max_bytes)
+        rows = block_rows(len(request), source.nbytes(tuple(map(max, tiles))), limits)
+        batches, inverse = _batches(source, request, tiles, rows)
+        # A view may read far more than it gives, and a batch holds all that it reads.
+        if (
+            rows > 1
+            and (most := max(map(Batch.bytes_read, batches), default=0)) > 4 * limits.max_bytes
+        ):
+            rows = block_rows(len(request), most // rows, limits)
+            batches, inverse = _batches(source, request, tiles, rows)
+        stored, picks = dict[AskNumber, Ask](), dict[AskNumber, Ask]()
+        for number, batch in enumerate(batches):
+            for place, ask in enumerate(batch.asks):
                 (picks if isinstance(ask.source, DaskBlock) else stored)[number, place] = ask
         blocks = even_blocks(len(request), rows) if batches else (len(request),)
-        return cls(source, request, blocks, batches, inverse, Reads.plan(stored, limits), picks)
+        reads = Reads.plan(stored, limits)
+        return cls(source, request, blocks, tiles, batches, inverse, reads, picks)
 
     def array(self, axis: int) -> Array:
         """Build the graph, with the boxes along ``axis`` of the result."""
-        row_shape, graph = self.request.others(self.request.size), _Graph(self._token(axis))
-        name, before, after = f"sample-rows-{graph.token}", row_shape[:axis], row_shape[axis:]
-        keys = [(name, *[0] * axis, row, *[0] * len(after)) for row in range(len(self.blocks))]
-        if self.batches:
-            # The rows of a sparse dask array keep its format.
-            sparse = self.source.sparse if isinstance(self.source, DaskBlocks) else None
-            for key, block in zip(keys, self._blocks(graph), strict=True):
-                graph.tasks[key] = Task(key, as_block, block, row_shape, axis, sparse)
-        else:
-            empty = self.source.empty((*before, len(self.request), *after))
-            graph.tasks[keys[0]] = DataNode(keys[0], empty)
-        chunks = (*zip(before), self.blocks, *zip(after))
+        across, graph = self.request.others(self.tiles), _Graph(self._token(axis))
+        name, chunks = f"sample-rows-{graph.token}", (*across[:axis], self.blocks, *across[axis:])
         meta = self.source.empty((0,) * len(chunks))
+        if self.batches:
+            # The rows of a stored matrix are CSR, and those of a dask array keep its format.
+            sparse = self.source.sparse if isinstance(self.source, DaskBlocks | Step) else None
+            kind = type(meta) if sparse and len(chunks) == 2 else None
+            places = product(*(range(len(own)) for own in (*across, self.blocks)))
+            for (*tile, row), block in zip(places, self._blocks(graph), strict=True):
+                key = (name, *tile[:axis], row, *tile[axis:])
+                shape = tuple(map(operator.getitem, across, tile))
+                graph.tasks[key] = Task(key, partial(as_block, shape, axis, kind), block)
+        else:
+            key = (name, *[0] * len(chunks))
+            graph.tasks[key] = DataNode(key, self.source.empty(tuple(map(sum, chunks))))
         inputs = {ask.source.key[0]: ask.source.whole.darr for ask in self.picks.values()}
-        layer = MaterializedLayer(graph.tasks)
-        if inputs:
-            layers = HighLevelGraph.from_collections(name, layer, list(inputs.values()))
-            return Array(layers, name, chunks, meta=meta)
-        return SelfContained.of(layer, name, chunks, meta)
+        layers = graph.layers(name, list(inputs.values()))
+        collection: type[Array] = Array if inputs else SelfContained
+        if any(demand.annotations for demand in self.reads.demands):
+            collection = Annotated
+        return collection(layers, name, chunks, meta=meta)
 
     def _blocks(self, graph: _Graph) -> list[Task]:
         """Add the tasks that read; return one that gives each block's answer."""
         answers, routes = [], dict(self.reads.routes)
         is_alone = len(self.batches) == len(self.reads.tasks) == 1
         for number, asks in enumerate(self.reads.tasks):
-            task = Task(None, run_read, Read.of(asks))
-            result = task if is_alone else graph.add("read-rows", number, task)
+            task, annotations = Task(None, run_read, Read.of(asks)), asks[0].annotations
+            is_inline = is_alone and not annotations
+            result = task if is_inline else graph.add("read-rows", number, task, annotations)
             answers += [_Answer(result, place, len(asks)) for place in range(len(asks))]
         for number, (asker, ask) in enumerate(self.picks.items()):
             block = TaskRef(ask.source.key)
@@ -122,9 +150,13 @@ class SamplePlan:
         if self.inverse is None:
             return batches
         answers = [_Answer(graph.add("sorted-rows", *each)) for each in enumerate(batches)]
-        held = [0, *accumulate(batch.size for batch in self.batches)]
-        dealt = route(held, self.inverse, [0, *accumulate(self.blocks)], 0)
-        return [graph.assembly(0, [each], answers) for each in dealt]
+        count = len(self.batches) // math.prod(map(len, self.tiles))
+        held = [0, *accumulate(batch.size for batch in self.batches[:count])]
+        return [
+            graph.assembly(0, [each], answers)
+            for first in range(0, len(self.batches), count)
+            for each in route(held, self.inverse, [0, *accumulate(self.blocks)], first)
+        ]
 
     def _token(self, axis: int) -> str:
         """Return a name that two samples share only if they hold the same values in the same tasks.
@@ -136,12 +168,45 @@ class SamplePlan:
         if None in revisions:
             return uuid.uuid4().hex
         shape = axis, request.axes, request.others(request.starts), request.size, self.blocks
-        tasks = [[len(ask.request) for ask in asks] for asks in self.reads.tasks]
-        facts = repr((self.source.token(), revisions, shape, tasks)).encode()
+        tasks = [[(len(ask.request), ask.annotations) for ask in own] for own in self.reads.tasks]
+        # A dask array's name may be the caller's own, so it does not vouch for the files.
+        names = [each.token() for each in (self.source, *leaves.values())]
+        facts = repr((names, revisions, shape, self.tiles, tasks)).encode()
         token = hashlib.sha1(facts, usedforsecurity=False)
         for positions in request.positions:
             token.update(np.ascontiguousarray(positions).data)
         return token.hexdigest()[:32]
+
+
+def _tiles(source: ArraySource, request: Request, max_bytes: int) -> Chunks:
+    """Keep the blocks of a dask array across the rows, if one row is too large for a block."""
+    if not (
+        isinstance(source, DaskBlocks) and len(request) and source.nbytes(request.size) > max_bytes
+    ):
+        return tuple(zip(request.size))
+    tiles = list(zip(request.size))
+    for axis in request.others(range(len(tiles))):
+        start = request.starts[axis]
+        edges = np.unique(source.edge_arrays[axis].clip(start, start + request.size[axis]))
+        tiles[axis] = tuple(np.diff(edges).tolist())
+    return tuple(tiles)
+
+
+def _batches(
+    source: ArraySource, request: Request, tiles: Chunks, rows: int
+) -> tuple[list[Batch], Ints | None]:
+    ordered, inverse, leading = request, None, request.positions[0]
+    if len(request) > rows and (leading[1:] < leading[:-1]).any():
+        ordered, inverse = request.distinct()
+    starts = [
+        accumulate(lengths[:-1], initial=start)
+        for start, lengths in zip(ordered.starts, tiles, strict=True)
+    ]
+    return [
+        Batch.of(source, Request(*tile)[first : first + rows])
+        for tile in zip(product(*starts), product(*tiles), strict=True)
+        for first in range(0, 0 if 0 in request.size else len(ordered), rows)
+    ], inverse
 
 
 @dataclass(frozen=True)
@@ -157,11 +222,28 @@ class _Graph:
     def __init__(self, token: str) -> None:
         self.token = token
         self.tasks: dict[Any, GraphNode] = {}
+        self._annotated: dict[str, tuple[Any, dict[Any, GraphNode]]] = {}
 
-    def add(self, job: str, number: int, task: Task) -> TaskRef:
+    def add(self, job: str, number: int, task: Task, annotations: Any = None) -> TaskRef:
         key: Any = (f"{job}-{self.token}", number)
-        self.tasks[key] = Task(key, task.func, *task.args)
+        tasks = self.tasks
+        if annotations:
+            _, tasks = self._annotated.setdefault(repr(annotations), (annotations, {}))
+        tasks[key] = Task(key, task.func, *task.args)
         return TaskRef(key)
+
+    def layers(self, name: str, inputs: Sequence[Any]) -> HighLevelGraph:
+        """Return the graph. Dask annotates whole layers, so annotated reads have their own."""
+        last = MaterializedLayer(self.tasks)
+        graph = HighLevelGraph.from_collections(name, last, inputs)
+        layers, needs = dict(graph.layers), dict(graph.dependencies)
+        for number, (own, tasks) in enumerate(self._annotated.values()):
+            layer = f"read-rows-{number}-{self.token}"
+            layers[layer] = MaterializedLayer(
+                tasks, annotations={**(last.annotations or {}), **own}
+            )
+            needs.update({layer: set(), name: {layer, *needs[name]}})
+        return HighLevelGraph(layers, needs)
 
     def assembly(
         self, recipe: Recipe | int, routes: Sequence[Route], answers: Sequence[_Answer]

@@ -10,27 +10,13 @@ import numpy as np
 from dask_sampling.choose.chunks import SharedChunks
 from dask_sampling.errors import ArgumentError
 from dask_sampling.formats.source import ArraySource
-from dask_sampling.graph.general import DaskBlocks
 from dask_sampling.graph.recognise import source_of
 from dask_sampling.plan.request import Shape
 
 
-def decoded_unit(source: ArraySource) -> Shape | None:
-    """Return the shape that is decoded as a whole, or None if the array splits at any row."""
-    if isinstance(source, DaskBlocks):
-        return tuple(next(filter(None, lengths), 1) for lengths in source.darr.chunks)
-    leaf = next(source.leaves(), None)
-    if leaf is None or len(leaf.shape) != len(source.shape):
-        return source.chunks
-    if leaf.grid.uncompressed:
-        return None
-    # A sparse matrix's blocks are single values, whatever is decoded to reach them.
-    return leaf.chunks if leaf.sparse else leaf.grid.blocks or leaf.chunks
-
-
 def unit_along(source: ArraySource, axes: tuple[int, ...]) -> Shape | None:
     """Return the decoded unit's lengths along some axes, or None if it has nothing to share."""
-    unit = decoded_unit(source)
+    unit = source.decoded_unit()
     lengths = () if unit is None else tuple(int(unit[axis]) for axis in axes)
     return lengths if math.prod(lengths) > 1 else None
 

@@ -107,11 +107,11 @@ def assemble(recipe: Recipe | int, *results: Result) -> Result:
     return Result([follow(recipe, answers)], versions)
 
 
-def as_block(result: Result, row_shape: Shape, axis: int, sparse: str | None) -> Block:
+def as_block(row_shape: Shape, axis: int, sparse: type | None, result: Result) -> Block:
     """Return an answer with its boxes along ``axis``, and without the axes that they fix."""
     (values,) = result.answers
-    if is_sparse(values):
-        values = values.T if axis else values
-        return values.asformat(sparse) if sparse else values
-    values = values.reshape((values.shape[0], *row_shape))
-    return np.moveaxis(values, 0, axis) if axis else values
+    if not is_sparse(values):
+        values = values.reshape((values.shape[0], *row_shape))
+    if axis:
+        values = values.T if is_sparse(values) else np.moveaxis(values, 0, axis)
+    return sparse(values) if sparse else values

@@ -92,6 +92,8 @@ def window_view(
 class Windows(View):
     """A window is a box of the source, which is padded so that every window lies within it."""
 
+    step = "windows"
+
     def __init__(
         self,
         source: ArraySource,
@@ -125,6 +127,13 @@ class Windows(View):
 
     def empty(self, shape: Shape) -> Block:
         return super().empty(shape) if self._inner.sparse else self._inner.empty(shape)
+
+    def decoded_unit(self) -> Shape | None:
+        unit = self._inner.decoded_unit()
+        return unit and (
+            *(unit[axis] for axis in self.axes),
+            *map(min, unit, self.chunks[len(self.axes) :]),
+        )
 
     def block_unit(self) -> Shape:
         count = len(self.axes)
@@ -199,9 +208,11 @@ def _is_kept(given: Any, item: np.ndarray) -> bool:
         )
         return all(map(_is_kept, fields, (item[name] for name in item.dtype.names)))
     if item.dtype.kind in "fc":
-        return np.asarray(given).dtype.kind in "biufc"
+        return isinstance(given, int) or np.asarray(given).dtype.kind in "biufc"
     if item.dtype.kind in "mM":
-        return bool(np.all(np.isnat(item) | (item == np.asarray(given, item.dtype.char))))
+        # Compared in the given unit, as a finer one may overflow.
+        time = np.asarray(given, item.dtype.char)
+        return bool(np.all(np.isnat(time) | ((item == time) & (item.astype(time.dtype) == time))))
     return bool(np.all(item.astype(object) == given))
 
 

@@ -31,7 +31,8 @@ def item_bytes(dtype: np.dtype) -> int:
 
 
 def is_sparse(values: Block) -> bool:
-    return hasattr(values, "tocsr")
+    """Tell whether this is one of SciPy's matrices. Other sparse arrays behave as NumPy's do."""
+    return hasattr(values, "tocsr") and hasattr(values, "toarray")
 
 
 def dense(values: Block, size: Shape) -> Block:
@@ -42,7 +43,7 @@ def dense(values: Block, size: Shape) -> Block:
 def pick(request: Request, block: Block) -> Block:
     """Answer from a block in memory. Of a sparse one, boxes are lines, points, or just one."""
     if not is_sparse(block):
-        return request.pick(block)
+        return request.pick(np.asarray(block) if isinstance(block, np.matrix) else block)
     matrix = block.tocsr()
     if len(request.axes) == 2:
         return np.asarray(matrix[request.positions]).reshape(request.shape)
@@ -66,12 +67,24 @@ def join(parts: Sequence[Block], axis: int = 0) -> Block:
 
         return (scipy.sparse.hstack if axis else scipy.sparse.vstack)(parts, format="csr")
     if any(isinstance(part, np.ma.MaskedArray) for part in parts):
-        return np.ma.concatenate(parts, axis).astype(first.dtype, copy=False)
-    if type(first) is not np.ndarray or any(part.dtype != first.dtype for part in parts):
+        masked = np.ma.concatenate(parts, axis).astype(_common_dtype(parts), copy=False)
+        if isinstance(first, np.ma.MaskedArray) and first.dtype == masked.dtype:
+            masked.fill_value = first.fill_value
+        return masked
+    if any(type(part) is not np.ndarray for part in parts):
         return np.concatenate(parts, axis)
     shape = list(first.shape)
     shape[axis] = sum(part.shape[axis] for part in parts)
-    return np.concatenate(parts, axis, out=np.empty(shape, first.dtype))
+    return np.concatenate(parts, axis, out=np.empty(shape, _common_dtype(parts)))
+
+
+def _common_dtype(parts: Sequence[Block]) -> np.dtype:
+    """Return a dtype that holds every part. Blocks need not have the dtype that dask declares."""
+    # Pickling can turn a part's bytes to the native order, so a foreign one is the true one.
+    first, *others = sorted({part.dtype for part in parts}, key=lambda dtype: dtype.isnative)
+    is_same = all(np.can_cast(other, first, "equiv") for other in others)
+    common: np.dtype = first if is_same else np.result_type(first, *others)
+    return common
 
 
 def gather(order: Indices | None, *parts: Block) -> Block:
@@ -168,7 +181,8 @@ class Pieces:
 def stitch(shape: Shape, pieces: Sequence[Pieces], *answers: Block) -> Block:
     """Return the answer of this shape to boxes. The answer to some pieces may come in parts."""
     is_masked = any(isinstance(values, np.ma.MaskedArray) for values in answers)
-    out, parts = (np.ma.empty if is_masked else np.empty)(shape, answers[0].dtype), iter(answers)
+    out = (np.ma.empty if is_masked else np.empty)(shape, _common_dtype(answers))
+    parts = iter(answers)
     for left in pieces:
         while len(left.box):
             values = dense(next(parts), left.request.size)

@@ -83,6 +83,7 @@ class ReadPlan:
     # The touched groups of chunks along the sampled axes, and how many such groups there are.
     _groups: Ints = field(default_factory=lambda: np.empty(0, np.int64), compare=False)
     _group_count: int = 0
+    _steps: tuple[str, ...] = ()
 
     def plot(self, *, ax: Axes | None = None) -> Axes:
         """Show which chunks along the sampled axis are touched. Needs the ``plot`` extra.
@@ -115,6 +116,8 @@ class ReadPlan:
         if files:
             more = f" and {len(files) - 1:,} more" if len(files) > 1 else ""
             notes.append(f"Reads: {files[0]}{more}")
+        if self._steps:
+            notes.append(f"Steps: {', '.join(self._steps)}")
         if self.reason:
             notes.append(f"Reason: {self.reason}")
         if self._hint:

@@ -114,7 +114,7 @@ class Request:
         )
         if not axes:
             return array[(None, *region)]
-        first = array[region].transpose(*axes, *self.others(range(len(region))))
+        first = array[region].transpose((*axes, *self.others(range(len(region)))))
         if all(self.size[axis] == 1 for axis in axes):
             return first[self.positions].reshape(self.shape)
         steps = np.indices([self.size[axis] for axis in axes], sparse=True)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from dask_sampling import SamplingError, explain, open_array, take
+from dask_sampling.display import format_bytes
 from dask_sampling.graph import explain as explain_module
 from tests.arrays import positional
 
@@ -51,10 +52,12 @@ def test_analyze_measures_each_task_on_the_scheduler_in_use(path, cluster):
 
 
 def test_the_general_path_counts_blocks_and_says_why(path):
-    plan = explain(take(open_array(path, "x", chunks=(200, 4)) * 2, ROWS), analyze=True)
+    darr = open_array(path, "x", chunks=(200, 4)).map_blocks(np.sort)
+    plan = explain(take(darr, ROWS), analyze=True)
     assert (plan.path, plan.chunks_touched, plan.chunks_total) == ("general", 6, 10)
     assert [task.exec_stats.chunks_decoded for task in plan.tasks] == [4, 4, 4]
-    assert "not an untouched" in repr(plan)
+    assert "'sort'" in plan.reason
+    assert format_bytes(6 * darr.blocks[0, 0].nbytes) in plan.reason
 
 
 def test_a_costly_layout_points_to_the_converter(path):

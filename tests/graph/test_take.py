@@ -149,7 +149,7 @@ def assigned(darr):
 @pytest.mark.parametrize("wrap", [da.from_array, open_array])
 @pytest.mark.parametrize(
     "change",
-    [assigned, lambda x: x * 2, lambda x: x.T, lambda x: x[::-1], lambda x: x.persist()],
+    [assigned, lambda x: x.cumsum(0), lambda x: x - x.max(axis=0), lambda x: x.persist()],
 )
 def test_any_other_dask_array_gives_its_own_values(dataset, wrap, change, no_compute):
     darr = change(wrap(dataset, chunks=9))
@@ -172,7 +172,7 @@ def test_a_getitem_or_lock_of_its_own_is_honoured(dataset, options):
 def test_an_unfamiliar_layer_takes_the_general_path(dataset, monkeypatch):
     darr = da.from_array(dataset, chunks=9)
     with monkeypatch.context() as patch:
-        patch.setattr("dask_sampling.graph.recognise.ArraySliceDep", object)
+        patch.setattr("dask_sampling.graph.recognise.tasks.ArraySliceDep", object)
         assert explain(take(darr, ROWS)).path == "general"
 
 
@@ -249,7 +249,7 @@ from dask_sampling import balanced_take, explain, open_array, take, take_points,
 assert da.array_expr_enabled()
 darr = open_array(sys.argv[1], "x", chunks=9)
 values, rows = darr.compute(), [6, 0, 3, 3]
-for array, path in [(darr, "direct"), (darr + 0, "general"), ((darr + 0).persist(), "general")]:
+for array, path in [(darr, "direct"), (darr + 0, "direct"), ((darr + 0).persist(), "general")]:
     for axis in (0, 1):
         sample = take(array, rows, axis=axis)
         assert isinstance(sample, da.Array) and explain(sample).path == path

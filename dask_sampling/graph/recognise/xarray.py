@@ -1,0 +1,147 @@
+"""The view that one of xarray's lazy arrays is: indexers and decoders around a stored array.
+
+They are private classes. Where they are not as expected, xarray reads a storage chunk at a time.
+"""
+
+from __future__ import annotations
+
+import os
+import uuid
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from dask_sampling.formats.fallback import Slicer, nominal_chunks
+from dask_sampling.formats.opening import open_source
+from dask_sampling.formats.source import ArraySource, Leaf
+from dask_sampling.formats.steps import Call, Elementwise, Mapped, Step
+from dask_sampling.graph.recognise.functions import SURPRISES, NotAView, is_named
+from dask_sampling.plan.grid import Grid
+from dask_sampling.plan.request import Request
+
+_ADAPTER = "ImplicitToExplicitIndexingAdapter"
+
+
+def lazy_source_of(named: Any) -> ArraySource | None:
+    """Return the source of a ``DataArray``, unless it holds a dask array or values in memory."""
+    variable = named.variable
+    if named.chunks is not None or getattr(variable, "_in_memory", False):
+        return None
+    preferred = named.encoding.get("preferred_chunks") or {}
+    chunks = [preferred.get(name) for name in named.dims]
+    # A copy, so that a later assignment to the DataArray does not change the sample.
+    return _source(getattr(variable, "_data", None), variable.copy(deep=False), chunks)
+
+
+def adapted_source_of(wrapped: Any, encoding: Mapping[str, Any]) -> ArraySource | None:
+    """Return the source of what xarray gave ``from_array``, if this is such a thing."""
+    if not _is(wrapped, _ADAPTER):
+        return None
+    return _source(wrapped, wrapped, encoding.get("chunksizes") or encoding.get("chunks"))
+
+
+def _source(lazy: Any, indexable: Any, chunks: Any) -> ArraySource:
+    with suppress(*SURPRISES, OSError):
+        view = Mapped.whole(_view(lazy))
+        if (view.shape, view.dtype) == (indexable.shape, indexable.dtype):
+            view.step = "xarray"
+            return view
+    return _Indexed(indexable, chunks)
+
+
+class _Indexed(Leaf):
+    reason = "xarray reads and decodes this variable"
+
+    def __init__(self, indexable: Any, chunks: Any) -> None:
+        self.indexable, self.dtype, shape = indexable, indexable.dtype, indexable.shape
+        is_known = isinstance(chunks, tuple | list) and len(chunks) == len(shape) and all(chunks)
+        self.grid = Grid(shape, tuple(chunks) if is_known else nominal_chunks(shape, self.dtype))
+        self._token = uuid.uuid4().hex
+
+    def token(self) -> str:
+        return self._token
+
+    def read(self, request: Request) -> np.ndarray:
+        getitem = self.indexable.__getitem__
+        return Slicer(getitem, self.shape, self.dtype, self.chunks, "The DataArray").read(request)
+
+
+def _is(value: object, *kinds: str) -> bool:
+    return is_named(type(value), "xarray", *kinds)
+
+
+def _view(lazy: Any) -> Step:
+    # An array that was loaded or assigned to has put its values in place of the one inside.
+    if _is(lazy, _ADAPTER, "MemoryCachedArray", "CopyOnWriteArray"):
+        return _view(lazy.array)
+    if _is(lazy, "LazilyIndexedArray"):
+        return _view(lazy.array).indexed(lazy.key.tuple)
+    if _is(lazy, "LazilyVectorizedIndexedArray"):
+        return _outer(_view(lazy.array), lazy.key.tuple)
+    if _is(lazy, "NativeEndiannessArray", "BoolTypeArray", "BooleanTypeArray"):
+        return Elementwise(Call(partial(np.asarray, dtype=lazy.dtype), {}), [_view(lazy.array)])
+    if _is(lazy, "_ElementwiseFunctionArray"):
+        # Times are left out: how they decode depends on the range of the values at hand.
+        decoder = lazy.func.func
+        if decoder is np.asarray or is_named(
+            decoder, "xarray", "_apply_mask", "_scale_offset_decoding"
+        ):
+            return Elementwise(Call(lazy.func, {}), [_view(lazy.array)])
+    stored = _stored(lazy)
+    if (stored.shape, stored.dtype) != (lazy.shape, lazy.dtype) or stored.dtype.kind not in "biufc":
+        raise NotAView
+    return Mapped.whole(stored)
+
+
+def _outer(view: Step, keys: tuple[np.ndarray, ...]) -> Step:
+    """Index with arrays that broadcast together, each of which varies along an axis of its own."""
+    index: list[Any] = []
+    targets = []
+    for key in keys:
+        for axis in range(key.ndim):
+            first = key[(*[slice(None)] * axis, slice(1))]
+            if key.shape[axis] > 1 and (not key.strides[axis] or (key == first).all()):
+                key = first
+        varying = [axis for axis, length in enumerate(key.shape) if length != 1]
+        targets += varying
+        index.append(key.ravel() if varying else int(key.item()))
+    shape = np.broadcast_shapes(*(key.shape for key in keys))
+    if len(set(targets)) != len(targets) or len(targets) != sum(map(np.ndim, index)):
+        raise NotAView
+    ordered = view.indexed(index).transposed(np.argsort(targets).tolist())
+    kept = [slice(None) if axis in targets else None for axis in range(len(shape))]
+    return ordered.indexed(kept).broadcast(shape)
+
+
+def _stored(wrapper: Any) -> ArraySource:
+    if _is(wrapper, "ZarrArrayWrapper"):
+        return open_source(wrapper.get_array())
+    if not _is(wrapper, "H5NetCDFArrayWrapper", "NetCDF4ArrayWrapper"):
+        raise NotAView
+    store = wrapper.datastore
+    with store.lock:
+        variable = wrapper.get_array(needs_lock=False)
+        if _is(wrapper, "H5NetCDFArrayWrapper"):
+            source = open_source(variable._h5ds)
+        else:
+            source = _source_of_netcdf4(variable, store._mode)
+    # xarray can take its reader to another process, which an open handle cannot go to.
+    if any(leaf.in_process() for leaf in source.leaves()):
+        raise NotAView
+    return source
+
+
+def _source_of_netcdf4(variable: Any, mode: str) -> ArraySource:
+    group, name = variable.group(), variable.name
+    path = os.path.realpath(group.filepath())
+    # A variable that shares its name with a dimension may be stored under another.
+    if mode != "r" or name in group.dimensions:
+        raise NotAView
+    # netCDF4 does not tell which file it holds, and the path may lead to another by now.
+    held = {os.path.realpath(entry.path) for entry in os.scandir("/proc/self/fd")}
+    if path not in held or f"{path} (deleted)" in held:
+        raise NotAView
+    return open_source(path, f"{group.path}/{name}".lstrip("/"))

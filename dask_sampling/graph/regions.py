@@ -1,0 +1,73 @@
+"""Lets parts of a view that lie in the same chunks, such as two of its columns, share a read."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+
+from dask_sampling.formats.source import Ask, Recipe
+from dask_sampling.plan.answers import Block, is_sparse
+from dask_sampling.plan.grid import Grid
+from dask_sampling.plan.request import Box, Request, Shape
+
+
+def widen(recipe: Recipe | int, asks: list[Ask]) -> Recipe | int:
+    """Widen asks for different parts of the same chunks to one region, which is decoded once."""
+    alike: dict[Hashable, dict[int, Request]] = defaultdict(dict)
+    for number, ask in enumerate(asks if len(asks) > 1 else ()):
+        request = ask.request
+        if not ask.source.grid.uncompressed:
+            sizes = [request.size[axis] for axis in request.axes]
+            alike[id(ask.source), request.axes, *sizes][number] = request
+    trims: dict[int, Recipe] = {}
+    for requests in alike.values():
+        if len({(each.others(each.starts), each.size) for each in requests.values()}) == 1:
+            continue
+        for hull, numbers in _overlapping(asks[next(iter(requests))].source.grid, requests):
+            for number in numbers:
+                own = wide = requests[number]
+                kept = [slice(None)] * len(hull)
+                for axis in own.others(range(len(hull))):
+                    low, skip = hull[axis].start, own.starts[axis] - hull[axis].start
+                    wide = wide.along(axis, low, hull[axis].stop - low)
+                    kept[axis] = slice(skip, skip + own.size[axis])
+                if wide.size != own.size:
+                    asks[number] = replace(asks[number], request=wide)
+                    trims[number] = Recipe(partial(_trimmed, kept), (number,))
+    return _with(trims, recipe) if trims else recipe
+
+
+def _overlapping(grid: Grid, requests: Mapping[int, Request]) -> list[tuple[Box, list[int]]]:
+    """Group requests whose regions touch the same chunks, and give each group's hull."""
+    groups: list[tuple[Box, list[int]]] = []
+    for number, request in requests.items():
+        hull, numbers = request[:1].hull(), [number]
+        for group in [each for each in groups if _share(grid, request.axes, each[0], hull)]:
+            groups.remove(group)
+            pairs = zip(hull, group[0], strict=True)
+            hull = tuple(slice(min(a.start, b.start), max(a.stop, b.stop)) for a, b in pairs)
+            numbers += group[1]
+        groups.append((hull, numbers))
+    return groups
+
+
+def _share(grid: Grid, scattered: Shape, one: Box, other: Box) -> bool:
+    return all(
+        axis in scattered
+        or grid.cell(axis, max(a.start, b.start)) <= grid.cell(axis, min(a.stop, b.stop) - 1)
+        for axis, (a, b) in enumerate(zip(one, other, strict=True))
+    )
+
+
+def _trimmed(kept: Sequence[slice], values: Block) -> Block:
+    if is_sparse(values):
+        return values[:, next(part for part in kept if part.stop)]
+    return values[:, *kept]
+
+
+def _with(trims: Mapping[int, Recipe], recipe: Recipe | int) -> Recipe | int:
+    if isinstance(recipe, int):
+        return trims.get(recipe, recipe)
+    return replace(recipe, inputs=[_with(trims, each) for each in recipe.inputs])
