@@ -5,6 +5,7 @@ import warnings
 import zipfile
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import blosc2
@@ -79,12 +80,16 @@ def hdf5_compact(path, values, chunks):
     return hdf5(chunked=False, dcpl=creation)(path, values, chunks)
 
 
-def hdf5_virtual(path, values, chunks):
+def hdf5_virtual(path, values, chunks, plain=True):
     part = path.with_name(path.name + ".part")
     hdf5(compression="gzip")(part, values[::-1], chunks)
     layout = h5py.VirtualLayout(values.shape, values.dtype)
     source = h5py.VirtualSource(part.name, "group/x", values.shape)
-    layout[:1], layout[1:] = source[-1:], source[:-1]
+    if plain:
+        layout[:] = source
+    else:
+        half = (len(values) + 1) // 2
+        layout[::2], layout[1::2] = source[:half], source[half:]
     with h5py.File(path, "w") as out:
         return out.create_virtual_dataset("group/x", layout)[...]
 
@@ -265,7 +270,8 @@ LAYOUTS = {
         hdf5(chunked=False, file={"userblock_size": 1024}), X, compressed=False
     ),
     "hdf5-compact": Layout(hdf5_compact, X, raw=False),
-    "hdf5-virtual": Layout(hdf5_virtual, X, raw=False),
+    "hdf5-virtual": Layout(hdf5_virtual, X),
+    "hdf5-virtual-strided": Layout(partial(hdf5_virtual, plain=False), X, raw=False),
     "hdf5-linked": Layout(hdf5_linked, X),
     "hdf5-chunked": Layout(hdf5(), X, compressed=False),
     "hdf5-shuffle": Layout(hdf5(shuffle=True), X, compressed=False),

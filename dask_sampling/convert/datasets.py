@@ -149,7 +149,7 @@ def read_contents(node: Hdf5Node) -> Contents:
         item[()] = dataset[()]
         values = DatasetValues(item)
     else:
-        values = DatasetValues(node.source())
+        values = DatasetValues(node.leaf())
         _require_other_files(dataset)
     chunks = (*dataset.chunks, *dtype.shape) if dataset.chunks else None
     fill = _fill(dataset, blank)

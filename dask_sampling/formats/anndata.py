@@ -126,7 +126,7 @@ class StoredTable:
     @classmethod
     def at(cls, node: Node, parent: Node) -> StoredTable | None:
         if node.is_array:
-            fields = list(node.source().dtype.names or ())
+            fields = list(node.leaf().dtype.names or ())
             is_old_anndata = node.path.rpartition("/")[2] in (OBS, VAR)
             uns = parent.child(UNS) if is_old_anndata else None
             return cls(node, fields, None, uns) if fields else None
@@ -208,9 +208,7 @@ def other_elements(root: Node) -> list[str]:
 
 
 def _has_content(node: Node | None) -> bool:
-    return node is not None and (
-        bool(node.source().shape) if node.is_array else bool(node.names(1))
-    )
+    return node is not None and (bool(node.leaf().shape) if node.is_array else bool(node.names(1)))
 
 
 def is_marked_as_text(attributes: Mapping[str, Any]) -> bool:

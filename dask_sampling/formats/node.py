@@ -22,6 +22,10 @@ class Node(ABC):
     def source(self) -> ArraySource:
         """Return the source of an array."""
 
+    def leaf(self) -> ArraySource:
+        """Return the array as one source that reads, even where ``source`` gives a view."""
+        return self.source()
+
     @property
     def attrs(self) -> Mapping[str, Any]:
         return {}

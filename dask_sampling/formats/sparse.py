@@ -207,7 +207,7 @@ def _read_spans(member: Leaf, starts: Ints, stops: Ints) -> Block:
 
 def _member(group: Node, name: str) -> Leaf:
     node = group.child(name)
-    source = node.source() if node is not None and node.is_array else None
+    source = node.leaf() if node is not None and node.is_array else None
     kinds, what = ("biufc", "numbers") if name == "data" else ("iu", "integers")
     if not isinstance(source, Leaf) or len(source.shape) != 1 or source.dtype.kind not in kinds:
         raise FormatError(

@@ -144,4 +144,4 @@ def changed(name: str, opened: Leaf, current: Leaf | Slicer) -> StorageError:
 
 
 def _array_of(node: Node) -> object:
-    return node.source() if node.is_array else None
+    return node.leaf() if node.is_array else None

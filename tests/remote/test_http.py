@@ -26,7 +26,7 @@ from tests.arrays import assert_same, positional
 from tests.catalogue import LAYOUTS
 from tests.remote.stores import FILES, ROWS, VALUES, WRITERS, ZARRS, sample, write
 
-IN_SEVERAL_FILES = {"hdf5-virtual", "hdf5-linked", "blosc2-folder"}
+IN_SEVERAL_FILES = {"hdf5-virtual", "hdf5-virtual-strided", "hdf5-linked", "blosc2-folder"}
 
 
 @pytest.mark.parametrize("name", sorted(set(LAYOUTS) - IN_SEVERAL_FILES))

@@ -12,6 +12,7 @@ from dask_sampling.errors import ArgumentError, FormatError, Message, message_of
 from dask_sampling.formats.fallback import HandleSource
 from dask_sampling.formats.hdf5.dataset import Hdf5Source
 from dask_sampling.formats.hdf5.files import H5PY_FAILURES, open_file, path_of, require_filters
+from dask_sampling.formats.hdf5.virtual import as_view
 from dask_sampling.formats.node import Node
 from dask_sampling.formats.source import ArraySource
 from dask_sampling.storage.local import LocalReader, wait_out_clock_tick
@@ -31,7 +32,7 @@ def adopt(item: object) -> Node | ArraySource | None:
     if isinstance(item, h5py.Group):
         _require_open(item)
         return Hdf5Node(item, item.name.strip("/"), Location(item.file.filename), None, item.file)
-    return source_of_dataset(item) if isinstance(item, h5py.Dataset) else None
+    return as_view(source_of_dataset(item), item) if isinstance(item, h5py.Dataset) else None
 
 
 class Hdf5Node(Node):
@@ -50,6 +51,9 @@ class Hdf5Node(Node):
         return attrs
 
     def source(self) -> ArraySource:
+        return as_view(self.leaf(), self.item)
+
+    def leaf(self) -> ArraySource:
         # Through an external link, the dataset lives in another file.
         if self._reader is None or self.item.id.fileno != self._file.id.fileno:
             return source_of_dataset(self.item)

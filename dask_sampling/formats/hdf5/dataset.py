@@ -160,13 +160,20 @@ def _library_chunks(dataset: h5py.Dataset) -> Shape:
     return nominal_chunks(*_shape_and_dtype(dataset))
 
 
+def is_stored_as_numpy(dataset: h5py.Dataset) -> bool:
+    dtype = dataset.dtype
+    return not dtype.hasobject and bool(
+        dataset.id.get_type().equal(h5py.h5t.py_create(dtype, logical=True))
+    )
+
+
 def raw_storage(reader: Reader, dataset: h5py.Dataset, file: h5py.File) -> int | ChunkStorage | str:
     """Return a contiguous dataset's offset, a chunked one's storage, or why h5py must read it."""
     dtype, creation = dataset.dtype, dataset.id.get_create_plist()
     layout = creation.get_layout()
     if layout == h5py.h5d.VIRTUAL or creation.get_external_count():
         return "h5py reads a virtual or external dataset"
-    if dtype.hasobject or not dataset.id.get_type().equal(h5py.h5t.py_create(dtype, logical=True)):
+    if not is_stored_as_numpy(dataset):
         return "h5py converts this type, whose stored bytes are not NumPy's"
     if layout == h5py.h5d.CHUNKED:
         return _chunk_storage(reader, dataset, creation, file.id.get_create_plist())

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import h5py
 
@@ -18,6 +18,8 @@ from dask_sampling.storage.stream import ReaderStream, collection_paused
 
 #: What h5py raises for a damaged file, or for a feature that it lacks.
 H5PY_FAILURES = (OSError, RuntimeError, ValueError, TypeError, KeyError)
+# A dataset or a group keeps its file open after the file's own handle has gone.
+_HANDLES = h5py.h5f.OBJ_FILE | h5py.h5f.OBJ_DATASET | h5py.h5f.OBJ_GROUP
 
 
 def open_file(reader: Reader) -> AbstractContextManager[h5py.File]:
@@ -89,8 +91,22 @@ class _SharedFiles:
             ours = {loan.file.id.id for loan in self._loans.values()}
             return any(file.id not in ours for file in _open_handles(path))
 
+    def numbers_held_by_others(self) -> frozenset[object]:
+        with self._lock:
+            ours, numbers = {loan.file.id.id for loan in self._loans.values()}, set()
+            for handle in h5py.h5f.get_obj_ids(types=_HANDLES):
+                with suppress(*H5PY_FAILURES):
+                    if h5py.h5i.get_file_id(handle).id not in ours:
+                        numbers.add(handle.fileno)
+            return frozenset(numbers)
+
 
 _shared_files = _SharedFiles()
+
+
+def files_held_by_others() -> frozenset[object]:
+    """Return HDF5's numbers for the files that the caller's code has open. It reuses none."""
+    return _shared_files.numbers_held_by_others()
 
 
 def _opened(reader: Reader, open_it: Callable[[], h5py.File]) -> h5py.File:
@@ -150,9 +166,8 @@ def refuse_stale_handle(path: str) -> None:
 
 
 def _open_handles(path: str, intent: int = 0) -> list[h5py.h5f.FileID]:
-    # A dataset or a group keeps its file open after the file's own handle has gone.
-    kinds, found = h5py.h5f.OBJ_FILE | h5py.h5f.OBJ_DATASET | h5py.h5f.OBJ_GROUP, []
-    for handle in h5py.h5f.get_obj_ids(types=kinds):
+    found = []
+    for handle in h5py.h5f.get_obj_ids(types=_HANDLES):
         # Another thread may close a handle meanwhile, and some drivers have no descriptor.
         with suppress(*H5PY_FAILURES):
             file = h5py.h5i.get_file_id(handle)
@@ -183,9 +198,11 @@ class OtherFiles:
     """The files as they were at opening, and the working directory if any was found there."""
 
     versions: dict[str, Version]
-    directory: str | None
+    directory: str | None = None
     #: The names that led to no file.
-    missing: tuple[str, ...]
+    missing: tuple[str, ...] = ()
+    #: Where the other names led.
+    paths: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def of(cls, dataset: h5py.Dataset, path: str) -> OtherFiles | None:
@@ -193,23 +210,25 @@ class OtherFiles:
         if dataset.is_virtual:
             creation = dataset.id.get_create_plist()
             names = {creation.get_virtual_filename(i) for i in range(creation.get_virtual_count())}
+            folders = _folders_of_sources(path)
             # A dot is the file itself, and a percent sign starts a pattern.
-            places = {
-                name: _places_of_source(name, path)
+            places: dict[str, Iterable[str]] = {
+                name: _places_of_source(name, folders)
                 for name in sorted(names)
                 if name != "." and "%" not in name
             }
         elif dataset.external:
-            places = {os.fsdecode(name): [os.fsdecode(name)] for name, _, _ in dataset.external}
+            places = {name: [name] for name in (os.fsdecode(each[0]) for each in dataset.external)}
         else:
             return None
         found = {name: next(filter(os.path.isfile, each), "") for name, each in places.items()}
-        paths, versions = list(filter(None, found.values())), {}
-        for location in map(Location.of, paths):
+        locations, versions = {name: Location.of(at) for name, at in found.items() if at}, {}
+        for location in locations.values():
             wait_out_clock_tick(location.url)
             versions[location.url] = LocalReader(location).require("")
-        directory = None if all(map(os.path.isabs, paths)) else os.getcwd()
-        return cls(versions, directory, tuple(name for name in found if not found[name]))
+        directory = None if all(os.path.isabs(found[name]) for name in locations) else os.getcwd()
+        missing = tuple(name for name in found if not found[name])
+        return cls(versions, directory, missing, {name: at.url for name, at in locations.items()})
 
     @contextmanager
     def unchanged(self, name: str) -> Iterator[None]:
@@ -235,10 +254,15 @@ class OtherFiles:
                 )
 
 
-def _places_of_source(name: str, path: str) -> list[str]:
-    """Return where HDF5 looks for a source of a virtual dataset in ``path``, in its order."""
-    relative = os.path.basename(name) if os.path.isabs(name) else name
+def _folders_of_sources(path: str) -> list[str]:
+    """Return where HDF5 looks for the sources of a virtual dataset in ``path``, in its order."""
     beside = os.path.dirname(path)
     prefixes = os.environ.get("HDF5_VDS_PREFIX", "").replace("${ORIGIN}", beside).split(os.pathsep)
-    folders = (*filter(None, prefixes), beside, "", os.path.dirname(os.path.realpath(path)))
-    return [name] * os.path.isabs(name) + [os.path.join(folder, relative) for folder in folders]
+    return [*filter(None, prefixes), beside, "", os.path.dirname(os.path.realpath(path))]
+
+
+def _places_of_source(name: str, folders: list[str]) -> Iterator[str]:
+    if os.path.isabs(name):
+        yield name
+        name = os.path.basename(name)
+    yield from (os.path.join(folder, name) for folder in folders)
