@@ -117,7 +117,9 @@ def _packed(settings: Settings, name: str) -> dict[str, str]:
     }
 
     def expect(title: str, rows: np.ndarray) -> np.ndarray:
-        return values[rows] if "xarray" in title else (values[rows] * 64).astype("i2")
+        if "xarray" in title:
+            return values[rows].astype(lazy.x.dtype)
+        return (values[rows] * 64).astype("i2")
 
     with lazy, chunked:
         return _race(settings, name, views, expect)

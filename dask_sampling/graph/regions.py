@@ -10,7 +10,10 @@ from functools import partial
 from dask_sampling.formats.source import Ask, Recipe
 from dask_sampling.plan.answers import Block, is_sparse
 from dask_sampling.plan.grid import Grid
-from dask_sampling.plan.request import Box, Request, Shape
+from dask_sampling.plan.request import Box, Request, Shape, box_shape
+
+# Where nothing is decoded, one read serves better than two only if it is short.
+_PAGE_BYTES = 4096
 
 
 def widen(recipe: Recipe | int, asks: list[Ask]) -> Recipe | int:
@@ -18,14 +21,16 @@ def widen(recipe: Recipe | int, asks: list[Ask]) -> Recipe | int:
     alike: dict[Hashable, dict[int, Request]] = defaultdict(dict)
     for number, ask in enumerate(asks if len(asks) > 1 else ()):
         request = ask.request
-        if not ask.source.grid.uncompressed:
-            sizes = [request.size[axis] for axis in request.axes]
-            alike[id(ask.source), request.axes, *sizes][number] = request
+        sizes = [request.size[axis] for axis in request.axes]
+        alike[id(ask.source), request.axes, *sizes][number] = request
     trims: dict[int, Recipe] = {}
     for requests in alike.values():
         if len({(each.others(each.starts), each.size) for each in requests.values()}) == 1:
             continue
-        for hull, numbers in _overlapping(asks[next(iter(requests))].source.grid, requests):
+        leaf = asks[next(iter(requests))].source
+        for hull, numbers in _overlapping(leaf.grid, requests):
+            if leaf.grid.uncompressed and leaf.nbytes(box_shape(hull)) > _PAGE_BYTES:
+                continue
             for number in numbers:
                 own = wide = requests[number]
                 kept = [slice(None)] * len(hull)
@@ -43,7 +48,9 @@ def _overlapping(grid: Grid, requests: Mapping[int, Request]) -> list[tuple[Box,
     """Group requests whose regions touch the same chunks, and give each group's hull."""
     groups: list[tuple[Box, list[int]]] = []
     for number, request in requests.items():
-        hull, numbers = request[:1].hull(), [number]
+        # Every box has a position of its own on some axes, and only its size counts there.
+        starts = (0 if axis in request.axes else at for axis, at in enumerate(request.starts))
+        hull, numbers = Request(tuple(starts), request.size).hull(), [number]
         for group in [each for each in groups if _share(grid, request.axes, each[0], hull)]:
             groups.remove(group)
             pairs = zip(hull, group[0], strict=True)

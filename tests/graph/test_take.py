@@ -204,6 +204,23 @@ def test_masked_and_sparse_blocks_keep_their_kind():
     assert_same(take_points(sparse, slice(None), [2, 0]).compute().toarray(), masked.data.T[[2, 0]])
 
 
+def test_a_row_too_large_for_a_block_keeps_the_blocks_across_it():
+    darr = da.from_array(VALUES, chunks=(9, 3, 2)).cumsum(0)
+    with dask.config.set({"array.chunk-size": 8 * 12}):
+        samples = [take(darr, ROWS), take(darr, [6, 0, 6], axis=1)]
+    assert samples[0].chunks[1:] == darr.chunks[1:]
+    assert samples[1].chunks[::2] == darr.chunks[::2]
+    assert_same(samples[0].compute(), darr.compute()[ROWS])
+    assert_same(samples[1].compute(), darr.compute()[:, [6, 0, 6]])
+
+
+def test_matrix_blocks_and_fill_values():
+    matrices = da.from_array(VALUES[:, 0], chunks=3).map_blocks(np.asmatrix)
+    assert_same(take_points(matrices, slice(1, 3), [3, 0]).compute(), VALUES[1:3, 0, [3, 0]].T)
+    masked = da.from_array(np.ma.masked_equal(VALUES[:, 0], 2), chunks=3, asarray=False)
+    assert take(masked, [1]).compute().fill_value == 2
+
+
 def test_no_rows_of_a_dask_array_with_none():
     assert take(da.zeros((0, 3)) * 2, []).compute().shape == (0, 3)
 

@@ -238,3 +238,39 @@ def test_views_that_differ_share_no_name(tmp_path):
     assert len({take(view, [0]).name for view in views}) == len(options)
     assert len({view.name for view in views}) == len(options)
     assert window_view(darr, 3).name == views[0].name
+
+
+@pytest.mark.parametrize("before", [None, (20, 4)])
+def test_windows_of_a_file_that_was_rewritten_in_other_chunks_are_refused(tmp_path, before):
+    values = positional((20, 4))
+    for chunks in (before, (5, 2)):
+        with h5py.File(tmp_path / "a.h5", "w") as file:
+            file.create_dataset("x", data=values, chunks=chunks)
+        if chunks == before:
+            darr = open_array(tmp_path / "a.h5")
+    with pytest.raises(SamplingError, match="other chunks"):
+        take(window_view(darr, 3, before=0), [4]).compute()
+    assert_same(take_points(darr, [9, 0, 1], [0, 3, 0]).compute(), values[[9, 0, 1], [0, 3, 0]])
+
+
+def test_blocks_of_different_dtypes_are_not_truncated():
+    numbers = da.from_array(np.array([1, 2, 300, 400]), chunks=2)
+    texts = numbers.map_blocks(lambda block: np.array(list(map(str, block))), dtype="U3")
+    assert take(window_view(texts, 2, before=0), [1]).compute().tolist() == [["2", "300"]]
+    masked = numbers[None].map_blocks(
+        lambda block: np.ma.masked_array(block + 0.5 if block.max() > 2 else block, fill_value=-9),
+        dtype=float,
+    )
+    assert take(masked, [0]).compute().tolist() == [[1, 2, 300.5, 400.5]]
+
+
+def test_a_time_that_the_dtype_cannot_reach_is_no_fill():
+    with pytest.raises(SamplingError, match="no value of"):
+        window_view(np.zeros(3, "M8[ns]"), 2, fill=np.datetime64("3000-01-01"))
+    assert window_view(np.zeros(3), 2, fill=2**70).compute()[0, 0] == 2**70
+
+
+def test_fills_that_print_alike_stay_apart():
+    darr, fills = da.from_array(np.array([1, 2], object)), [0.1, 0.1 + 1e-12]
+    views = [window_view(darr, 2, fill=np.array([fill, 0])) for fill in fills]
+    assert [view[0, 0][0] for view in dask.compute(*views)] == fills
