@@ -6,7 +6,7 @@ CONDA := $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
 PARALLEL := --numprocesses auto --maxprocesses 4 --dist loadfile
 
-.PHONY: demo test test-lowest lint docs bench bench-quick notebooks wheel-check seaweedfs
+.PHONY: demo test test-lowest test-oldest-xarray lint docs bench bench-quick notebooks wheel-check seaweedfs
 
 demo: $(VENV)/.package
 	$(BIN)/dask-sampling demo
@@ -19,6 +19,12 @@ test-lowest: seaweedfs | $(BIN)/uv
 	$(BIN)/uv pip install --quiet --compile-bytecode --python .venv-lowest --group test \
 		--resolution lowest-direct --all-extras --requirements pyproject.toml --editable .
 	.venv-lowest/bin/pytest $(PARALLEL) $(ARGS)
+
+# Its private classes are read, so the oldest xarray is tested beside the newest.
+test-oldest-xarray: $(VENV)/.development
+	$(INSTALL) --target .tools/xarray --no-deps --resolution lowest-direct \
+		"$$(grep -o 'xarray>=[0-9.]*' pyproject.toml)"
+	PYTHONPATH=.tools/xarray $(BIN)/pytest tests/graph/test_xarray.py
 
 lint: $(VENV)/.development
 	$(BIN)/ruff check .

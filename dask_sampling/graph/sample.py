@@ -47,7 +47,7 @@ from dask_sampling.plan.answers import gather
 from dask_sampling.plan.grid import even_blocks
 from dask_sampling.plan.indices import Indices, PackedRequest
 from dask_sampling.plan.request import Ints, Request
-from dask_sampling.plan.tasks import Route, Share, TaskLimits, block_rows, route
+from dask_sampling.plan.tasks import Route, Share, TaskLimits, block_rows, deal
 
 
 @dataclass(frozen=True)
@@ -149,14 +149,19 @@ class SamplePlan:
         ]
         if self.inverse is None:
             return batches
-        answers = [_Answer(graph.add("sorted-rows", *each)) for each in enumerate(batches)]
         count = len(self.batches) // math.prod(map(len, self.tiles))
         held = [0, *accumulate(batch.size for batch in self.batches[:count])]
-        return [
-            graph.assembly(0, [each], answers)
-            for first in range(0, len(self.batches), count)
-            for each in route(held, self.inverse, [0, *accumulate(self.blocks)], first)
-        ]
+        for routes_of_round in deal(held, self.inverse, [0, *accumulate(self.blocks)]):
+            answers = [
+                _Answer(graph.add("sorted-rows", len(graph.tasks), each)) for each in batches
+            ]
+            batches = [
+                graph.assembly(0, [each], tile)
+                for tile in (answers[at : at + count] for at in range(0, len(answers), count))
+                for each in routes_of_round
+            ]
+            count = len(routes_of_round)
+        return batches
 
     def _token(self, axis: int) -> str:
         """Return a name that two samples share only if they hold the same values in the same tasks.

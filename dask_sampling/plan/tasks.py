@@ -15,6 +15,7 @@ from dask_sampling.plan.request import Ints, run_bounds
 # Seconds of work that make a task worth scheduling: while there are few, and beyond that.
 _SHORT_TASK, _LONG_TASK = 0.004, 0.05
 _FEW_TASKS = 48
+_FEW_BLOCKS = 16
 # Among a few threads, one on a busy core would hold up the rest, so long work is cut finer.
 _FEW_THREADS, _FINE_TASKS, _FINE_TASK = 4, 16, 0.02
 
@@ -167,6 +168,28 @@ def route(
         needed, order = np.unique(inverse[start:stop], return_inverse=True)
         routes.append(Route(_scattered_shares(held, needed, first), order))
     return routes
+
+
+def deal(held: Sequence[int], inverse: Ints, asked: Sequence[int]) -> list[list[Route]]:
+    """Return the rounds of routes that take ascending rows to the blocks of a shuffled sample.
+
+    In one round every result would have a share for every block. So many blocks form groups, and
+    a first round gives each group its own rows, still ascending and in results of the same size.
+    """
+    blocks = len(asked) - 1
+    if blocks <= _FEW_BLOCKS:
+        return [route(held, inverse, asked, 0)]
+    needed, places, between = [], [], [0]
+    for start, stop in pairwise([*asked[: -1 : math.isqrt(blocks)], asked[-1]]):
+        own, order = np.unique(inverse[start:stop], return_inverse=True)
+        first, end = between[-1], between[-1] + len(own)
+        needed.append(own)
+        places.append(order + first)
+        between += [*range(first + asked[1], end, asked[1]), end]
+    return [
+        route(held, np.concatenate(needed), between, 0),
+        route(between, np.concatenate(places), asked, 0),
+    ]
 
 
 def _span_shares(held: Sequence[int], start: int, stop: int, first: int) -> list[Share]:

@@ -13,7 +13,7 @@ import zarr
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dask_sampling import SamplingError, explain, open_array, take, take_points
+from dask_sampling import SamplingError, explain, open_array, range_array, take, take_points
 from tests.arrays import assert_same, positional
 
 VALUES = positional((60, 7, 5), ">i4")
@@ -239,6 +239,19 @@ def test_blocks_are_even_and_an_ascending_graph_is_linear(dataset):
     assert sample.chunks == ((10, 10, 10, 10, 10, 5), (7,), (5,))
     assert len(sample.dask) <= 5 * sample.numblocks[0]
     assert max(task.num_rows for task in explain(sample).tasks) <= 10
+
+
+@pytest.mark.parametrize("repeats", [False, True])
+def test_a_shuffled_graph_grows_as_its_blocks_to_the_power_one_and_a_half(repeats):
+    tasks = {}
+    for blocks in (50, 200):
+        rows = np.random.default_rng(0).choice(10**6, 2000 * blocks, replace=repeats)
+        with dask.config.set({"array.chunk-size": 2000 * 8}):
+            sample = take(range_array(10**6), rows, parallelism=2)
+        assert sample.npartitions == blocks
+        assert_same(sample.compute(scheduler="sync"), rows)
+        tasks[blocks] = len(sample.dask)
+    assert tasks[200] <= min(10_000, 4**1.5 * tasks[50])
 
 
 def test_samples_that_differ_only_in_their_blocks_share_no_keys(dataset):

@@ -271,6 +271,6 @@ def test_a_time_that_the_dtype_cannot_reach_is_no_fill():
 
 
 def test_fills_that_print_alike_stay_apart():
-    darr, fills = da.from_array(np.array([1, 2], object)), [0.1, 0.1 + 1e-12]
+    darr, fills = da.from_array(np.array([1, 2], object), chunks=2), [0.1, 0.1 + 1e-12]
     views = [window_view(darr, 2, fill=np.array([fill, 0])) for fill in fills]
     assert [view[0, 0][0] for view in dask.compute(*views)] == fills
