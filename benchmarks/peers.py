@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,21 +26,45 @@ STOCK_DASK = "stock dask"
 _CHUNK_CACHE = 256 << 20
 
 
-def ours(path: Path, layout: Layout) -> Contestant:
-    dataset = "x" if layout.family == "hdf5" else None
-    return lambda rows: take(open_array(path, dataset), rows, axis=layout.axis).compute()
+@dataclass(frozen=True)
+class Reader:
+    """Opens an array afresh for each read, and also keeps the seconds of the reads alone."""
+
+    open: Callable[[], AbstractContextManager[Any]]
+    read: Callable[[Any, np.ndarray], np.ndarray]
+    seconds_when_open: list[float] = field(default_factory=list)
+
+    def __call__(self, rows: np.ndarray) -> np.ndarray:
+        with self.open() as array:
+            start = time.perf_counter()
+            found = self.read(array, rows)
+            self.seconds_when_open.append(time.perf_counter() - start)
+        return found
 
 
-def peers(path: Path, layout: Layout) -> dict[str, Contestant]:
+def ours(path: Path, layout: Layout) -> Reader:
+    def read(darr: Any, rows: np.ndarray) -> np.ndarray:
+        return take(darr, rows, axis=layout.axis).compute()
+
+    return Reader(_plain(open_array, path, "x" if layout.family == "hdf5" else None), read)
+
+
+def peers(path: Path, layout: Layout) -> dict[str, Reader]:
     """Return the peers that read a layout. After a comma, a name has any expert setting."""
     readers = {"hdf5": _hdf5_peers, "zarr": _zarr_peers, "blosc2": _blosc2_peers, "npy": _npy_peers}
     before = (slice(None),) * layout.axis
     return {
-        name: partial(read, path, before) for name, read in readers[layout.family](path).items()
+        name: Reader(opener, partial(read, before))
+        for name, (opener, read) in readers[layout.family](path).items()
     }
 
 
-def _row_loop(array: Any, before: tuple[slice, ...], rows: np.ndarray) -> np.ndarray:
+def _plain(opener: Callable[..., Any], *arguments: Any, **options: Any) -> Callable[[], Any]:
+    """Return an opener of an array that needs no closing."""
+    return lambda: nullcontext(opener(*arguments, **options))
+
+
+def _row_loop(before: tuple[slice, ...], array: Any, rows: np.ndarray) -> np.ndarray:
     if before:
         return np.stack([array[(*before, row)] for row in rows.tolist()], axis=len(before))
     out = np.empty((len(rows), *array.shape[1:]), array.dtype)
@@ -46,29 +73,32 @@ def _row_loop(array: Any, before: tuple[slice, ...], rows: np.ndarray) -> np.nda
     return out
 
 
-def _indexed(array: Any, before: tuple[slice, ...], rows: np.ndarray) -> Any:
+def _indexed(before: tuple[slice, ...], array: Any, rows: np.ndarray) -> Any:
     # blosc2 has a fast path for a bare array, and none for a tuple of one.
     return array[(*before, rows) if before else rows]
 
 
-def _stock_dask(array: Any, before: tuple[slice, ...], rows: np.ndarray) -> np.ndarray:
+def _stock_dask(before: tuple[slice, ...], array: Any, rows: np.ndarray) -> np.ndarray:
     return da.from_array(array)[(*before, rows)].compute()
 
 
 def _hdf5_peers(path: Path) -> dict[str, Any]:
-    def with_h5py(read: Any, cache: int, path: Path, before: Any, rows: np.ndarray) -> np.ndarray:
+    @contextmanager
+    def with_h5py(cache: int) -> Iterator[h5py.Dataset]:
         with h5py.File(path, "r", rdcc_nbytes=cache, rdcc_nslots=10007) as file:
-            return read(file["x"], before, rows)
+            yield file["x"]
 
-    def with_pytables(cache: int, path: Path, before: Any, rows: np.ndarray) -> np.ndarray:
+    @contextmanager
+    def with_pytables(cache: int) -> Iterator[tables.Array]:
         with tables.open_file(path, chunk_cache_size=cache) as file:
-            return _row_loop(file.root.x, before, rows)
+            yield file.root.x
 
-    def without_sieve(read: Any, path: Path, before: Any, rows: np.ndarray) -> np.ndarray:
+    @contextmanager
+    def without_sieve() -> Iterator[h5py.Dataset]:
         access = h5py.h5p.create(h5py.h5p.FILE_ACCESS)
         access.set_sieve_buf_size(0)
         with h5py.File(h5py.h5f.open(bytes(path), h5py.h5f.ACC_RDONLY, access)) as file:
-            return read(file["x"], before, rows)
+            yield file["x"]
 
     with h5py.File(path) as file:
         dataset = file["x"]
@@ -78,58 +108,51 @@ def _hdf5_peers(path: Path) -> dict[str, Any]:
         cache, chunked = min(2 * band, _CHUNK_CACHE), dataset.chunks is not None
         for_pytables = not filters or dataset.id.get_create_plist().get_filter(0)[0] != 32015
     found = {
-        STOCK_DASK: partial(with_h5py, _stock_dask, cache),
-        "h5py index": partial(with_h5py, _indexed, cache),
-        "h5py loop": partial(with_h5py, _row_loop, cache),
+        STOCK_DASK: (partial(with_h5py, cache), _stock_dask),
+        "h5py index": (partial(with_h5py, cache), _indexed),
+        "h5py loop": (partial(with_h5py, cache), _row_loop),
     }
     if for_pytables:  # it has no zstd filter
-        found["PyTables loop"] = partial(with_pytables, cache)
+        found["PyTables loop"] = partial(with_pytables, cache), _row_loop
     if not chunked:
         # HDF5 reads 64 kB around each row, unless told otherwise through the low-level API.
-        found["h5py index, no sieve"] = partial(without_sieve, _indexed)
-        found["h5py loop, no sieve"] = partial(without_sieve, _row_loop)
+        found["h5py index, no sieve"] = without_sieve, _indexed
+        found["h5py loop, no sieve"] = without_sieve, _row_loop
     elif not filters:
         # Without a chunk cache, HDF5 reads just the wanted bytes of an uncompressed chunk.
-        found["h5py index, no cache"] = partial(with_h5py, _indexed, 0)
-        found["h5py loop, no cache"] = partial(with_h5py, _row_loop, 0)
-        found["PyTables loop, no cache"] = partial(with_pytables, 0)
+        found["h5py index, no cache"] = partial(with_h5py, 0), _indexed
+        found["h5py loop, no cache"] = partial(with_h5py, 0), _row_loop
+        found["PyTables loop, no cache"] = partial(with_pytables, 0), _row_loop
     return found
 
 
 def _zarr_peers(path: Path) -> dict[str, Any]:
-    def with_tensorstore(extra: Any, path: Path, before: Any, rows: np.ndarray) -> np.ndarray:
-        return open_tensorstore(path, extra).oindex[(*before, rows)].read().result()
+    def with_tensorstore(before: Any, store: Any, rows: np.ndarray) -> np.ndarray:
+        return store.oindex[(*before, rows)].read().result()
 
     # Each open makes a new context, so no cache outlives a run.
     mapped = {"context": {"file_io_mode": {"mode": "memmap"}}, "recheck_cached_data": False}
     return {
-        STOCK_DASK: lambda path, *index: _stock_dask(zarr.open_array(path, mode="r"), *index),
-        "zarr oindex": lambda path, *index: _indexed(
-            zarr.open_array(path, mode="r").oindex, *index
-        ),
-        "TensorStore": partial(with_tensorstore, {}),
-        "TensorStore, mmap": partial(with_tensorstore, mapped),
+        STOCK_DASK: (_plain(zarr.open_array, path, mode="r"), _stock_dask),
+        "zarr oindex": (_plain(lambda: zarr.open_array(path, mode="r").oindex), _indexed),
+        "TensorStore": (_plain(open_tensorstore, path, {}), with_tensorstore),
+        "TensorStore, mmap": (_plain(open_tensorstore, path, mapped), with_tensorstore),
     }
 
 
 def _blosc2_peers(path: Path) -> dict[str, Any]:
-    def opened(read: Any, options: Any, path: Path, before: Any, rows: np.ndarray) -> np.ndarray:
-        return read(blosc2.open(str(path), mode="r", **options), before, rows)
-
-    def lazily(array: Any, before: Any, rows: np.ndarray) -> np.ndarray:
-        return _stock_dask(_WithoutCopy(array), before, rows)
-
+    opened = partial(blosc2.open, str(path), mode="r")
     return {
-        STOCK_DASK: partial(opened, lazily, {}),
-        "blosc2 index": partial(opened, _indexed, {}),
-        "blosc2 index, mmap": partial(opened, _indexed, {"mmap_mode": "r"}),
+        STOCK_DASK: (_plain(lambda: _WithoutCopy(opened())), _stock_dask),
+        "blosc2 index": (_plain(opened), _indexed),
+        "blosc2 index, mmap": (_plain(opened, mmap_mode="r"), _indexed),
     }
 
 
 def _npy_peers(path: Path) -> dict[str, Any]:
     return {
-        STOCK_DASK: lambda path, *index: _stock_dask(_WithoutCopy(np.load(path, "r")), *index),
-        "NumPy mmap": lambda path, *index: _indexed(np.asarray(np.load(path, "r")), *index),
+        STOCK_DASK: (_plain(lambda: _WithoutCopy(np.load(path, "r"))), _stock_dask),
+        "NumPy mmap": (_plain(lambda: np.asarray(np.load(path, "r"))), _indexed),
     }
 
 

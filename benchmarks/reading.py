@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import statistics
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -12,9 +13,10 @@ from benchmarks import floor
 from benchmarks.arrays import LAYOUTS, MAIN, standard, stored, warm
 from benchmarks.harness import OURS, Settings, duration, race, ratio
 from benchmarks.peers import Contestant, ours, peers
+from dask_sampling.formats.hdf5.chunks import _tables
 
 FLOOR = "floor"
-COLUMNS = ["layout", OURS, "fastest peer", "speed-up", "without expert settings"]
+COLUMNS = ["layout", OURS, "fastest peer", "speed-up", "already open", "without expert settings"]
 _rng = np.random.default_rng()
 
 
@@ -23,6 +25,8 @@ class Times:
     ours: float
     peers: dict[str, float]
     floor: float | None
+    #: The speed-up over the fastest peer, when nobody's opening and closing is counted.
+    speedup_when_open: float
 
     @property
     def best_peer(self) -> str:
@@ -43,6 +47,7 @@ class Times:
             duration(self.ours),
             peer,
             f"**{ratio(self.speedup)}**",
+            ratio(self.speedup_when_open),
             ratio(self.untuned_speedup),
         ]
 
@@ -88,10 +93,14 @@ def time_layout(
         elif result < given.expected.nbytes:
             raise AssertionError("the floor decoded less than the rows")
 
+    def prepare() -> None:
+        _tables.clear()  # a run that opens the file knows nothing of its chunk index
+        if before_each is not None:
+            before_each()
+
     readers = {peer: read for peer, read in peers(path, layout).items() if runs(peer)}
-    contestants = {
-        key: _on_rows(read) for key, read in {OURS: ours(path, layout), **readers}.items()
-    }
+    readers[OURS] = ours(path, layout)
+    contestants = {key: _on_rows(read) for key, read in readers.items()}
     if with_floor:
         contestants[FLOOR] = lambda given: floor.run(given.jobs)
     if before_each is None:
@@ -101,10 +110,17 @@ def time_layout(
         fresh_input=fresh,
         check=check,
         rounds=settings.pick(rounds, quick=1),
-        before_each=before_each or (lambda: None),
+        before_each=prepare,
         keeps=_is_a_contender,
     )
-    return Times(seconds.pop(OURS), seconds, seconds.pop(FLOOR, None))
+    when_open = {
+        key: statistics.median(read.seconds_when_open[1:] or read.seconds_when_open)
+        for key, read in readers.items()
+    }
+    own = when_open.pop(OURS)
+    return Times(
+        seconds.pop(OURS), seconds, seconds.pop(FLOOR, None), min(when_open.values()) / own
+    )
 
 
 def _on_rows(read: Contestant) -> Callable[[_Round], Any]:
