@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import warnings
 from typing import Any
 
 import click
@@ -18,7 +19,9 @@ from dask_sampling.formats.hierarchy import holds_array, inside_wrapper, survey
 from dask_sampling.formats.node import Node
 from dask_sampling.formats.opening import source_of_node
 from dask_sampling.formats.source import ArraySource
+from dask_sampling.graph.draw import balanced_indices
 from dask_sampling.graph.explain import explain
+from dask_sampling.graph.sharing import saves_much, unit_along
 from dask_sampling.graph.take import take
 from dask_sampling.labels.blocks import tally_of
 from dask_sampling.plan.request import Request
@@ -27,6 +30,8 @@ Facts = dict[str, Any]
 
 _MOST_OBJECTS = 1000
 _MOST_CLUSTERS = 40
+# Two trial draws pass over the labels four more times.
+_MOST_DRAWN_FROM = 50_000_000
 
 
 def show_info(inputs: Inputs, n: int, *, as_json: bool) -> None:
@@ -81,14 +86,41 @@ def _details(inputs: Inputs, n: int) -> Facts:
         **_size(source),
         **_cost(source, min(n, source.shape[0])),
     }
-    if inputs.has_labels:
-        tally = tally_of(inputs.open_labels(source.shape[0]))
+    labels = inputs.open_labels(source.shape[0]) if inputs.has_labels else None
+    if labels is not None:
+        tally = tally_of(labels)
         facts["clusters"] = [
             {"label": _as_json(label), "size": int(size)}
             for label, size in zip(tally.values, tally.sizes, strict=True)
         ]
         facts["missing_labels"] = tally.missing
+    facts["sharing"] = _sharing(source, labels, min(n, source.shape[0]))
     return facts
+
+
+def _sharing(source: ArraySource, labels: Any, n: int) -> Facts | None:
+    """Count the chunks of a draw with and without sharing, if that may save a lot."""
+    unit, length = unit_along(source, (0,)), source.shape[0]
+    if unit is None or not n:
+        return None
+    rows = min(unit[0], length)
+    chunk_bytes = source.nbytes((rows, *source.shape[1:]))
+    ordinary = len(np.unique(np.random.default_rng(0).choice(length, n, replace=False) // rows))
+    if not saves_much(ordinary, -(-n // rows), chunk_bytes):
+        return None
+    if labels is None or length > _MOST_DRAWN_FROM:
+        # Where random rows already meet in chunks, the saving is too uncertain to mention.
+        facts = {"chunk_rows": rows, "ordinary_chunks": ordinary, "shared_chunks": None}
+        return facts if 2 * ordinary > n else None
+    try:
+        # What a draw warns of is for the sample command to say.
+        with warnings.catch_warnings(action="ignore"):
+            draws = [balanced_indices(labels, n, rng=0, share_chunks=each) for each in (None, unit)]
+    except SamplingError:
+        return None
+    ordinary, shared = (len(np.unique(draw.indices // rows)) for draw in draws)
+    facts = {"chunk_rows": rows, "ordinary_chunks": ordinary, "shared_chunks": shared}
+    return facts if saves_much(ordinary, shared, chunk_bytes) else None
 
 
 def _cost(source: ArraySource, n: int) -> Facts:
@@ -162,10 +194,20 @@ def _details_text(facts: Facts) -> str:
         "layout": chunks,
         "note": layout["reason"],
         "sample": cost,
+        "sharing": facts["sharing"] and _sharing_text(facts["sharing"], "clusters" in facts),
         "hint": sample["hint"],
     }
     text = "\n".join(f"{key:9}{printable(value)}" for key, value in lines.items() if value)
     return f"{text}\n\n{_clusters_text(facts)}" if "clusters" in facts else text
+
+
+def _sharing_text(sharing: Facts, has_labels: bool) -> str:
+    ordinary = f"{sharing['ordinary_chunks']:,} chunks of {sharing['chunk_rows']:,} rows"
+    if sharing["shared_chunks"] is not None:
+        shared = f"{sharing['shared_chunks']:,}"
+        return f"a trial draw touched {ordinary}, and with --share-chunks {shared}"
+    advice = "" if has_labels else "; name the labels to see how many"
+    return f"if clusters are mixed, sample --share-chunks touches fewer than {ordinary}{advice}"
 
 
 def _clusters_text(facts: Facts) -> str:

@@ -17,12 +17,14 @@ from dask.base import get_scheduler
 from dask.delayed import Delayed
 from dask.task_spec import Task
 
+from dask_sampling.choose.selection import Selection
 from dask_sampling.display import format_bytes
 from dask_sampling.errors import ArgumentError
 from dask_sampling.formats.source import Ask
 from dask_sampling.graph.general import DaskBlocks, computed_parts
 from dask_sampling.graph.reads import Demand
 from dask_sampling.graph.sample import SamplePlan
+from dask_sampling.graph.sharing import sharing_hint
 from dask_sampling.graph.tasks import Read
 from dask_sampling.plan.report import ExecStats, PlannedTask, ReadPlan, Schema
 from dask_sampling.plan.request import Shape
@@ -38,15 +40,16 @@ class _Made:
 
     name: str
     plan: SamplePlan
+    selection: Selection | None
 
 
 # By id, as dask arrays have no hash. Plans stay out of the graph, which a cluster would be sent.
 _samples: dict[int, _Made] = {}
 
 
-def remember(sample: Array, plan: SamplePlan) -> Array:
+def remember(sample: Array, plan: SamplePlan, selection: Selection | None = None) -> Array:
     """Keep a sample's plan for as long as the sample lives."""
-    _samples[id(sample)] = _Made(sample.name, plan)
+    _samples[id(sample)] = _Made(sample.name, plan, selection)
     weakref.finalize(sample, _samples.pop, id(sample), None)
     return sample
 
@@ -84,7 +87,11 @@ def explain(sample: Array, *, analyze: bool = False) -> ReadPlan:
     plan = made.plan
     stops = [part for part in computed_parts(plan.source) if part.obstacle()]
     is_general = plan.picks or (stops and not plan.reads.tasks)
-    return _general(plan, stops, analyze) if is_general else _direct(plan, analyze)
+    found = _general(plan, stops, analyze) if is_general else _direct(plan, analyze)
+    if made.selection is None:
+        return found
+    hints = sharing_hint(plan.source, plan.request, made.selection), found._hint
+    return replace(found, _hint=" ".join(filter(None, hints)) or None)
 
 
 def _direct(plan: SamplePlan, analyze: bool) -> ReadPlan:

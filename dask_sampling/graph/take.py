@@ -26,10 +26,16 @@ from dask_sampling.labels.dimensions import dimensions_of, in_order, is_data_arr
 from dask_sampling.plan.request import Request, Shape
 
 
-def sample_of(source: ArraySource, request: Request, axis: int, parallelism: int | None) -> Array:
+def sample_of(
+    source: ArraySource,
+    request: Request,
+    axis: int,
+    parallelism: int | None,
+    selection: Selection | None = None,
+) -> Array:
     """Return the answer to a request as a lazy array, with its boxes along ``axis``."""
     plan = _plan(source, request, parallelism)
-    return remember(from_classic(plan.array(axis)), plan)
+    return remember(from_classic(plan.array(axis)), plan, selection)
 
 
 def _plan(source: ArraySource, request: Request, parallelism: int | None) -> SamplePlan:
@@ -69,7 +75,8 @@ def take(darr: Any, indices: Any, *, axis: int = 0, parallelism: int | None = No
     source = source_of(darr)
     axis = checked_axis(axis, len(source.shape))
     rows = checked_rows(indices, axis, source.shape[axis])
-    return sample_of(source, Request.at({axis: rows}, source.shape), axis, parallelism)
+    selection = indices if isinstance(indices, Selection) else None
+    return sample_of(source, Request.at({axis: rows}, source.shape), axis, parallelism, selection)
 
 
 def take_points(darr: Any, *coords: Any, parallelism: int | None = None) -> Array:
@@ -228,7 +235,7 @@ def balanced_take(
     # As in NumPy, the points take the place of adjacent axes, and otherwise come first.
     place = min(axes) if max(axes) - min(axes) < len(axes) else 0
     positions = {each: np.ascontiguousarray(at, np.int64) for each, at in coords.items()}
-    return sample_of(source, Request.at(positions, source.shape), place, parallelism)
+    return sample_of(source, Request.at(positions, source.shape), place, parallelism, selection)
 
 
 def _named_axes(named: tuple[int, ...], given: tuple[int, ...]) -> tuple[int, ...]:
