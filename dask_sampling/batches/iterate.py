@@ -27,10 +27,18 @@ from dask_sampling.choose.draw import NOTHING_ELIGIBLE, DrawOptions, Rows, natur
 from dask_sampling.choose.priority import Seed
 from dask_sampling.choose.walk import Walk
 from dask_sampling.errors import ArgumentError
+from dask_sampling.graph.dask_compat import is_dask_array
 from dask_sampling.graph.draw import as_strata, labels_shape
-from dask_sampling.graph.open import as_dask_array
+from dask_sampling.graph.open import wrap_source
+from dask_sampling.graph.recognise import source_of
 from dask_sampling.graph.take import take
 from dask_sampling.labels.containers import reusable
+from dask_sampling.labels.dimensions import (
+    Dimensions,
+    dimensions_of,
+    is_data_array,
+    require_aligned,
+)
 
 # The first stretch is short, so that the loop starts soon and the size of a row is learnt.
 _FIRST_BATCHES = 2
@@ -94,8 +102,10 @@ def iter_batches(
     total = math.inf if n_batches is None else whole_number(n_batches, "n_batches")
     rank, world_size = _check_ranks(rank, world_size, rng)
     options, convert = DrawOptions.checked(strategy, clusters, "row", rng), converter(format)
-    array, labels = as_dask_array(darr), reusable(labels)
+    source, labels = source_of(darr), reusable(labels)
+    array = darr if is_dask_array(darr) else wrap_source(source)
     _check_lengths(array, labels_shape(labels))
+    _check_coordinates(dimensions_of(darr, source), labels=labels, where=where)
 
     strata = as_strata(labels, exclude, where)
     scope = options.scope(strata._census)
@@ -179,6 +189,17 @@ def _check_ranks(rank: int, world_size: int, rng: Seed) -> tuple[int, int]:
             "world_size > 1 needs a seed: pass the same rng on every rank, or their rows overlap."
         )
     return rank, world_size
+
+
+def _check_coordinates(named: Dimensions | None, **arrays: Any) -> None:
+    for role, array in arrays.items():
+        if named is not None and is_data_array(array):
+            require_aligned(array, role, named, "darr")
+            if named.dims[0] not in array.dims:
+                raise ArgumentError(
+                    f"Batches are drawn along {named.dims[0]!r}, the first dimension of darr, "
+                    f"but {role} lies along {array.dims}. Transpose darr."
+                )
 
 
 def _check_lengths(darr: da.Array, shape: tuple[int, ...]) -> None:

@@ -116,7 +116,7 @@ class HandleSource(Leaf):
         if chunks:
             self.grid = Grid(shape, (*(max(chunk, 1) for chunk in chunks), *array.dtype.shape))
         else:
-            self.grid = Grid(shape, nominal_chunks(shape, self.dtype))
+            self.grid = Grid(shape, nominal_chunks(shape, self.dtype), nominal=True)
         self._token = uuid.uuid4().hex
 
     def token(self) -> str:

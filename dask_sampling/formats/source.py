@@ -151,7 +151,8 @@ class Leaf(ArraySource):
         return (1,) * len(self.shape) if self.grid.contiguous else self.chunks
 
     def decoded_unit(self) -> Shape | None:
-        return None if self.grid.uncompressed else self.grid.blocks or self.chunks
+        grid = self.grid
+        return None if grid.uncompressed or grid.nominal else grid.blocks or grid.chunks
 
 
 @dataclass(frozen=True)

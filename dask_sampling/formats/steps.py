@@ -106,6 +106,8 @@ class Mapped(Step):
     ) -> None:
         self.sources, self.axes, self.fixed = [source], tuple(axes), fixed
         self.shape = tuple([len(axis.positions) for axis in axes])
+        if isinstance(source, _Parts):
+            self.depth, self.weight = source.depth, source.weight
         if source.sparse:
             order = [axis.source for axis in axes]
             if order not in ([0, 1], [1, 0]):
@@ -381,7 +383,16 @@ def joined(parts: Sequence[Step], axis: int) -> Step:
         raise ValueError("the parts of a join do not fit together")
     origin = replaced((0,) * len(first.shape), axis, None)
     is_one_view = len({part.rule(origin) for part in parts}) == 1
-    return (first.merged(parts, axis) if is_one_view else None) or Mapped.whole(Joined(parts, axis))
+    return (first.merged(parts, axis) if is_one_view else None) or Mapped.whole(_Parts(parts, axis))
+
+
+class _Parts(Joined):
+    """A join of steps, whose functions count towards the size of a formula."""
+
+    def __init__(self, parts: Sequence[Step], axis: int) -> None:
+        super().__init__(parts, axis)
+        self.depth = 1 + max(part.depth for part in parts)
+        self.weight = 1 + sum(part.weight - 1 for part in parts)
 
 
 class Field(View):

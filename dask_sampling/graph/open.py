@@ -15,7 +15,7 @@ from dask_sampling.errors import ArgumentError
 from dask_sampling.formats.memory import Range
 from dask_sampling.formats.opening import open_frames_source, open_source
 from dask_sampling.formats.source import ArraySource, digest
-from dask_sampling.graph.dask_compat import block_bytes, from_classic, is_dask_array
+from dask_sampling.graph.dask_compat import block_bytes, from_classic
 from dask_sampling.graph.general import Chunks, computed_parts, wrap_view
 from dask_sampling.plan.answers import Block
 from dask_sampling.plan.grid import even_blocks
@@ -59,14 +59,6 @@ def open_array(
     array([30, 36])
     """
     return wrap_source(open_source(source, dataset, storage_options), chunks)
-
-
-def as_dask_array(array: Any) -> Array:
-    """Return a dask array as it is, and open anything else."""
-    if is_dask_array(array):
-        darr: Array = array
-        return darr
-    return open_array(array)
 
 
 def wrap_source(source: ArraySource, chunks: Any = "auto") -> Array:

@@ -86,14 +86,13 @@ class SamplePlan:
     def of(cls, source: ArraySource, request: Request, parallelism: int | None) -> SamplePlan:
         limits = TaskLimits(parallelism or default_parallelism(), block_bytes(), bool(parallelism))
         tiles = _tiles(source, request, limits.max_bytes)
-        rows = block_rows(len(request), source.nbytes(tuple(map(max, tiles))), limits)
+        box_bytes = source.nbytes(tuple(map(max, tiles)))
+        rows = block_rows(len(request), box_bytes, limits)
         batches, inverse = _batches(source, request, tiles, rows)
         # A view may read far more than it gives, and a batch holds all that it reads.
-        if (
-            rows > 1
-            and (most := max(map(Batch.bytes_read, batches), default=0)) > 4 * limits.max_bytes
-        ):
-            rows = block_rows(len(request), most // rows, limits)
+        most = max(map(Batch.bytes_read, batches), default=0)
+        if rows > 1 and most > max(limits.max_bytes // 4, 8 * rows * box_bytes):
+            rows = block_rows(len(request), 4 * most // rows, limits)
             batches, inverse = _batches(source, request, tiles, rows)
         stored, picks = dict[AskNumber, Ask](), dict[AskNumber, Ask]()
         for number, batch in enumerate(batches):

@@ -32,6 +32,8 @@ class Grid:
     contiguous: bool = False
     #: Where chunks of unequal lengths begin on axis 0, and at last its length.
     edges: Ints | None = None
+    #: Whether the chunks only say how much to ask of a library at once, and none is stored.
+    nominal: bool = False
 
     @classmethod
     def unchunked(cls, shape: Shape) -> Grid:

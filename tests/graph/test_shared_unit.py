@@ -155,3 +155,10 @@ def test_the_general_path_shares_its_first_block_and_not_the_stored_chunk(tmp_pa
     assert_shares(darr, 0, 200)
     assert_shares(darr.T, 1, 200)
     assert_shares(darr[::2], 0, 100)
+
+
+def test_a_contiguous_dataset_that_h5py_reads_has_nothing_to_share(tmp_path):
+    with h5py.File(tmp_path / "text.h5", "w") as file:
+        file["x"] = np.arange(9000).astype(str).astype(object)
+    darr, labels = open_array(tmp_path / "text.h5"), np.arange(9000) % 7
+    assert balanced_indices(labels, 20, share_chunks=darr).chunk_shape is None

@@ -172,7 +172,7 @@ def test_a_view_that_reads_far_more_than_it_gives_gets_smaller_blocks(path):
     view = open_array(path, "wide-flat")[:, ::500]
     with dask.config.set({"array.chunk-size": 3 * WIDE[0].nbytes}):
         sample = take(view, np.arange(40), parallelism=1)
-    assert sample.chunksize[0] <= 3
+    assert sample.chunksize[0] == 1
     assert_same(sample.compute(), WIDE[:, ::500])
 
 
@@ -223,6 +223,27 @@ def test_a_formula_that_doubles_at_each_step_is_left_to_dask(path):
     for _ in range(30):
         darr = darr + darr
     assert_same(take(darr, ROWS).compute(), VALUES[ROWS].astype("i8") << 30)
+
+
+def test_a_formula_that_doubles_through_joins_is_left_to_dask(path):
+    darr = open_array(path, "flat")[:, :4, 0]
+    for _ in range(20):
+        halves = [darr[:, :2] + darr[:, 2:], darr[:, :2] - darr[:, 2:]]
+        darr = da.concatenate(halves, axis=1).rechunk(-1)
+    assert_same(take(darr, ROWS).compute(), darr.compute()[ROWS])
+
+
+def test_listed_columns_of_foreign_byte_order_come_out_as_dask_has_them(path):
+    view = open_array(path, "gzip", chunks=(9, 4, 3)).astype(">f8")[:, [3, 0, 5]]
+    assert_same(take(view, ROWS).compute(), view.compute()[ROWS])
+
+
+def test_a_rechunk_between_workers_is_seen_through(path, cluster):
+    darr = open_array(path, "gzip", chunks=(2, 10, 3))
+    view = da.angle(darr.rechunk((17, 3, 2), method="p2p") - 99)
+    sample = take(view, ROWS)
+    assert explain(sample).path == "direct"
+    assert_same(sample.compute(), np.angle(VALUES[ROWS] - 99))
 
 
 def test_a_later_assignment_does_not_reach_a_view(path):

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import xarray as xr
 
-from dask_sampling import balanced_take, explain, take, window_view
+from dask_sampling import SamplingError, balanced_take, explain, iter_batches, take, window_view
 from tests.arrays import assert_same, positional
 
 pytestmark = [
@@ -89,6 +89,14 @@ def test_many_files_on_a_cluster(tmp_path, engine, cluster):
         sample = balanced_take(data.packed, labels, 90)
         assert_direct(sample)
         assert_same(sample.compute(), data.packed.compute(scheduler="sync").values)
+
+
+def test_batches_of_a_variable_are_checked_against_its_coordinates(dataset):
+    labels = xr.DataArray(np.arange(30), coords={"time": dataset.time})
+    ((rows, drawn),) = iter_batches(dataset.packed, labels, 7, n_batches=1, rng=0)
+    assert_same(rows, dataset.packed.values[drawn])
+    with pytest.raises(SamplingError, match="opposite"):
+        iter_batches(dataset.packed, labels[::-1], 7)
 
 
 def test_what_xarray_must_decode_is_read_a_storage_chunk_at_a_time(dataset):

@@ -69,7 +69,8 @@ class Hdf5Source(StoredSource):
         if reader.location.remote and (dataset.is_virtual or dataset.external):
             raise FormatError(f"{address} keeps its values in other files. Download them all.")
         others = OtherFiles.of(dataset, reader.location.url)
-        return cls(address, Grid(shape, _library_chunks(dataset)), dtype, storage, None, others)
+        grid = Grid(shape, _library_chunks(dataset), nominal=not dataset.chunks)
+        return cls(address, grid, dtype, storage, None, others)
 
     def raw(self, reader: Reader, request: Request) -> np.ndarray:
         if self.storage is None:

@@ -31,13 +31,13 @@ _ELEMENTWISE: dict[Any, int] = {
     **dict.fromkeys([*_COMPARISONS, operator.add, operator.sub, operator.mul, operator.pow], 2),
     **dict.fromkeys([operator.truediv, operator.floordiv, operator.mod, np.isclose], 2),
     **dict.fromkeys([operator.and_, operator.or_, operator.xor], 2),
-    **dict.fromkeys([operator.lshift, operator.rshift], 2),
+    **dict.fromkeys([operator.lshift, operator.rshift, np.angle], 2),
     **dict.fromkeys([operator.neg, operator.pos, operator.abs, operator.invert], 1),
-    **dict.fromkeys([np.real, np.imag, np.isreal, np.iscomplex, np.angle, np.sinc, np.i0], 1),
+    **dict.fromkeys([np.real, np.imag, np.isreal, np.iscomplex, np.sinc, np.i0], 1),
     **dict.fromkeys([np.round, np.around, np.fix, np.nan_to_num, chunk.astype], 1),
     **dict.fromkeys([np.where, np.clip], 3),
 }
-_KEYWORDS = {"astype_dtype", "dtype", "casting", "order", "subok", "decimals", "deg"}
+_KEYWORDS = {"astype_dtype", "dtype", "casting", "order", "subok", "decimals"}
 _KEYWORDS |= {"nan", "posinf", "neginf", "rtol", "atol", "equal_nan"}
 
 

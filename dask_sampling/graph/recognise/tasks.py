@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import operator
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -17,7 +19,7 @@ from dask.task_spec import Alias, DataNode, List, Task, TaskRef
 from dask.utils import M, cached_cumsum, funcname, key_split
 
 from dask_sampling.formats.source import ArraySource
-from dask_sampling.formats.steps import Axis, Mapped, Step, Values, joined
+from dask_sampling.formats.steps import Axis, Call, Elementwise, Mapped, Step, Values, joined
 from dask_sampling.graph.general import Chunks, ViewLayer
 from dask_sampling.graph.recognise.functions import SURPRISES, Function, NotAView, is_named
 from dask_sampling.graph.recognise.wrapped import source_of_wrapped
@@ -112,6 +114,8 @@ class Tracer:
                 found = self._blockwise(name, layer, key)
             elif type(layer) is MaterializedLayer:
                 found = self._run(layer[key], name)
+            elif is_named(type(layer), "distributed", "P2PRechunkLayer"):
+                found = self._rechunked(name, layer, key)
             else:
                 raise NotAView.at(key_split(name))
             self._blocks[key] = found
@@ -138,6 +142,21 @@ class Tracer:
         found = function(operands)
         self.steps[function.name] = None
         return found
+
+    def _rechunked(self, name: str, layer: Any, key: Any) -> Step:
+        """Follow a rechunk that a cluster would do by sending parts between its workers."""
+        along = []
+        for old, new, at in zip(layer.chunks_input, layer.chunks, key[1:], strict=True):
+            low, high = cached_cumsum(new, initial_zero=True)[at : at + 2]
+            edges = cached_cumsum(old, initial_zero=True)
+            blocks = range(bisect_right(edges, low) - 1, bisect_left(edges, high))
+            along.append([(at, slice(max(low - edges[at], 0), high - edges[at])) for at in blocks])
+        parts = []
+        for pairs in product(*along):
+            place, index = zip(*pairs, strict=True)
+            parts.append(self.block((layer.name_input, *place), name).indexed(index))
+        self.steps["rechunk"] = None
+        return _tiled(parts, list(map(len, along)))
 
     def _run(self, node: Any, home: str) -> Step:
         if isinstance(node, DataNode):
@@ -171,13 +190,11 @@ class Tracer:
             blocks, sorter, axis = arguments
             order = np.argsort(self.layers[home][sorter.key].value[1])
             whole = joined([self._run(each, home) for each in blocks.args], axis)
+            whole = whole if whole.dtype.isnative else Elementwise(_AS_CONCATENATED, [whole])
             return whole.indexed((*[slice(None)] * axis, order))
         if is_named(function, "dask", "concatenate_shaped"):
             blocks, counts = (each.args if isinstance(each, List) else each for each in arguments)
-            parts = [self._run(each, home) for each in blocks]
-            for axis, count in reversed(list(enumerate(counts))):
-                parts = [joined(parts[at : at + count], axis) for at in range(0, len(parts), count)]
-            return parts[0]
+            return _tiled([self._run(each, home) for each in blocks], counts)
         if function is np.broadcast_to:
             block, shape = arguments
             return self._run(block, home).broadcast(shape)
@@ -188,6 +205,20 @@ class Tracer:
 
 
 _LABELS = {"getitem": "slice"}
+
+
+def _in_native_order(values: np.ndarray) -> np.ndarray:
+    return np.concatenate([values])
+
+
+_AS_CONCATENATED = Call(_in_native_order, {})
+
+
+def _tiled(parts: list[Step], counts: Sequence[int]) -> Step:
+    """Join a grid of parts that are listed in C order."""
+    for axis, count in reversed(list(enumerate(counts))):
+        parts = [joined(parts[at : at + count], axis) for at in range(0, len(parts), count)]
+    return parts[0]
 
 
 def _passes_in_order(layer: Any) -> bool:

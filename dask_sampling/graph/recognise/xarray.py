@@ -58,7 +58,8 @@ class _Indexed(Leaf):
     def __init__(self, indexable: Any, chunks: Any) -> None:
         self.indexable, self.dtype, shape = indexable, indexable.dtype, indexable.shape
         is_known = isinstance(chunks, tuple | list) and len(chunks) == len(shape) and all(chunks)
-        self.grid = Grid(shape, tuple(chunks) if is_known else nominal_chunks(shape, self.dtype))
+        chunks = tuple(chunks) if is_known else nominal_chunks(shape, self.dtype)
+        self.grid = Grid(shape, chunks, nominal=not is_known)
         self._token = uuid.uuid4().hex
 
     def token(self) -> str:
