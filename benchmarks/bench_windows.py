@@ -34,7 +34,7 @@ def run(settings: Settings) -> list[Section]:
         f"1000 windows of {ROWS} rows of the standard array, and 1000 patches of {SIDE} × {SIDE} × "
         f"{BANDS} from the cube, at ascending random places, from opening the file to one array in "
         "hand. h5py reads straight into that array, and TensorStore has all its reads issued "
-        "together. The median of 21 rounds on the contiguous file, else of 5."
+        "together. The median of 21 rounds on the contiguous file, else of 11."
     )
     header = ["work", OURS, "fastest peer", "speed-up"]
     return [Section("Windows and patches", method, header, [*rows, _patches(settings, count)])]
@@ -59,7 +59,7 @@ def _windows(settings: Settings, name: str, count: int) -> list[str]:
         },
         fresh_input=lambda: fresh_rows(len(values) - ROWS, count),
         check=lambda who, at, found: require_equal(who, found, values[at[:, None] + range(ROWS)]),
-        rounds=settings.pick(21 if name == "hdf5-contiguous" else 5, quick=1),
+        rounds=settings.pick(21 if name == "hdf5-contiguous" else 11, quick=1),
     )
     return _line(f"windows, {MAIN[name].title}", seconds)
 
@@ -122,7 +122,7 @@ def _patches(settings: Settings, count: int) -> list[str]:
         },
         fresh_input=lambda: np.column_stack(np.divmod(fresh_rows(room * room, count), room)),
         check=check,
-        rounds=settings.pick(5, quick=1),
+        rounds=settings.pick(11, quick=1),
     )
     return _line(f"patches, Zarr zstd ({BANDS}, 128, 128)", seconds)
 
