@@ -6,6 +6,7 @@ import operator
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import cached_property
 from itertools import product
 from typing import Any
 
@@ -69,9 +70,9 @@ class Tracer:
         self._functions: dict[str, Function] = {}
         self._blocks: dict[Any, Step] = {}
 
-    @property
-    def has_met_a_source(self) -> bool:
-        return any(self._opened.values())
+    @cached_property
+    def has_a_source(self) -> bool:
+        return any(self._opened.values()) or any(self.sources())
 
     def sources(self) -> Iterator[ArraySource]:
         """Yield every source in the graph, whether or not a view leads to it."""

@@ -100,8 +100,8 @@ class Traced(DaskBlocks):
             for place in places:
                 if place not in self._traced:
                     self._traced[place] = self._view_and_rule(place)
-            if not self._tracer.has_met_a_source:
-                raise NotAView(IN_MEMORY)
+                if not self._tracer.has_a_source:
+                    raise NotAView(IN_MEMORY)
         except (*SURPRISES, RecursionError) as error:
             self.reason = reason_of(error, self.darr.name)
             return False
