@@ -14,10 +14,11 @@ from typing import Any
 
 import numpy as np
 
+from dask_sampling.formats.elementwise import Call, Elementwise
 from dask_sampling.formats.fallback import Slicer, nominal_chunks
 from dask_sampling.formats.opening import open_source
 from dask_sampling.formats.source import ArraySource, Leaf
-from dask_sampling.formats.steps import Call, Elementwise, Mapped, Step
+from dask_sampling.formats.steps import Mapped, Step
 from dask_sampling.graph.recognise.functions import SURPRISES, NotAView, is_named
 from dask_sampling.plan.grid import Grid
 from dask_sampling.plan.request import Request
