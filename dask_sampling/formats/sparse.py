@@ -133,7 +133,7 @@ class SparseSource(Leaf):
         per_group = sum(cost.per_group for cost in costs[:2]) * self.grid.chunks_per_group(request)
         per_box = sum(cost.per_box for cost in costs) + super().cost(request).per_box
         divisible = self.axis in request.axes and all(cost.divisible for cost in costs)
-        return ReadCost(per_group, per_box, divisible, costs[0].remote)
+        return ReadCost(per_group, per_box, divisible)
 
     def _scan(self, lines: range, wanted: slice | Ints) -> Iterator[Block]:
         """Read a range of lines in bounded pieces, and keep only some positions of each."""

@@ -110,8 +110,8 @@ class StoredSource(Leaf):
         per_read = _REMOTE_READ_SECONDS if remote else _LOCAL_READ_SECONDS
         reading = per_read * self.reads_per_box(request)
         if cost.divisible:
-            return replace(cost, per_box=cost.per_box + reading, remote=remote)
-        return replace(cost, per_group=cost.per_group + reading, remote=remote)
+            return replace(cost, per_box=cost.per_box + reading)
+        return replace(cost, per_group=cost.per_group + reading)
 
 
 def look_up(

@@ -16,22 +16,18 @@ from dask_sampling.plan.request import Ints, run_bounds
 _SHORT_TASK, _LONG_TASK = 0.004, 0.05
 _FEW_TASKS = 48
 _FEW_BLOCKS = 16
-# Among a few threads, one on a busy core would hold up the rest, so long work is cut finer.
-_FEW_THREADS, _FINE_TASKS, _FINE_TASK = 4, 16, 0.02
 
 
 @dataclass(frozen=True)
 class ReadCost:
     """Rough seconds that a read spends on each group of chunks, and on each box.
 
-    ``divisible`` data is uncompressed, so that a task may end at any box. A ``remote`` read
-    mostly waits, and every further task would wait for round trips of its own.
+    ``divisible`` data is uncompressed, so that a task may end at any box.
     """
 
     per_group: float
     per_box: float
     divisible: bool = False
-    remote: bool = False
 
 
 @dataclass(frozen=True)
@@ -84,7 +80,7 @@ def split_tasks(
     cuts = {len(places.boxes) - 1, *places.boxes.searchsorted(list(breaks)).tolist()}
     cuts.update((places.boxes.searchsorted(list(breaks), side="right") - 1).tolist())
     if blocks == 1 or blocks < limits.parallelism:
-        cuts.update(places.equal_cuts(limits, any(work.cost.remote for work in works)).tolist())
+        cuts.update(places.equal_cuts(limits).tolist())
     bounds = [0]
     for stop in sorted(cuts):
         while bounds[-1] < stop:
@@ -112,13 +108,11 @@ class _Places:
             nbytes.append(ends * work.box_bytes + nbytes[-1][-1])
         return cls(np.concatenate(boxes), np.concatenate(seconds), np.concatenate(nbytes))
 
-    def equal_cuts(self, limits: TaskLimits, remote: bool) -> Ints:
+    def equal_cuts(self, limits: TaskLimits) -> Ints:
         spent, tasks = self.seconds, limits.parallelism
         if not limits.exact:
             worthwhile = max(min(_FEW_TASKS, spent[-1] / _SHORT_TASK), spent[-1] / _LONG_TASK)
             tasks = max(1, min(tasks, int(worthwhile)))
-            if 1 < tasks <= _FEW_THREADS and not remote:
-                tasks *= max(1, min(_FINE_TASKS, int(spent[-1] / _FINE_TASK)) // tasks)
         # Whole rounds of tasks, so that no core idles through the last one.
         tasks *= max(1, math.ceil(self.nbytes[-1] / limits.max_bytes / tasks))
         tasks = min(tasks, len(spent) - 1)

@@ -113,11 +113,3 @@ def test_pieces_lie_in_one_block_each_and_make_up_their_boxes(data, uncompressed
 def test_a_task_may_span_many_sources():
     works = [Work(np.arange(3), ReadCost(1, 0), 1)] * 10
     assert split_tasks(works, TaskLimits(2, 100, exact=True)).tolist() == [0, 15, 30]
-
-
-def test_long_work_is_cut_finer_for_a_few_threads_unless_it_waits_for_a_server():
-    def tasks(threads, remote=False):
-        work = Work(np.arange(1000), ReadCost(0.001, 0, remote=remote), 1)
-        return len(split_tasks([work], TaskLimits(threads, 10**6))) - 1
-
-    assert [tasks(1), tasks(2), tasks(2, remote=True), tasks(32)] == [1, 16, 2, 32]
