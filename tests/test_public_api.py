@@ -42,6 +42,8 @@ SIGNATURES = {
     "open_frames": "(source, *, storage_options=None)",
     "range_array": "(n, *, row_shape=(), chunks='auto')",
     "read_labels": "(source, column=None, *, storage_options=None)",
+    "save_sample": "(target, data, rows, *, overwrite=False, storage_options=None)",
+    "subset": "(data, rows, *, axis=0, dim=None, columns=None, join=None, storage_options=None)",
     "take": "(darr, indices, *, axis=0, parallelism=None)",
     "take_points": "(darr, *coords, parallelism=None)",
     "window_view": "(darr, size, *, axis=0, before=None, fill=0)",

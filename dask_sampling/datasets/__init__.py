@@ -1,0 +1,1 @@
+"""Samples of things that hold several arrays: AnnData, xarray and mappings."""
