@@ -37,10 +37,10 @@ _TOTALS = ("total", "totals", "total:", "grand total", "sum")
 
 
 def read_delimited(
-    stream: io.RawIOBase, name: str, columns: Sequence[Column]
+    stream: io.RawIOBase, name: str, columns: Sequence[Column], encoding: str | None
 ) -> list[tuple[str, TextColumn]]:
     """Return the name and the cells of each column."""
-    with open_text(stream, name) as lines:
+    with open_text(stream, name, encoding) as lines:
         head = _first_lines(lines)
         if declared := declared_delimiter(head[0] if head else ""):
             head[0] = "#\n"

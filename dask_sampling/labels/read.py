@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -41,6 +42,7 @@ def read_labels(
     source: object,
     column: str | int | Sequence[str | int] | None = None,
     *,
+    encoding: str | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Any:
     """Read one label for each row into memory.
@@ -55,6 +57,9 @@ def read_labels(
     column : str, int or list of those, optional
         A column's name or position (``-1`` is the last), an AnnData ``obs`` column's bare name,
         a dataset's path, or ``"table[field]"``. It may be left out when there is only one.
+    encoding : str, optional
+        The encoding of a CSV or TSV file, such as ``"cp1251"``. Unicode and Windows-1252 are read
+        without it.
     storage_options : dict, optional
         Credentials and settings for a URL, as fsspec takes them.
 
@@ -76,7 +81,7 @@ def read_labels(
     array([1, 1, 2])
     """
     if column is None or isinstance(column, str) or not np.iterable(column):
-        ((_, labels),) = read_columns(source, [_checked(column)], storage_options)
+        ((_, labels),) = read_columns(source, [_checked(column)], storage_options, encoding)
         return labels
     columns = list(map(_checked, column))
     if not columns or None in columns:
@@ -84,7 +89,7 @@ def read_labels(
     pandas = import_extra("pandas", extra="pandas", purpose="Reading a list of columns")
     series = []
     for asked, (found, labels) in zip(
-        columns, read_columns(source, columns, storage_options), strict=True
+        columns, read_columns(source, columns, storage_options, encoding), strict=True
     ):
         if labels.dtype.names or labels.size != len(labels):
             raise ArgumentError(f"{asked!r} has several values in each row, so it is no column.")
@@ -96,12 +101,15 @@ def read_labels(
 
 
 def read_columns(
-    source: object, columns: Sequence[Column], storage_options: Mapping[str, Any] | None = None
+    source: object,
+    columns: Sequence[Column],
+    storage_options: Mapping[str, Any] | None = None,
+    encoding: str | None = None,
 ) -> list[tuple[str, Labels]]:
     """Return each column's name in the first file, and its labels from all files."""
     members = entries(source, storage_options)
     files = [name_of(member) for member in members]
-    tables = [_read_member(member, columns) for member in members]
+    tables = [_read_member(member, columns, encoding) for member in members]
     return [
         (parts[0][0], join([labels for _, labels in parts], files))
         for parts in zip(*tables, strict=True)
@@ -134,9 +142,11 @@ def label_locations(files: Sequence[Location], columns: Sequence[Column]) -> lis
     return found
 
 
-def read_combined(files: Sequence[Location], columns: Sequence[Column]) -> Labels:
+def read_combined(
+    files: Sequence[Location], columns: Sequence[Column], encoding: str | None = None
+) -> Labels:
     """Return one column as it is, and several as records, which needs no pandas."""
-    arrays = [labels for _, labels in read_columns(files, columns)]
+    arrays = [labels for _, labels in read_columns(files, columns, encoding=encoding)]
     if len(arrays) == 1:
         return arrays[0]
     if len(shapes := {labels.shape for labels in arrays}) > 1:
@@ -191,7 +201,7 @@ def _checked(column: Any) -> Column:
 
 
 def _read_member(
-    member: object, columns: Sequence[Column]
+    member: object, columns: Sequence[Column], encoding: str | None
 ) -> Sequence[tuple[str, Labels | TextColumn]]:
     with ExitStack() as stack:
         item = None
@@ -199,7 +209,7 @@ def _read_member(
             item = stack.enter_context(opened(member))
         if item is None:
             assert isinstance(member, Location)
-            return _read_table(member, columns)
+            return _read_table(member, columns, encoding)
         if isinstance(item, Node):
             stored = [find_column(item, column) for column in columns]
         else:
@@ -208,11 +218,11 @@ def _read_member(
 
 
 def _read_table(
-    location: Location, columns: Sequence[Column]
+    location: Location, columns: Sequence[Column], encoding: str | None
 ) -> Sequence[tuple[str, Labels | TextColumn]]:
     with connect(location) as reader:
         is_parquet = reader.read("", 0, 4) == _PARQUET_MAGIC
-        read = read_parquet if is_parquet else read_delimited
+        read = read_parquet if is_parquet else partial(read_delimited, encoding=encoding)
         found = read(ReaderStream(reader), location.name(), columns)
         reader.confirm([""])
     return found

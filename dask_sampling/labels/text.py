@@ -49,7 +49,7 @@ _NO_TABLES = {
 
 
 @contextmanager
-def open_text(stream: io.RawIOBase, name: str) -> Iterator[Iterator[str]]:
+def open_text(stream: io.RawIOBase, name: str, encoding: str | None) -> Iterator[Iterator[str]]:
     """Yield the lines of a stream. Pass cells through `repaired` before they are used."""
     damage: tuple[type[Exception], ...] = (OSError, EOFError, UnicodeError, zlib.error)
     try:
@@ -62,7 +62,7 @@ def open_text(stream: io.RawIOBase, name: str) -> Iterator[Iterator[str]]:
                 break
         head = content.read(_HEAD_BYTES)
         content.seek(0)
-        encoding = _encoding(head, name)
+        encoding = encoding or _encoding(head, name)
         # Python's csv module on Windows writes "\r\r\n", which is one line end and not two.
         newline = "\n" if "\r\r\n" in head.decode(encoding, "ignore") else None
         errors = "surrogateescape" if encoding == "utf-8-sig" else "strict"

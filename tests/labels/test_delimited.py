@@ -281,3 +281,12 @@ def test_the_first_cell_of_an_only_column_is_not_dropped_on_a_guess(read, text):
 @pytest.mark.parametrize("name", ["label", "Cell Type", "cluster_id", "seurat_clusters"])
 def test_a_usual_name_heads_an_only_column(read, name):
     assert read(f"{name}\nwild type\nmutant\n") == ["wild type", "mutant"]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "labels"), [("cp1251", ["дуб", "ель"]), ("shift_jis", ["表", "ソ"])]
+)
+def test_any_other_encoding_can_be_named(tmp_path, encoding, labels):
+    path = tmp_path / "labels.csv"
+    path.write_text(table([["id", "kind"], *enumerate(labels)]), encoding)
+    assert read_labels(path, "kind", encoding=encoding).tolist() == labels
