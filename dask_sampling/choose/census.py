@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dask_sampling.choose.coding import encode, is_missing, positions_in
+from dask_sampling.choose.dimensions import Dimensions
 from dask_sampling.choose.names import Names, listed
 from dask_sampling.errors import Argument, ArgumentError, ArgumentTypeError, Message, warn
 
@@ -97,6 +98,7 @@ class Census:
     shape: tuple[int, ...]
     names: Names
     excluded: Names
+    dimensions: Dimensions | None = None
 
     def chosen(self, clusters: object) -> NDArray[np.intp]:
         """Return the ascending positions of the clusters that the caller names; None is all."""
@@ -109,7 +111,7 @@ class Census:
         return np.unique(np.array([self.names.require(label) for label in wanted], np.intp))
 
 
-def take_census(blocks: Blocks, exclude: object) -> Census:
+def take_census(blocks: Blocks, exclude: object, dimensions: Dimensions) -> Census:
     """Count the labels, and warn of those that are missing or do not look like clusters."""
     tally = count_labels(blocks, "labels")
     unwanted = [] if exclude is None else listed(exclude, like=tally.values)
@@ -125,9 +127,9 @@ def take_census(blocks: Blocks, exclude: object) -> Census:
         )
     _warn_if_not_clusters(tally, blocks.shape)
     kept = ~Names(tally.values).among(unwanted)
-    clusters = tally.values[kept]
+    clusters, excluded = tally.values[kept], Names(tally.values[~kept])
     return Census(
-        clusters, tally.sizes[kept], blocks.shape, Names(clusters), Names(tally.values[~kept])
+        clusters, tally.sizes[kept], blocks.shape, Names(clusters), excluded, dimensions.detached()
     )
 
 

@@ -301,6 +301,7 @@ class Scope:
             order = np.lexsort((drawn.rows, drawn.cluster))
         else:
             order = np.argsort(drawn.rows)
+        dimensions = self.census.dimensions
         return Selection(
             indices=drawn.rows[order],
             clusters=natural_dtype(self.clusters),
@@ -309,6 +310,7 @@ class Scope:
             shape=self.census.shape,
             _cluster=drawn.cluster[order],
             chunk_shape=chunk_shape,
+            _dimensions=dimensions and dimensions.remembered_at(drawn.rows),
         )
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from dask_sampling.choose.chunks import SharedChunks
+from dask_sampling.choose.dimensions import Dimensions
 from dask_sampling.choose.estimate import Estimate, as_numbers, stratified_mean
 from dask_sampling.choose.names import label_text
 from dask_sampling.display import Table, printable
@@ -67,6 +68,7 @@ class Selection:
     shape: tuple[int, ...]
     _cluster: NDArray[np.intp]
     chunk_shape: tuple[int, ...] | None = None
+    _dimensions: Dimensions | None = None
 
     def __post_init__(self) -> None:
         for array in (self.indices, self.clusters, self.sizes):
@@ -169,6 +171,20 @@ class Selection:
 
     def _repr_html_(self) -> str:
         return tabulate_clusters(self).html()
+
+
+def drawn_from(selection: Selection) -> Dimensions:
+    """Return what a selection remembers of its labels' axes."""
+    return selection._dimensions or Dimensions.of(None, selection.shape)
+
+
+def transposed(selection: Selection, axes: tuple[int, ...]) -> Selection:
+    """Return the same rows, as positions in labels that were transposed to ``axes``."""
+    coords, moved = selection.coords, drawn_from(selection).along(axes)
+    indices = np.ravel_multi_index([coords[axis] for axis in axes], moved.shape)
+    return replace(
+        selection, indices=indices, shape=moved.shape, chunk_shape=None, _dimensions=moved
+    )
 
 
 def _read_only(array: _Array) -> _Array:

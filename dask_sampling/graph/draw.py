@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from dask_sampling.choose.agreement import Clash, check_agreement
 from dask_sampling.choose.allocation import Strategy
 from dask_sampling.choose.amount import Amount, PerCluster
 from dask_sampling.choose.census import Blocks, count_labels, take_census
 from dask_sampling.choose.chunks import SharedChunks
+from dask_sampling.choose.dimensions import Dimensions, is_data_array, is_table
 from dask_sampling.choose.draw import (
     LABELS_CHANGED,
     NOTHING_ELIGIBLE,
@@ -26,12 +28,12 @@ from dask_sampling.choose.draw import (
     sieve_blocks,
 )
 from dask_sampling.choose.priority import Seed
-from dask_sampling.choose.selection import Selection
+from dask_sampling.choose.selection import Selection, drawn_from, transposed
 from dask_sampling.choose.sharing import sieve_shared_blocks, sieve_shared_index
 from dask_sampling.choose.split import SplitPart, check_parts, split_groups, split_rows
 from dask_sampling.errors import ArgumentError, ArgumentTypeError, warn
 from dask_sampling.graph.sharing import shared_chunks
-from dask_sampling.labels.blocks import blocks_of, open_blocks
+from dask_sampling.labels.blocks import LabelBlocks, blocks_of, open_blocks
 from dask_sampling.labels.containers import aligned, shape_of
 
 
@@ -105,10 +107,10 @@ def balanced_indices(
     amount = Amount.checked(N, per_cluster, oversample, options.strategy)
     if isinstance(labels, Strata):
         return as_strata(labels, exclude, where)._select(options, amount, share_chunks)
-    blocks = open_blocks(not_drawn(labels), where)
+    blocks, dimensions = _opened(labels, where)
     if shared := shared_chunks(share_chunks, blocks.shape):
         blocks = blocks.keeping_whole(shared.chunk)
-    census = take_census(blocks, exclude)
+    census = take_census(blocks, exclude, dimensions)
     if shared:
         sieve = sieve_shared_blocks(blocks, census.clusters, shared)
     else:
@@ -143,8 +145,8 @@ class Strata:
     """
 
     def __init__(self, labels: Any, *, exclude: Any = None, where: Any = None) -> None:
-        blocks = open_blocks(not_drawn(labels), where)
-        self._census = take_census(blocks, exclude)
+        blocks, dimensions = _opened(labels, where)
+        self._census = take_census(blocks, exclude, dimensions)
         self._members, self._left_out = index_clusters(blocks, self._census.clusters)
         if not np.array_equal(self._members.sizes, self._census.sizes):
             raise ArgumentError(LABELS_CHANGED)
@@ -223,6 +225,42 @@ def labels_shape(labels: Any) -> tuple[int, ...]:
     return labels.shape if isinstance(labels, Strata | Selection) else shape_of(labels, "labels")
 
 
+def labels_dimensions(labels: Any) -> Dimensions:
+    """Return what labels, a ``Strata`` or a ``Selection`` say of their axes, without reading."""
+    if isinstance(labels, Selection):
+        return drawn_from(labels)
+    if isinstance(labels, Strata):
+        return labels._census.dimensions or Dimensions.of(None, labels.shape)
+    return Dimensions.of(labels, () if is_data_array(labels) else shape_of(labels, "labels"))
+
+
+def _opened(labels: Any, where: Any) -> tuple[LabelBlocks, Dimensions]:
+    blocks = open_blocks(not_drawn(labels), _beside(where, "where", labels))
+    return blocks, Dimensions.of(labels, blocks.shape)
+
+
+def _beside(other: Any, role: str, labels: Any) -> Any:
+    """Line ``where`` or ``groups`` up with the labels. Two DataArrays are, as they are opened."""
+    if is_table(labels) or (is_data_array(labels) and not is_data_array(other)):
+        return lined_up(other, role, labels_dimensions(labels), "labels")
+    return other
+
+
+def lined_up(other: Any, role: str, reference: Dimensions, reference_role: str) -> Any:
+    """Check what has an entry for each label, and turn a ``Selection`` to the reference's order."""
+    if not (isinstance(other, Selection) or is_table(other) or is_data_array(other)):
+        return other
+    ours, theirs = labels_dimensions(other), reference.squeezed()
+    if isinstance(other, Selection) and None not in theirs.dims and {*theirs.dims} <= {*ours.dims}:
+        moves = [*map(ours.dims.index, theirs.dims)]
+        if moves != sorted(moves):
+            other = transposed(other, (*moves, *({*range(len(ours.dims))} - {*moves})))
+            ours = drawn_from(other)
+    if ours.squeezed().shape == theirs.shape:
+        check_agreement(ours.squeezed(), role, theirs, reference_role, Clash.COORDINATES)
+    return other
+
+
 def balanced_split(
     labels: Any,
     parts: Mapping[str, float],
@@ -273,9 +311,10 @@ def balanced_split(
             "Every part is a fraction of each cluster, so strategy would have no effect. "
             "Leave it out, or give the parts as counts of rows."
         )
-    blocks = open_blocks(not_drawn(labels), where)
+    blocks, dimensions = _opened(labels, where)
+    groups = _beside(groups, "groups", labels)
     ids = None if groups is None else blocks_of(aligned(groups, labels, blocks.shape, "groups"))
-    scope = options.scope(take_census(blocks, exclude))
+    scope = options.scope(take_census(blocks, exclude, dimensions))
     if not len(scope.chosen):
         warn(f"Every part is empty: {NOTHING_ELIGIBLE}")
     if ids is None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -14,16 +15,15 @@ from dask_sampling.choose.priority import Seed
 from dask_sampling.choose.selection import Selection
 from dask_sampling.errors import ArgumentError, IndexShapeError
 from dask_sampling.formats.source import ArraySource
+from dask_sampling.graph.alignment import check_rows, dimensions_of, match_labels
 from dask_sampling.graph.dask_compat import from_classic
-from dask_sampling.graph.draw import balanced_indices, labels_shape
+from dask_sampling.graph.draw import balanced_indices
 from dask_sampling.graph.explain import remember
 from dask_sampling.graph.indices import checked_axis, checked_positions, checked_rows, checked_slice
 from dask_sampling.graph.recognise import source_of
 from dask_sampling.graph.sample import SamplePlan
-from dask_sampling.graph.sharing import reordered, unit_along
-from dask_sampling.labels.containers import reusable, transposed
-from dask_sampling.labels.dimensions import dimensions_of, in_order, is_data_array, require_aligned
-from dask_sampling.plan.request import Request, Shape
+from dask_sampling.graph.sharing import unit_along
+from dask_sampling.plan.request import Ints, Request
 
 
 def sample_of(
@@ -36,6 +36,29 @@ def sample_of(
     """Return the answer to a request as a lazy array, with its boxes along ``axis``."""
     plan = _plan(source, request, parallelism)
     return remember(from_classic(plan.array(axis)), plan, selection)
+
+
+def sample_at(
+    source: ArraySource,
+    axes: tuple[int, ...],
+    flat: Ints,
+    parallelism: int | None = None,
+    *,
+    first: bool = False,
+    selection: Selection | None = None,
+) -> Array:
+    """Return the rows or pixels at positions that count in C order over ``axes``.
+
+    As in NumPy, they take the place of adjacent axes. Otherwise, or with ``first``, they lead.
+    """
+    lengths = [source.shape[axis] for axis in axes]
+    flat = checked_positions(flat, axes[0], math.prod(lengths))
+    coords = np.unravel_index(flat, lengths) if len(axes) > 1 else [flat]
+    positions = {
+        axis: np.ascontiguousarray(at, np.int64) for axis, at in zip(axes, coords, strict=True)
+    }
+    place = min(axes) if max(axes) - min(axes) < len(axes) and not first else 0
+    return sample_of(source, Request.at(positions, source.shape), place, parallelism, selection)
 
 
 def _plan(source: ArraySource, request: Request, parallelism: int | None) -> SamplePlan:
@@ -75,6 +98,7 @@ def take(darr: Any, indices: Any, *, axis: int = 0, parallelism: int | None = No
     source = source_of(darr)
     axis = checked_axis(axis, len(source.shape))
     rows = checked_rows(indices, axis, source.shape[axis])
+    check_rows(indices, darr, source, axis)
     selection = indices if isinstance(indices, Selection) else None
     return sample_of(source, Request.at({axis: rows}, source.shape), axis, parallelism, selection)
 
@@ -116,6 +140,8 @@ def take_points(darr: Any, *coords: Any, parallelism: int | None = None) -> Arra
         if isinstance(part, slice)
     }
     positions = [checked_positions(index[axis], axis, source.shape[axis]) for axis in axes]
+    for axis in axes:
+        check_rows(index[axis], darr, source, axis)
     try:
         broadcast = np.broadcast_arrays(*positions)
     except ValueError:
@@ -197,72 +223,28 @@ def balanced_take(
     >>> balanced_take(np.arange(10_000), labels, N=20, rng=0).compute()[-3:]
     array([9997, 9998, 9999])
     """
-    source, labels = source_of(darr), reusable(labels)
-    given = tuple(axis) if isinstance(axis, tuple | list) else (axis,)
-    axes = tuple(checked_axis(each, len(source.shape)) for each in given)
-    named = dimensions_of(darr, source)
-    if named is not None and is_data_array(labels):
-        require_aligned(labels, "labels", named, "darr")
-        own_dims, labels = labels.dims, in_order(labels, list(named.dims))
-        moves = tuple(map(own_dims.index, labels.dims))
-        where, share_chunks = transposed(where, moves), reordered(share_chunks, moves)
-        axes = _named_axes(tuple(map(named.dims.index, labels.dims)), axes)
-    if named is not None and is_data_array(where):
-        require_aligned(where, "where", named, "darr")
-        where = in_order(where, [named.dims[each] for each in axes])
-    lengths = _checked_lengths(source.shape, axes, labels_shape(labels))
+    source = source_of(darr)
+    is_own = share_chunks is True or share_chunks is np.True_ or share_chunks is darr
+    matched = match_labels(dimensions_of(darr, source), labels, axis, where, share_chunks)
+    labels, axes = matched.labels, matched.axes
     options: dict[str, Any] = {
         "per_cluster": per_cluster,
         "clusters": clusters,
         "exclude": exclude,
-        "where": where,
-        "share_chunks": None if share_chunks is False else share_chunks,
+        "where": matched.where,
+        "share_chunks": None if share_chunks is False else matched.share_chunks,
     }
     if isinstance(labels, Selection):
         defaults = strategy == "blend" and order == "row" and not oversample
         _refuse_options(N=N, rng=rng, **options, defaults=defaults)
         selection = labels
     else:
-        if share_chunks is True or share_chunks is np.True_ or share_chunks is darr:
+        if is_own:
             options["share_chunks"] = unit_along(source, axes)
         selection = balanced_indices(
             labels, N, strategy=strategy, order=order, rng=rng, oversample=oversample, **options
         )
-    flat = checked_positions(selection.indices, axes[0], int(np.prod(lengths)))
-    coords = dict(
-        zip(axes, np.unravel_index(flat, lengths) if len(axes) > 1 else [flat], strict=True)
-    )
-    # As in NumPy, the points take the place of adjacent axes, and otherwise come first.
-    place = min(axes) if max(axes) - min(axes) < len(axes) else 0
-    positions = {each: np.ascontiguousarray(at, np.int64) for each, at in coords.items()}
-    return sample_of(source, Request.at(positions, source.shape), place, parallelism, selection)
-
-
-def _named_axes(named: tuple[int, ...], given: tuple[int, ...]) -> tuple[int, ...]:
-    if given != (0,) and sorted(given) != list(named):
-        raise ArgumentError(f"The labels' dimensions are axes {named} of the data, not {given}.")
-    return named
-
-
-def _checked_lengths(shape: Shape, axes: tuple[int, ...], found: Shape) -> Shape:
-    if not axes or len(set(axes)) < len(axes):
-        raise ArgumentError(f"axis must name one or more different axes, not {axes}.")
-    lengths = tuple(shape[axis] for axis in axes)
-    is_column = len(found) == 2 and 1 in found
-    if found == lengths or (is_column and (found[0] * found[1],) == lengths):
-        return lengths
-    if len(axes) == 1 and (len(found) == 1 or is_column):
-        count = int(np.prod(found))
-        fits = f" They would fit axis={shape.index(count)}." if count in shape else ""
-        raise ArgumentError(
-            f"There are {count} labels, but axis {axes[0]} of the array has length {lengths[0]}. "
-            f"Each row needs exactly one.{fits}"
-        )
-    raise ArgumentError(
-        f"The labels have shape {found}, but the array has {lengths} along the axes {axes}. For a "
-        "raster, give an axis for each dimension of the labels, as in axis=(1, 2). For one-hot "
-        "labels, pass labels.argmax(axis=1)."
-    )
+    return sample_at(source, axes, selection.indices, parallelism, selection=selection)
 
 
 def _refuse_options(*, defaults: bool, **options: object) -> None:

@@ -6,6 +6,7 @@ import numbers
 import operator
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,15 +15,15 @@ from dask.array.core import Array
 from numpy.lib.stride_tricks import sliding_window_view
 
 from dask_sampling.choose.allocation import whole_number
+from dask_sampling.choose.dimensions import Dimension, Dimensions
 from dask_sampling.errors import ArgumentError, ArgumentTypeError
 from dask_sampling.formats.joined import Joined
 from dask_sampling.formats.memory import MOST_BLOCKS
 from dask_sampling.formats.source import ArraySource, Ask, Split, View
 from dask_sampling.formats.steps import Constant
-from dask_sampling.graph.indices import checked_axis
+from dask_sampling.graph.alignment import checked_axes, dimensions_of
 from dask_sampling.graph.open import wrap_source
 from dask_sampling.graph.recognise import source_of
-from dask_sampling.labels.dimensions import Dimensions, dimensions_of
 from dask_sampling.plan.answers import Block, dense
 from dask_sampling.plan.request import Request, Shape, replaced
 
@@ -74,9 +75,7 @@ def window_view(
     (500, 600, 3, 32, 32)
     """
     source = source_of(darr)
-    axes = tuple(checked_axis(each, len(source.shape)) for each in _as_tuple(axis))
-    if not axes or len(set(axes)) < len(axes):
-        raise ArgumentError(f"axis must name one or more different axes, not {axis}.")
+    axes = checked_axes(axis, len(source.shape))
     sizes = [whole_number(each, "size", least=1) for each in _for_each(size, axes, "size")]
     if before is None:
         before = tuple(each // 2 for each in sizes)
@@ -84,8 +83,8 @@ def window_view(
     view = Windows(source, axes, sizes, befores, _checked_fill(fill, source.dtype))
     if view.nbytes(tuple(sizes)) > _MOST_WINDOW_BYTES:
         raise ArgumentError(f"size={size} makes windows of more than 64 GiB. Choose a smaller one.")
-    if (dimensions := dimensions_of(darr, source)) is not None:
-        view.dimensions = _windowed(dimensions, axes, view.shape)
+    if None not in (dimensions := dimensions_of(darr, source)).dims:
+        view.dimensions = _windowed(dimensions, axes, sizes)
     return wrap_source(view)
 
 
@@ -159,10 +158,6 @@ def _slide(axes: tuple[int, ...], size: Shape, window: Shape, boxes: Block) -> B
     return values
 
 
-def _as_tuple(given: Any) -> tuple[Any, ...]:
-    return tuple(given) if isinstance(given, tuple | list | np.ndarray) else (given,)
-
-
 def _for_each(given: Any, axes: tuple[int, ...], argument: str) -> tuple[Any, ...]:
     """Return one entry for each axis. A single number stands for all."""
     if not isinstance(given, tuple | list | np.ndarray):
@@ -216,9 +211,9 @@ def _is_kept(given: Any, item: np.ndarray) -> bool:
     return bool(np.all(item.astype(object) == given))
 
 
-def _windowed(dimensions: Dimensions, axes: tuple[int, ...], shape: Shape) -> Dimensions:
+def _windowed(dimensions: Dimensions, axes: tuple[int, ...], sizes: Sequence[int]) -> Dimensions:
     """Give a windowed dimension's name and coordinates to its positions."""
-    names = dimensions.dims
-    inside = (f"{name} in window" if axis in axes else name for axis, name in enumerate(names))
-    sizes = zip((*(names[axis] for axis in axes), *inside), shape, strict=True)
-    return Dimensions(dict(sizes), dimensions.coords)
+    inside = list(dimensions.axes)
+    for axis, size in zip(axes, sizes, strict=True):
+        inside[axis] = Dimension(size, f"{inside[axis].name} in window")
+    return replace(dimensions, axes=(*dimensions.along(axes).axes, *inside))

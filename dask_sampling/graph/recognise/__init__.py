@@ -14,6 +14,7 @@ import dask.array as da
 import numpy as np
 from dask.array.core import Array
 
+from dask_sampling.choose.dimensions import is_data_array
 from dask_sampling.errors import ArgumentError
 from dask_sampling.formats.opening import open_source
 from dask_sampling.formats.source import ArraySource
@@ -21,10 +22,9 @@ from dask_sampling.graph.dask_compat import is_dask_array
 from dask_sampling.graph.recognise.expressions import source_of_expression
 from dask_sampling.graph.recognise.traced import source_of_graph
 from dask_sampling.graph.recognise.xarray import lazy_source_of
-from dask_sampling.labels.dimensions import is_data_array
 
 
-def source_of(darr: Any) -> ArraySource:
+def source_of(darr: Any, storage_options: Mapping[str, Any] | None = None) -> ArraySource:
     """Return a source with the array's values: stored ones where that is sure, else its blocks."""
     encoding: Mapping[str, Any] = {}
     if is_data_array(darr):
@@ -34,7 +34,7 @@ def source_of(darr: Any) -> ArraySource:
     if isinstance(darr, np.ma.MaskedArray):
         darr = da.from_array(darr, chunks=-1, asarray=False)
     if not is_dask_array(darr):
-        return open_source(darr)
+        return open_source(darr, None, storage_options)
     if any(math.isnan(length) for length in darr.shape):
         raise ArgumentError(
             "The dask array has chunks of unknown size. Call its compute_chunk_sizes() first."
