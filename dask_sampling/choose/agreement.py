@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from enum import IntEnum
 from typing import Any, Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
 from dask_sampling.choose.dimensions import Dimension, Dimensions, thinned
 from dask_sampling.errors import ArgumentError, warn
@@ -39,6 +40,21 @@ def check_agreement(
         warn(f"{text}, but are paired by position, so rows may be mislabelled. {remedy}")
 
 
+def check_sampled(
+    labels: Dimensions, rows: NDArray[np.int64], indexes: Mapping[Hashable, Any], role: str
+) -> None:
+    """Compare the coordinates of sampled rows with ``indexes``, which has them by dimension."""
+    for axis, positions in zip(labels.axes, np.unravel_index(rows, labels.shape), strict=True):
+        name = axis.name if axis.name in indexes else None
+        if name not in indexes or (name is None and len(labels.axes) > 1):
+            continue
+        ours, theirs = axis.taken(positions), Dimension(len(rows), name, indexes[name])
+        # A table of other rows' values is less likely than one with another kind of index.
+        if name is not None or difference(ours, theirs) != "different":
+            sample = Dimensions((ours,))
+            check_agreement(sample, "The Selection", Dimensions((theirs,)), role, Clash.ORDER)
+
+
 def _clashes(ours: Dimensions, theirs: Dimensions) -> Iterator[tuple[Clash, str, str]]:
     pairs = list(zip(ours.axes, theirs.axes, strict=True))
     if any(a.is_named and b.is_named and a.name != b.name for a, b in pairs):
@@ -60,9 +76,11 @@ def difference(ours: Dimension, theirs: Dimension) -> Difference | None:
     mine, whole = ours.coords, theirs.coords
     if mine is None or whole is None:
         return None
-    for how, index in ((None, whole), ("opposite", whole[::-1])):
-        if _same(mine, index if ours.at is None else index.take(ours.at), whole):
-            return how  # type: ignore[return-value]
+    at = slice(None) if ours.at is None else ours.at
+    if _same(mine, whole[at], whole):
+        return None
+    if _same(mine, whole[::-1][at], whole):
+        return "opposite"
     if mine.nlevels != whole.nlevels or _is_number(mine) != _is_number(whole):
         return "different"
     if mine.dtype.kind in "iu" and mine.max() != whole.max():
@@ -71,10 +89,13 @@ def difference(ours: Dimension, theirs: Dimension) -> Difference | None:
 
 
 def _same(ours: Any, theirs: Any, whole: Any) -> bool:
-    if ours.dtype.kind == theirs.dtype.kind == "f" and len(whole) > 1:
+    if ours.dtype.kind == theirs.dtype.kind == "f" and not ours.equals(theirs):
         # Two writers of one grid may round differently, but never by a hundredth of a cell.
-        tolerance = np.nan_to_num(np.abs(np.diff(np.asarray(whole))).min() / 100)
-        return bool(np.allclose(ours, theirs, rtol=0, atol=tolerance, equal_nan=True))
+        steps = np.abs(np.diff(np.asarray(whole)))
+        cell = steps[steps > 0].min() if (steps > 0).any() else 0
+        return bool(np.allclose(ours, theirs, rtol=0, atol=cell / 100, equal_nan=True))
+    if hasattr(ours, "categories") or hasattr(theirs, "categories"):
+        ours, theirs = ours.astype(object), theirs.astype(object)
     try:
         return bool(ours.equals(theirs))
     except TypeError:  # Dates of two calendars cannot be compared.

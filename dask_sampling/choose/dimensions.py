@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+#: The dimension that the pixels of a sample lie along.
+SAMPLE = "sample"
 # Of a longer axis, a sample remembers only its own rows' coordinates, and so stays small.
 _MOST_REMEMBERED = 1 << 14
 _LANDMARKS_A_SIDE = 3
@@ -39,8 +41,11 @@ class Dimension:
             return False
         return bool(index.is_monotonic_increasing and (index[0], index[-1]) == (0, self.length - 1))
 
-    def coords_at(self, positions: NDArray[Any]) -> Any:
-        return self.coords.take(positions if self.at is None else self.at.searchsorted(positions))
+    def taken(self, positions: NDArray[Any]) -> Dimension:
+        """Return the axis of a sample. Its positions must be among those remembered."""
+        places = positions if self.at is None else self.at.searchsorted(positions)
+        coords = None if self.coords is None else self.coords.take(places)
+        return Dimension(len(positions), self.name, coords)
 
     def remembered_at(self, positions: NDArray[Any]) -> Dimension:
         """Drop the coordinates of a long axis, but for these positions and the extremes."""

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import difflib
 import numbers
+import re
 from collections.abc import Hashable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date, datetime, time
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -24,6 +27,7 @@ from dask_sampling.errors import (
 )
 
 _MOST_COMPARED = 5000
+_MOST_SPELLINGS_CHECKED = 20
 
 
 @dataclass(frozen=True)
@@ -69,7 +73,7 @@ class Names:
 
     def among(self, labels: list[Any]) -> NDArray[np.bool_]:
         """Mark the values that ``exclude`` names. It may name others, such as an unused nodata."""
-        marked = np.zeros(len(self.values), bool)
+        marked, absent = np.zeros(len(self.values), bool), []
         for label in labels:
             if (position := self.find(label)) is not None:
                 marked[position] = True
@@ -77,6 +81,15 @@ class Names:
                 warn(
                     f"exclude has {label!r}, which cannot match labels such as {example!r}. "
                     "Give it in the labels' own type."
+                )
+            elif isinstance(_plain(label), str | tuple):
+                absent.append(_plain(label))
+        for label in absent[:_MOST_SPELLINGS_CHECKED]:
+            kept = (value for value, at in self._positions.items() if not marked[at])
+            if (meant := _spelled_like(label, kept)) is not None:
+                warn(
+                    f"exclude has {label!r}, which no eligible row has, so {meant!r} stays in. "
+                    "If you meant that, spell it so."
                 )
         return marked
 
@@ -139,6 +152,24 @@ def _loose(label: Any) -> Any:
             if (micro := label.astype(f"{label.dtype.kind}8[us]")) == label:
                 return micro.item()
     return datetime.combine(label, time()) if type(label) is date else label
+
+
+def _spelled_like(label: Hashable, values: Iterable[Hashable]) -> Hashable:
+    """Return the value that a label could be a slip for, or None."""
+
+    def words(value: Hashable) -> str:
+        return " ".join(label_text(value).casefold().replace("_", " ").split())
+
+    # Numbers, signs and initials tell labels apart: "CD4+ T" is no slip for "CD8+ T" or "CD4- B".
+    marks = re.compile(r"-?\d+|\b\w\w?\b|[+-](?!\w)").findall
+    wanted = words(label)
+    spellings = {words(value): value for value in islice(values, _MOST_COMPARED)}
+    close = difflib.get_close_matches(wanted, spellings, cutoff=0.8)
+    bare = re.compile(r" |(?<=\w)-(?=\w)")
+    for text in close:
+        if marks(text) == marks(wanted) or bare.sub("", text) == bare.sub("", wanted):
+            return spellings[text]
+    return None
 
 
 def _kinds_differ(label: Any, example: object) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
+from dask_sampling.choose.agreement import check_sampled
 from dask_sampling.choose.chunks import SharedChunks
-from dask_sampling.choose.dimensions import Dimensions
+from dask_sampling.choose.dimensions import SAMPLE, Dimensions, is_data_array, is_table
 from dask_sampling.choose.estimate import Estimate, as_numbers, stratified_mean
 from dask_sampling.choose.names import label_text
 from dask_sampling.display import Table, printable
@@ -110,7 +111,9 @@ class Selection:
         Parameters
         ----------
         values
-            One number, or one array of numbers, for each sampled row, in sample order.
+            One number, or one array of numbers, for each sampled row, in sample order. A
+            ``DataArray`` may have the sampled dimension anywhere. Its coordinates, or a pandas
+            index, are checked against those of the labels.
 
         Returns
         -------
@@ -126,7 +129,8 @@ class Selection:
         >>> float(values[selection].mean()), float(selection.estimate_mean(values[selection]).mean)
         (60.0, 20.0)
         """
-        numbers, rows, cluster = as_numbers(values, len(self)), self.indices, self._cluster
+        numbers = as_numbers(_rows_first(self, values), len(self))
+        rows, cluster = self.indices, self._cluster
         if (self.counts > self.sizes).any():
             rows, first = np.unique(rows, return_index=True)
             numbers, cluster = numbers[first], cluster[first]
@@ -185,6 +189,25 @@ def transposed(selection: Selection, axes: tuple[int, ...]) -> Selection:
     return replace(
         selection, indices=indices, shape=moved.shape, chunk_shape=None, _dimensions=moved
     )
+
+
+def _rows_first(selection: Selection, values: Any) -> Any:
+    """Check values that name their rows, and put the sampled dimension first."""
+    labels, indexes = drawn_from(selection).squeezed(), dict[Hashable, Any]()
+    if is_table(values):
+        indexes = {None: values.index}
+    elif is_data_array(values) and values.ndim:
+        names = [name for name in values.dims if name in (*labels.dims, SAMPLE)]
+        along = [name for name in names if values.sizes[name] == len(selection)] or values.dims
+        values = values.transpose(along[0], ...)
+        indexes = {
+            name: each.to_index()
+            for name, each in values.coords.variables.items()
+            if name in labels.dims and each.dims == (along[0],)
+        } or {None: values.indexes.get(along[0])}
+    if indexes and len(values) == len(selection) > 0:
+        check_sampled(labels, selection.indices, indexes, "values")
+    return values
 
 
 def _read_only(array: _Array) -> _Array:

@@ -6,13 +6,14 @@ Dimensions match by name where both sides have the names, and else by position.
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from dask_sampling.choose.agreement import Clash, check_agreement
+from dask_sampling.choose.agreement import Clash, check_agreement, check_sampled
 from dask_sampling.choose.dimensions import Dimensions, is_data_array, is_table
 from dask_sampling.choose.selection import Selection, transposed
 from dask_sampling.errors import ArgumentError, warn
@@ -146,12 +147,17 @@ def check_rows(rows: Any, darr: Any, source: ArraySource, axis: int) -> None:
     """Check what is taken along one axis. Much that looks wrong may be meant, and only warns."""
     if (drawn := dimensions_of_rows(rows)) is None:
         return
-    drawn, length = drawn.squeezed(), source.shape[axis]
+    drawn, data = drawn.squeezed(), dimensions_of(darr, source).along([axis])
+    length, index = source.shape[axis], data.axes[0].coords
     if drawn.shape == (length,):
         role = "The Selection" if isinstance(rows, Selection) else "The mask"
-        data = dimensions_of(darr, source).along([axis])
         check_agreement(drawn, role, data, "darr", Clash.ORDER)
-    elif math.prod(drawn.shape) != length and isinstance(rows, Selection):
+    elif math.prod(drawn.shape) == length:
+        # A raster may have been stacked, and perhaps in another order.
+        stacked = set(drawn.dims) & set(getattr(index, "names", ())) - {None}
+        levels = {name: index.take(rows.indices).get_level_values(name) for name in stacked}
+        check_sampled(drawn, rows.indices, levels, "darr")
+    elif isinstance(rows, Selection):
         remedy = (
             "Its indices are flat: for pixels, use balanced_take with an axis for each dimension."
             if len(drawn.shape) > 1
@@ -161,3 +167,15 @@ def check_rows(rows: Any, darr: Any, source: ArraySource, axis: int) -> None:
             f"The Selection was drawn from labels of shape {rows.shape}, but axis {axis} of the "
             f"array has length {length}, so rows may be mislabelled. {remedy}"
         )
+
+
+def check_points(coords: Mapping[int, Any], darr: Any, source: ArraySource) -> None:
+    """Check the positions on each axis, and against each other where they name their entries."""
+    labelled = []
+    for axis, at in coords.items():
+        check_rows(at, darr, source, axis)
+        if is_data_array(at) or is_table(at):
+            labelled.append((Dimensions.of(at, ()), f"coords[{axis}]"))
+    for (ours, role), (theirs, their_role) in pairwise(labelled):
+        if ours.shape == theirs.shape:
+            check_agreement(ours, role, theirs, their_role, Clash.ORDER)

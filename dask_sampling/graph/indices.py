@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,7 @@ def checked_axis(axis: Any, ndim: int) -> int:
     return number % ndim
 
 
-def checked_rows(indices: Any, axis: int, length: int) -> Ints:
+def checked_rows(indices: Any, axis: Hashable, length: int) -> Ints:
     """Return 1-D indices, or the rows that a mask selects, as new non-negative integers."""
     given = _as_array(indices)
     if given.ndim != 1:
@@ -33,11 +34,11 @@ def checked_rows(indices: Any, axis: int, length: int) -> Ints:
     if given.dtype != bool:
         return checked_positions(given, axis, length)
     if len(given) != length:
-        raise IndexShapeError(f"The mask has {len(given)} entries, but axis {axis} has {length}.")
+        raise IndexShapeError(f"The mask has {len(given)} entries, but axis {axis!r} has {length}.")
     return np.flatnonzero(given).astype(np.int64, copy=False)
 
 
-def checked_positions(indices: Any, axis: int, length: int) -> Ints:
+def checked_positions(indices: Any, axis: Hashable, length: int) -> Ints:
     """Return integers of any shape as a new C-contiguous array, with negative ones resolved."""
     given = _as_array(indices)
     if not given.size:
@@ -51,7 +52,7 @@ def checked_positions(indices: Any, axis: int, length: int) -> Ints:
     lowest, highest = int(given.min()), int(given.max())
     if lowest < -length or highest >= length:
         raise RowIndexError(
-            f"Index {highest if highest >= length else lowest} is out of range for axis {axis}, "
+            f"Index {highest if highest >= length else lowest} is out of range for axis {axis!r}, "
             f"which has length {length}."
         )
     positions = np.array(given, np.int64, order="C")

@@ -15,7 +15,7 @@ from dask_sampling.choose.priority import Seed
 from dask_sampling.choose.selection import Selection
 from dask_sampling.errors import ArgumentError, IndexShapeError
 from dask_sampling.formats.source import ArraySource
-from dask_sampling.graph.alignment import check_rows, dimensions_of, match_labels
+from dask_sampling.graph.alignment import check_points, check_rows, dimensions_of, match_labels
 from dask_sampling.graph.dask_compat import from_classic
 from dask_sampling.graph.draw import balanced_indices
 from dask_sampling.graph.explain import remember
@@ -36,6 +36,15 @@ def sample_of(
     """Return the answer to a request as a lazy array, with its boxes along ``axis``."""
     plan = _plan(source, request, parallelism)
     return remember(from_classic(plan.array(axis)), plan, selection)
+
+
+def plain_sample_of(
+    source: ArraySource, request: Request, axis: int, selection: Selection | None
+) -> Array:
+    """Return a sample of no subclass: xarray computes only arrays of one class together."""
+    plan = _plan(source, request, None)
+    own = plan.array(axis)
+    return remember(from_classic(Array(own.dask, own.name, own.chunks, meta=own)), plan, selection)
 
 
 def sample_at(
@@ -140,8 +149,7 @@ def take_points(darr: Any, *coords: Any, parallelism: int | None = None) -> Arra
         if isinstance(part, slice)
     }
     positions = [checked_positions(index[axis], axis, source.shape[axis]) for axis in axes]
-    for axis in axes:
-        check_rows(index[axis], darr, source, axis)
+    check_points({axis: index[axis] for axis in axes}, darr, source)
     try:
         broadcast = np.broadcast_arrays(*positions)
     except ValueError:

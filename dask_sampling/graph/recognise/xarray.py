@@ -26,10 +26,20 @@ from dask_sampling.plan.request import Request
 _ADAPTER = "ImplicitToExplicitIndexingAdapter"
 
 
+def is_in_memory(variable: Any) -> bool:
+    """Tell whether a variable holds its values, and neither a dask array nor a way to read them."""
+    if variable.chunks is not None:
+        return False
+    # Arrays such as pint's answer NumPy's functions, as xarray's lazy ones do not.
+    held = getattr(variable, "_data", None)
+    is_foreign = hasattr(held, "__array_function__") or hasattr(held, "__array_namespace__")
+    return is_foreign or bool(getattr(variable, "_in_memory", False))
+
+
 def lazy_source_of(named: Any) -> ArraySource | None:
     """Return the source of a ``DataArray``, unless it holds a dask array or values in memory."""
     variable = named.variable
-    if named.chunks is not None or getattr(variable, "_in_memory", False):
+    if named.chunks is not None or is_in_memory(variable):
         return None
     preferred = named.encoding.get("preferred_chunks") or {}
     chunks = [preferred.get(name) for name in named.dims]

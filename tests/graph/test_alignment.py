@@ -1,0 +1,240 @@
+"""Two things that are paired by position must agree in all that they say of themselves."""
+
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+import xarray as xr
+
+from dask_sampling import (
+    SamplingError,
+    Strata,
+    balanced_indices,
+    balanced_split,
+    balanced_take,
+    subset,
+    take,
+    take_points,
+    window_view,
+)
+from tests.arrays import assert_same, positional
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+GRID = {"y": np.linspace(50, 49, 10), "x": np.arange(10) * 30}
+CUBE = xr.DataArray(positional((10, 10, 10)), GRID, ("band", "y", "x"))
+COVER = CUBE[0] % 3
+TABLE = pd.DataFrame({"kind": list("aab") * 20, "n": np.arange(60)}, [f"c{n}" for n in range(60)])
+CELLS = xr.DataArray(positional((60, 60)), {"cell": TABLE.index}, ("cell", "gene"))
+KINDS = xr.DataArray(TABLE.kind.rename_axis("cell"))
+
+DRAWS = {
+    "one draw": lambda labels: balanced_indices(labels, 30, rng=0),
+    "strata": lambda labels: Strata(labels).draw(30, rng=0),
+    "split": lambda labels: balanced_split(labels, {"a": 30, "b": 9}, rng=0)["a"],
+    "groups": lambda labels: balanced_split(labels, {"a": 30}, groups=CUBE[1], rng=0)["a"],
+    "pickled": lambda labels: pickle.loads(pickle.dumps(balanced_indices(labels, 30, rng=0))),
+    "pickled strata": lambda labels: pickle.loads(pickle.dumps(Strata(labels))).draw(30, rng=0),
+    "dask": lambda labels: balanced_indices(labels.chunk(4), 30, share_chunks=(2, 2), rng=0),
+}
+
+
+@pytest.mark.parametrize("draw", DRAWS.values(), ids=DRAWS)
+def test_a_selection_remembers_its_labels_dimensions(draw):
+    chosen = draw(COVER.T)
+    x, y = chosen.coords
+    for options in ({}, {"axis": (1, 2)}, {"axis": (2, 1)}):
+        assert_same(balanced_take(CUBE, chosen, **options).compute(), CUBE.values[:, y, x])
+    patches = balanced_take(window_view(CUBE, 3, axis=(1, 2)), chosen, axis=(0, 1))
+    assert_same(patches.compute()[:, :, 1, 1], CUBE.values[:, y, x].T)
+    for data in (CUBE[:, ::-1], window_view(CUBE[:, ::-1], 3, axis=(1, 2))):
+        with pytest.raises(SamplingError, match="opposite 'y' coordinates"):
+            balanced_take(data, chosen)
+    with pytest.raises(SamplingError, match="different 'x' coordinates"):
+        balanced_take(CUBE.assign_coords(x=CUBE.x + 30), chosen)
+
+
+def test_strata_are_matched_as_their_labels_are():
+    x, y = balanced_indices(COVER.T, 30, rng=0).coords
+    assert_same(balanced_take(CUBE, Strata(COVER.T), 30, rng=0).compute(), CUBE.values[:, y, x])
+    with pytest.raises(SamplingError, match="opposite 'y'"):
+        balanced_take(CUBE[:, ::-1], Strata(COVER))
+
+
+def test_names_that_xarray_made_up_say_nothing():
+    chosen = balanced_indices(xr.DataArray(COVER.values), 30, rng=0)
+    for data in (CUBE, xr.DataArray(CUBE.values)):
+        sample = balanced_take(data, chosen, axis=(1, 2))
+        assert_same(sample.compute(), CUBE.values[:, *chosen.coords])
+
+
+def test_other_names_keep_the_positions_and_warn():
+    chosen = balanced_indices(COVER, 30, rng=0)
+    for data, axis in ((CUBE.rename(y="lat"), (1, 2)), (CUBE.drop_vars(GRID), (0, 1))):
+        with pytest.warns(UserWarning, match=r"dimensions \('y', 'x'\) and") as seen:
+            sample = balanced_take(data, chosen, axis=axis)
+        assert seen[0].filename == __file__
+        assert_same(sample.compute(), balanced_take(CUBE.values, chosen, axis=axis).compute())
+
+
+@pytest.mark.parametrize(
+    ("data", "labels", "message"),
+    [
+        (np.arange(500), TABLE.kind, r"shape \(60,\), but axis 0 of the array has length 500"),
+        (np.zeros((100, 10))[:99], COVER[:2], r"shape \(2, 10\).*flat"),
+        (CELLS.T, KINDS, r"dimensions \('cell',\) and \('gene',\)"),
+        (CELLS.assign_coords(cell=TABLE.index + "-1"), KINDS, "different 'cell' coordinates"),
+        (CELLS[::-1], TABLE.kind, "one index in different orders"),
+        (CUBE[0].stack(pixel=("x", "y")), COVER, "'[xy]' coordinates"),
+    ],
+)
+def test_take_keeps_its_result_and_warns_of_a_selection_that_does_not_fit(data, labels, message):
+    chosen = balanced_indices(labels, 6, rng=0)
+    for read in (take, take_points):
+        with pytest.warns(UserWarning, match=message):
+            sample = read(data, chosen)
+        assert_same(sample.compute(), np.asarray(data)[chosen.indices])
+
+
+@pytest.mark.parametrize("rows", [balanced_indices(KINDS, 6, rng=0), KINDS == "b"])
+def test_take_refuses_the_same_coordinates_in_another_order(rows):
+    assert_same(take(CELLS.T, rows, axis=1).compute(), CELLS.values[np.asarray(rows)].T)
+    for data in (CELLS.sortby("cell"), window_view(CELLS[::-1], 3)):
+        with pytest.raises(SamplingError, match=r"(reordered|opposite) 'cell' coordinates"):
+            take(data, rows)
+
+
+def test_take_accepts_a_flattened_raster_and_a_column():
+    chosen = balanced_indices(COVER, 30, rng=0)
+    for data in (COVER.values.ravel(), COVER.stack(pixel=("y", "x"))):
+        assert_same(take(data, chosen).compute(), chosen.labels)
+    assert len(take(CELLS, balanced_indices(TABLE.kind.to_numpy()[:, None], 6))) == 6
+
+
+def test_the_coordinates_of_points_are_checked_against_each_other():
+    rows = TABLE.n[:9]
+    assert_same(take_points(CELLS, rows, rows + 1).compute(), CELLS.values[rows, rows + 1])
+    with pytest.warns(UserWarning, match="one index in different orders"):
+        take_points(CELLS, rows, rows[::-1])
+    with pytest.warns(UserWarning, match="dimensions"):
+        take_points(CELLS, COVER, COVER.T)
+
+
+def test_a_selection_as_where_is_matched_by_name():
+    first = balanced_indices(COVER.T, 30, rng=0)
+    mask = np.zeros((10, 10), bool)
+    mask[first.coords[::-1]] = True
+    assert_same(balanced_indices(COVER, where=first).indices, np.flatnonzero(mask))
+    for labels in (COVER, COVER.values):
+        sample = balanced_take(CUBE, labels, axis=(1, 2), where=first)
+        assert_same(sample.compute(), CUBE.values[:, mask])
+    assert_same(balanced_take(CUBE, COVER.T, where=first).compute(), CUBE.values[:, mask])
+    with pytest.raises(SamplingError, match="opposite 'y'"):
+        Strata(COVER[::-1], where=first)
+    with pytest.raises(SamplingError, match="opposite 'y'"):
+        balanced_take(CUBE[:, ::-1], COVER.values, axis=(1, 2), where=first)
+
+
+def test_a_bare_mask_follows_transposed_labels_where_its_shape_tells():
+    cube, mask = CUBE[:, :7], (COVER[:7] > 0).values
+    for where in (mask, mask.T):
+        assert_same(balanced_take(cube, COVER[:7].T, where=where).compute(), cube.values[:, mask])
+    with pytest.warns(UserWarning, match="read in the order of darr"):
+        sample = balanced_take(CUBE, COVER.T, where=(COVER > 0).values)
+    assert_same(sample.compute(), CUBE.values[:, (COVER > 0).values])
+
+
+@pytest.mark.parametrize(
+    "table", [TABLE, TABLE.reset_index(), TABLE.set_index(["kind", "n"], drop=False)]
+)
+def test_pandas_indexes_in_different_orders_stay_positional_and_warn(table):
+    other = table.sample(frac=1, random_state=0).n
+    with pytest.warns(UserWarning, match="where and labels have one index in different orders"):
+        found = balanced_indices(table.kind, 9, where=other > 20, rng=0)
+    expected = balanced_indices(table.kind, 9, where=other.to_numpy() > 20, rng=0)
+    assert_same(found.indices, expected.indices)
+    with pytest.warns(UserWarning, match="groups and labels"):
+        balanced_split(table[["kind"]], {"a": 0.5, "b": 0.5}, groups=other, rng=0)
+    with pytest.warns(UserWarning, match="where and labels"):
+        balanced_indices(other % 2, where=expected)
+
+
+def test_a_pandas_index_is_checked_against_coordinates_of_its_kind():
+    with pytest.warns(UserWarning, match="labels and darr have one index in different orders"):
+        balanced_take(CELLS, TABLE.kind.sort_values())
+    with pytest.warns(UserWarning, match="where and labels have different indexes"):
+        balanced_indices(KINDS, where=TABLE.rename(str.upper).n > 5)
+    assert len(balanced_take(CELLS, TABLE.kind.set_axis(np.arange(60) * 2))) == 60
+
+
+@pytest.mark.parametrize("length", [60, 60_000])
+def test_a_default_index_fits_any_other(length):
+    labels = pd.Series(np.arange(length) % 3)
+    for index in (labels.index * 2, labels.index // 2, labels.index.astype(str)):
+        assert len(balanced_indices(labels.set_axis(index), 9, where=labels > 0)) == 9
+        chosen = balanced_indices(labels.set_axis(index), 9)
+        assert_same(subset({"a": labels}, chosen)["a"].to_numpy(), chosen.labels)
+
+
+@pytest.mark.parametrize("index", [pd.Index, pd.CategoricalIndex])
+def test_a_selection_from_a_long_axis_stays_small_and_is_still_checked(index):
+    names = index([f"cell-{n}" for n in range(50_000)], name="cell")
+    labels = pd.Series(np.arange(50_000) % 3, names)
+    saved = pickle.dumps(balanced_indices(labels, 30, rng=0))
+    assert len(saved) < 5000
+    chosen = pickle.loads(saved)
+    assert_same(subset({"a": labels}, chosen)["a"].to_numpy(), chosen.labels)
+    assert chosen.estimate_mean(labels.iloc[chosen.indices]).mean == pytest.approx(labels.mean())
+    with pytest.raises(SamplingError, match="one index in different orders"):
+        subset({"a": labels.sort_values()}, chosen)
+
+
+def test_a_lagged_series_is_not_taken_for_a_reordered_one():
+    series = xr.DataArray(np.arange(50_000) % 3, {"t": np.arange(50_000.0)})
+    with pytest.warns(UserWarning, match="different 't' coordinates"):
+        take(series[1:], balanced_indices(series[:-1], 9))
+
+
+def test_other_coordinates_stand_in_for_dimensions_that_have_none(tmp_path):
+    latitude = np.add.outer(GRID["y"], GRID["x"] / 1000)
+    cube = CUBE.drop_vars(GRID).assign_coords(lat=(("y", "x"), latitude))
+    cube.to_netcdf(tmp_path / "cube.nc", engine="h5netcdf")
+    with xr.open_dataarray(tmp_path / "cube.nc", engine="h5netcdf") as stored:
+        chosen = balanced_indices((stored[0] % 3).T, 30, rng=0)
+        assert_same(subset(stored, chosen).values[0] % 3, chosen.labels)
+    with pytest.raises(SamplingError, match="different 'lat' coordinates"):
+        subset(cube[:, ::-1], chosen)
+    with pytest.warns(UserWarning, match="different 'lat' coordinates"):
+        balanced_take(cube[:, ::-1], cube[0] % 3)
+
+
+def test_estimate_mean_finds_the_sampled_dimension_and_checks_its_order():
+    pixels = balanced_indices(COVER, 10, order="shuffle", rng=0)
+    cells = balanced_indices(KINDS, 60, order="shuffle", rng=0)
+    for chosen, values in ((pixels, subset(CUBE, pixels)), (cells, subset(CELLS.T, cells))):
+        assert_same(chosen.estimate_mean(values).mean, chosen.estimate_mean(values.values.T).mean)
+        with pytest.raises(SamplingError, match="opposite"):
+            chosen.estimate_mean(values[:, ::-1])
+    chosen = balanced_indices(TABLE.kind, 12, order="shuffle", rng=0)
+    values = TABLE.n.iloc[chosen.indices]
+    assert chosen.estimate_mean(values) == chosen.estimate_mean(values.reset_index(drop=True))
+    with pytest.warns(UserWarning, match="values have one index in different orders"):
+        chosen.estimate_mean(values.sort_values())
+
+
+LABELS = ["noise", "good", "T cell", "CD4+", "class_11", "doublet"] * 2
+
+
+@pytest.mark.parametrize("slip", ["Noise", " noise", "nosie", b"NOISE", "T-cell", "doublets"])
+def test_a_misspelt_exclude_warns(slip):
+    with pytest.warns(UserWarning, match="'(noise|T cell|doublet)' stays in"):
+        assert len(balanced_indices(LABELS, exclude=[slip])) == 12
+    with pytest.warns(UserWarning, match="stays in"):
+        Strata([("a", "noise"), ("a", "good")], exclude=("a", "Noise"))
+
+
+def test_exclude_may_name_labels_that_do_not_occur():
+    absent = ["unknown", "B cell", "CD4-", "CD8+", "class_1", "class_12", "Noise"]
+    assert len(balanced_indices(LABELS, exclude=[*absent, "noise"])) == 10
+    assert len(balanced_indices([254, 25], exclude=255)) == 2
