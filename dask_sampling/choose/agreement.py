@@ -74,7 +74,7 @@ def _clashes(ours: Dimensions, theirs: Dimensions) -> Iterator[tuple[Clash, str,
 def difference(ours: Dimension, theirs: Dimension) -> Difference | None:
     """Say how the coordinates of two axes of one length differ, if both have any."""
     mine, whole = ours.coords, theirs.coords
-    if mine is None or whole is None:
+    if mine is None or whole is None or mine is whole:
         return None
     at = slice(None) if ours.at is None else ours.at
     if _same(mine, whole[at], whole):
@@ -85,6 +85,8 @@ def difference(ours: Dimension, theirs: Dimension) -> Difference | None:
         return "different"
     if mine.dtype.kind in "iu" and mine.max() != whole.max():
         return "different"
+    if mine.dtype != whole.dtype:  # isin would try to convert one to the other.
+        mine, whole = mine.astype(object), whole.astype(object)
     return "reordered" if mine.isin(whole).all() else "different"
 
 

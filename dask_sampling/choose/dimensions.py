@@ -123,6 +123,11 @@ def thinned(landmark: Any) -> Any:
     return landmark[tuple(slice(None, None, -(-n // most) or 1) for n in landmark.shape)]
 
 
+def is_labelled(value: Any) -> bool:
+    """Tell what may say more of its axes than their lengths."""
+    return is_table(value) or (is_data_array(value) and value.ndim > 0)
+
+
 def is_data_array(value: object) -> bool:
     return _is_from(value, "xarray", "DataArray")
 

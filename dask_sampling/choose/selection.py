@@ -31,7 +31,8 @@ class Selection:
     """A drawn sample of rows. ``numpy.asarray(selection)`` is ``indices``.
 
     Selections come from `balanced_indices`, `Strata.draw` and `balanced_split`. Their arrays are
-    read-only, since sorting one in place would part rows from their labels.
+    read-only, since sorting one in place would part rows from their labels. They remember
+    the labels' dimensions and coordinates, which are checked against the data that is read.
 
     Attributes
     ----------

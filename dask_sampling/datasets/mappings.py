@@ -126,6 +126,11 @@ class Members:
         witnesses: dict[object, Member] = {}
         for member in self._named_first():
             axes = member.axes_for(axis, next(iter(placed.values()), None))
+            if member.is_table and labels is not None and len(labels.squeezed().shape) > 1:
+                raise ArgumentError(
+                    f"{member.role} is a table, which has no pixels, but the labels have shape "
+                    f"{labels.shape}. Pass its columns as arrays of that shape."
+                )
             if labels is not None:
                 axes = matched_axes(labels, role, member.dimensions, member.role, axes, Clash.INDEX)
             member = placed[member.role] = replace(member, axes=axes)

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from dask_sampling.choose.agreement import Clash, check_agreement, check_sampled
-from dask_sampling.choose.dimensions import Dimensions, is_data_array, is_table
+from dask_sampling.choose.dimensions import Dimensions, is_data_array, is_labelled
 from dask_sampling.choose.selection import Selection, transposed
 from dask_sampling.errors import ArgumentError, warn
 from dask_sampling.formats.source import ArraySource
@@ -54,7 +54,7 @@ def match_labels(
 ) -> Matched:
     """Lay labels, a ``Strata`` or a ``Selection`` along the data, or raise. Nothing is read."""
     labels, has_names = reusable(labels), None not in data.dims
-    if has_names and is_data_array(labels):
+    if has_names and is_data_array(labels) and labels.ndim:
         named = axes_by_name(labels_dimensions(labels), "labels", data, role)
         given, axis = checked_axes(axis, len(data.shape)), tuple(sorted(named))
         if given != _DEFAULT_AXES and sorted(given) != list(axis):
@@ -63,11 +63,12 @@ def match_labels(
         where, share_chunks = _following(where, labels.shape, moves), reordered(share_chunks, moves)
         labels = in_order(labels, data.dims)
     axes = matched_axes(labels_dimensions(labels), "labels", data, role, axis, Clash.COORDINATES)
-    if has_names and is_data_array(where):
+    sampled, is_named = data.along(axes), has_names and is_data_array(where)
+    if is_named:
         require_aligned(where, "where", data, role)
-        where = in_order(where, data.along(axes).dims)
-    else:
-        where = lined_up(where, "where", data.along(axes), role)
+        where = in_order(where, sampled.dims)
+    if not (is_named and set(where.dims) <= set(sampled.dims)):
+        where = lined_up(where, "where", sampled, role)
     return Matched(axes, labels, where, share_chunks)
 
 
@@ -138,8 +139,7 @@ def _check_lengths(shape: Shape, axes: tuple[int, ...], found: Shape, role: str)
 
 def dimensions_of_rows(rows: Any) -> Dimensions | None:
     """Return the axes that a ``Selection`` or a labelled mask is of. Bare indices tell of none."""
-    is_labelled = is_data_array(rows) or is_table(rows)
-    is_mask = is_labelled and rows.ndim == 1 and rows.dtype.kind == "b"
+    is_mask = is_labelled(rows) and rows.ndim == 1 and rows.dtype.kind == "b"
     return labels_dimensions(rows) if is_mask or isinstance(rows, Selection) else None
 
 
@@ -174,7 +174,7 @@ def check_points(coords: Mapping[int, Any], darr: Any, source: ArraySource) -> N
     labelled = []
     for axis, at in coords.items():
         check_rows(at, darr, source, axis)
-        if is_data_array(at) or is_table(at):
+        if is_labelled(at):
             labelled.append((Dimensions.of(at, ()), f"coords[{axis}]"))
     for (ours, role), (theirs, their_role) in pairwise(labelled):
         if ours.shape == theirs.shape:

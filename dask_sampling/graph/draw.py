@@ -14,7 +14,7 @@ from dask_sampling.choose.allocation import Strategy
 from dask_sampling.choose.amount import Amount, PerCluster
 from dask_sampling.choose.census import Blocks, count_labels, take_census
 from dask_sampling.choose.chunks import SharedChunks
-from dask_sampling.choose.dimensions import Dimensions, is_data_array, is_table
+from dask_sampling.choose.dimensions import Dimensions, is_data_array, is_labelled
 from dask_sampling.choose.draw import (
     LABELS_CHANGED,
     NOTHING_ELIGIBLE,
@@ -231,7 +231,9 @@ def labels_dimensions(labels: Any) -> Dimensions:
         return drawn_from(labels)
     if isinstance(labels, Strata):
         return labels._census.dimensions or Dimensions.of(None, labels.shape)
-    return Dimensions.of(labels, () if is_data_array(labels) else shape_of(labels, "labels"))
+    return Dimensions.of(
+        labels, labels.shape if is_labelled(labels) else shape_of(labels, "labels")
+    )
 
 
 def _opened(labels: Any, where: Any) -> tuple[LabelBlocks, Dimensions]:
@@ -241,14 +243,14 @@ def _opened(labels: Any, where: Any) -> tuple[LabelBlocks, Dimensions]:
 
 def _beside(other: Any, role: str, labels: Any) -> Any:
     """Line ``where`` or ``groups`` up with the labels. Two DataArrays are, as they are opened."""
-    if is_table(labels) or (is_data_array(labels) and not is_data_array(other)):
+    if is_labelled(labels) and not (is_data_array(labels) and is_data_array(other)):
         return lined_up(other, role, labels_dimensions(labels), "labels")
     return other
 
 
 def lined_up(other: Any, role: str, reference: Dimensions, reference_role: str) -> Any:
     """Check what has an entry for each label, and turn a ``Selection`` to the reference's order."""
-    if not (isinstance(other, Selection) or is_table(other) or is_data_array(other)):
+    if not (isinstance(other, Selection) or is_labelled(other)):
         return other
     ours, theirs = labels_dimensions(other), reference.squeezed()
     if isinstance(other, Selection) and None not in theirs.dims and {*theirs.dims} <= {*ours.dims}:
@@ -311,6 +313,8 @@ def balanced_split(
             "Every part is a fraction of each cluster, so strategy would have no effect. "
             "Leave it out, or give the parts as counts of rows."
         )
+    if is_labelled(groups) and not is_labelled(labels):
+        where = lined_up(where, "where", labels_dimensions(groups), "groups")
     blocks, dimensions = _opened(labels, where)
     groups = _beside(groups, "groups", labels)
     ids = None if groups is None else blocks_of(aligned(groups, labels, blocks.shape, "groups"))

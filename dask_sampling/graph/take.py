@@ -85,6 +85,7 @@ def take(darr: Any, indices: Any, *, axis: int = 0, parallelism: int | None = No
         The array to read.
     indices : 1-D integers, boolean mask, or Selection
         In any order, and repeated, negative or empty, as for ``np.take``. A mask selects.
+        A `Selection` is checked against the axis's length and coordinates.
     axis : int
         The axis that the indices count along.
     parallelism : int, optional
@@ -106,8 +107,8 @@ def take(darr: Any, indices: Any, *, axis: int = 0, parallelism: int | None = No
     """
     source = source_of(darr)
     axis = checked_axis(axis, len(source.shape))
-    rows = checked_rows(indices, axis, source.shape[axis])
     check_rows(indices, darr, source, axis)
+    rows = checked_rows(indices, axis, source.shape[axis])
     selection = indices if isinstance(indices, Selection) else None
     return sample_of(source, Request.at({axis: rows}, source.shape), axis, parallelism, selection)
 
@@ -148,8 +149,8 @@ def take_points(darr: Any, *coords: Any, parallelism: int | None = None) -> Arra
         for axis, part in enumerate(index)
         if isinstance(part, slice)
     }
-    positions = [checked_positions(index[axis], axis, source.shape[axis]) for axis in axes]
     check_points({axis: index[axis] for axis in axes}, darr, source)
+    positions = [checked_positions(index[axis], axis, source.shape[axis]) for axis in axes]
     try:
         broadcast = np.broadcast_arrays(*positions)
     except ValueError:
@@ -211,7 +212,7 @@ def balanced_take(
         The total wanted; 1000 unless ``per_cluster`` is given.
     axis : int or tuple of int
         The axis of ``darr`` for each dimension of ``labels``. With ``axis=(1, 2)`` the sample is
-        ``darr[:, y, x]``. If both are DataArrays, their dimensions match by name instead.
+        ``darr[:, y, x]``. If both have xarray's dimensions, these match by name instead.
     parallelism : int, optional
         As for `take`.
     per_cluster, strategy, clusters, exclude, where, order, rng, oversample

@@ -80,6 +80,7 @@ def test_named_members_need_no_axis():
         ({"a": VALUES, "b": 3}, [0], {}, "Member 'b'"),
         ({"a": VALUES}, [0], {"axis": (0, 1)}, "needs a Selection"),
         ({"a": COVER.values}, balanced_indices(COVER), {}, "an axis for each dimension"),
+        ({"a": CUBE, "b": COVER.to_series()}, balanced_indices(COVER), {}, "'b' is a table"),
         ({"a": CUBE, "b": CUBE[:, ::-1]}, balanced_indices(COVER), {}, "opposite 'y'"),
     ],
 )

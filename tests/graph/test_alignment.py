@@ -1,5 +1,6 @@
 """Two things that are paired by position must agree in all that they say of themselves."""
 
+import itertools
 import pickle
 
 import numpy as np
@@ -158,6 +159,26 @@ def test_pandas_indexes_in_different_orders_stay_positional_and_warn(table):
         balanced_split(table[["kind"]], {"a": 0.5, "b": 0.5}, groups=other, rng=0)
     with pytest.warns(UserWarning, match="where and labels"):
         balanced_indices(other % 2, where=expected)
+
+
+def test_bare_labels_leave_the_others_to_be_checked_against_each_other():
+    with pytest.warns(UserWarning, match="where and groups"):
+        balanced_split(TABLE.kind.values, {"a": 9}, groups=TABLE.n, where=TABLE.n[::-1] > 5)
+    with pytest.warns(UserWarning, match=r"dimensions \('x',\) and \('y',\)"):
+        balanced_take(COVER, COVER.values[:, 0], where=COVER.x > 50)
+
+
+def test_indexes_that_cannot_be_compared_are_different():
+    indexes = [
+        pd.period_range("2020", periods=60),
+        pd.date_range("2020", periods=60),
+        TABLE.index.astype("string[pyarrow]"),
+        xr.date_range("2020", periods=60, calendar="noleap"),
+        xr.date_range("2020", periods=60, calendar="360_day"),
+    ]
+    for ours, theirs in itertools.permutations(indexes, 2):
+        with pytest.warns(UserWarning, match="different indexes"):
+            balanced_indices(TABLE.kind.set_axis(theirs), where=TABLE.n.set_axis(ours) > 5)
 
 
 def test_a_pandas_index_is_checked_against_coordinates_of_its_kind():
