@@ -28,6 +28,7 @@ from dask_sampling.labels.columns import Column, position_of
 from dask_sampling.labels.containers import sliceable
 from dask_sampling.labels.delimited import read_delimited
 from dask_sampling.labels.stored import find_column, part_of_array
+from dask_sampling.labels.text import require_known
 from dask_sampling.labels.values import Labels, TextColumn, decoded, expand, join
 from dask_sampling.storage.connect import connect
 from dask_sampling.storage.location import Location
@@ -107,6 +108,7 @@ def read_columns(
     encoding: str | None = None,
 ) -> list[tuple[str, Labels]]:
     """Return each column's name in the first file, and its labels from all files."""
+    require_known(encoding)
     members = entries(source, storage_options)
     files = [name_of(member) for member in members]
     tables = [_read_member(member, columns, encoding) for member in members]

@@ -1,34 +1,30 @@
-"""A file's bytes as lines of text, whatever its compression, encoding and line ends."""
+"""A file's bytes as blocks of lines, whatever its compression, encoding and line ends."""
 
 from __future__ import annotations
 
 import codecs
 import importlib
 import io
-import itertools
+import math
 import re
 import unicodedata
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
-from dask_sampling.errors import FormatError, SamplingError
+from charset_normalizer import from_bytes
 
-_HEAD_BYTES = 1 << 16
-_BLOCK_CHARACTERS = 1 << 18
+from dask_sampling.errors import Argument, ArgumentError, FormatError, Message, SamplingError
+
+_BLOCK_BYTES = 1 << 20
+_HEAD = 1 << 16
+_UNMARKED = ["utf_16_le", "utf_16_be"]
+_UNICODE = ["utf_8", "utf_16", "utf_32", *_UNMARKED]
 # Imported when needed, as Python can be built without the last two.
 _UNPACKERS = {
     (b"\x1f\x8b",): "gzip",
     tuple(b"BZh%d1AY" % level for level in range(1, 10)): "bz2",
     (b"\xfd7zXZ",): "lzma",
-}
-# UTF-32 comes first, as its little-endian mark starts like that of UTF-16.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
 }
 _NO_TABLES = {
     b"\xd0\xcf\x11\xe0": "is an Excel workbook. Save the sheet as CSV.",
@@ -48,10 +44,39 @@ _NO_TABLES = {
 }
 
 
-@contextmanager
-def open_text(stream: io.RawIOBase, name: str, encoding: str | None) -> Iterator[Iterator[str]]:
-    """Yield the lines of a stream. Pass cells through `repaired` before they are used."""
-    damage: tuple[type[Exception], ...] = (OSError, EOFError, UnicodeError, zlib.error)
+def require_known(encoding: str | None) -> None:
+    try:
+        if encoding is not None:
+            "".encode(encoding)
+    except (LookupError, TypeError, ValueError) as error:
+        raise ArgumentError(
+            Message(Argument("encoding"), f" must be one such as 'cp1251', not {encoding!r}.")
+        ) from error
+
+
+def text_blocks(stream: io.RawIOBase, name: str, encoding: str | None) -> Iterator[str]:
+    """Yield a stream's text in blocks of whole lines. The last may lack its line end."""
+    rest, is_first = "", True
+    for text in _decoded(_unpacked(stream, name), name, encoding):
+        if is_first and (re.search("[\x01-\x08\x0e-\x19]", text[:_HEAD]) or text[:8] == 8 * "\0"):
+            raise FormatError(
+                f"{name} holds no labels that can be read: it is not HDF5, Zarr, Blosc2, .npy, "
+                ".npz, Parquet or text."
+            )
+        lines, end, rest = (rest + text.removeprefix("\ufeff" * is_first)).rpartition("\n")
+        is_first = False
+        yield lines + end
+    yield rest
+
+
+def lines_of(block: str) -> io.StringIO:
+    """Return a block's lines, each with a line feed for its line end."""
+    # Python's csv module on Windows writes "\r\r\n", which is one line end and not two.
+    return io.StringIO(block.replace("\r\r\n", "\n"), newline=None)
+
+
+def _unpacked(stream: io.RawIOBase, name: str) -> Iterator[bytes]:
+    damage: tuple[type[Exception], ...] = (OSError, EOFError, zlib.error)
     try:
         content: Any = io.BufferedReader(stream, 4 << 20)
         for magics, library in _UNPACKERS.items():
@@ -60,16 +85,10 @@ def open_text(stream: io.RawIOBase, name: str, encoding: str | None) -> Iterator
                 damage += (getattr(module, "LZMAError", OSError),)
                 content = module.open(content)
                 break
-        head = content.read(_HEAD_BYTES)
-        content.seek(0)
-        encoding = encoding or _encoding(head, name)
-        # Python's csv module on Windows writes "\r\r\n", which is one line end and not two.
-        newline = "\n" if "\r\r\n" in head.decode(encoding, "ignore") else None
-        errors = "surrogateescape" if encoding == "utf-8-sig" else "strict"
-        with io.TextIOWrapper(content, encoding, errors, newline) as text:
-            # Over a stream written in Python, lines are several times quicker to cut from blocks.
-            blocks = iter(lambda: text.read(_BLOCK_CHARACTERS) + text.readline(), "")
-            yield itertools.chain.from_iterable(map(io.StringIO, blocks))
+        for magic, what in _NO_TABLES.items():
+            if content.peek(len(magic))[: len(magic)] == magic:
+                raise FormatError(f"{name} {what}")
+        yield from iter(lambda: content.read(_BLOCK_BYTES) + content.readline(), b"")
     except SamplingError:
         raise
     except damage as error:
@@ -78,37 +97,44 @@ def open_text(stream: io.RawIOBase, name: str, encoding: str | None) -> Iterator
         ) from error
 
 
-def _encoding(head: bytes, name: str) -> str:
-    for magic, what in _NO_TABLES.items():
-        if head.startswith(magic):
-            raise FormatError(f"{name} {what}")
-    for mark, encoding in _MARKS.items():
-        if head.startswith(mark):
-            return encoding
-    for encoding in ("utf-16-le", "utf-16-be") if b"\0" in head else ():
-        text = head.decode(encoding, "ignore")
-        # Without a mark, UTF-16 shows by a zero in each line end, and in most other characters.
-        if 5 * head.count(0) > len(head) and re.search("[\r\n]", text) and min(text) >= "\t":
-            return encoding
-    if not re.search(b"[\x01-\x08\x0e-\x19]", head) and (head.strip(b"\0") or not head):
-        return "utf-8-sig"
-    raise FormatError(
-        f"{name} holds no labels that can be read: it is not HDF5, Zarr, Blosc2, .npy, .npz, "
-        "Parquet or text."
+def _decoded(blocks: Iterator[bytes], name: str, encoding: str | None) -> Iterator[str]:
+    decoder = codecs.getincrementaldecoder(encoding)() if encoding else None
+    try:
+        for number, block in enumerate(blocks):
+            may_be_wide = number == 0 and b"\0" in block
+            # The first letter that tells encodings apart may come anywhere in a file.
+            if decoder is None and (may_be_wide or not block.isascii()):
+                encoding = _guess(block, _UNICODE if may_be_wide else ["utf_8"])
+                errors = "backslashreplace" if encoding == "cp1252" else "strict"
+                decoder = codecs.getincrementaldecoder(encoding)(errors)
+            yield decoder.decode(block) if decoder else block.decode()
+        if decoder:
+            yield decoder.decode(b"", final=True)
+    except UnicodeError as error:
+        raise FormatError(
+            Message(
+                f"{name} is not {encoding} text throughout ({error}). Name the right ",
+                Argument("encoding"),
+                ", or save it again as UTF-8.",
+            )
+        ) from error
+
+
+def _guess(block: bytes, encodings: list[str]) -> str:
+    """Keep ``encodings`` few: labels are no prose, and some UTF-8 looks better as UTF-16."""
+    # A full block stops at the first byte of a line feed, which in UTF-16 or 32 has more.
+    whole = block + bytes(-len(block) % 4) if len(block) > _BLOCK_BYTES else block
+    matches = from_bytes(
+        whole, cp_isolation=encodings, threshold=math.inf, preemptive_behaviour=False
     )
+    # Most bytes pass for UTF-16 in either order, but only the right one gives lines.
+    fitting = (m for m in matches if m.encoding not in _UNMARKED or re.search("[\r\n]", str(m)))
+    return next((match.encoding for match in fitting), "cp1252")
 
 
-def repaired(cell: str) -> str:
-    """Return a cell without outer spaces, read as Windows-1252 if it was not UTF-8.
-
-    Deciding cell by cell takes one pass, and suits a file that two programs have added to.
-    """
+def trimmed(cell: str) -> str:
+    """Return a cell without outer spaces, spelled so that labels that look the same are equal."""
     if not cell.isascii():
-        try:
-            cell.encode()
-        except UnicodeEncodeError:
-            cell = cell.encode(errors="surrogateescape").decode("cp1252", "backslashreplace")
-        # Labels that look the same must be one cluster.
         cell = unicodedata.normalize("NFC", cell).replace("\xa0", " ")
         cell = re.sub(r"^\s*−(?=[0-9.]+\s*$)", "-", cell)
     return cell.strip().strip("\ufeff\u200b\x1a\0")

@@ -38,7 +38,7 @@ def expand(coded: Coded) -> Labels:
             values = np.append(values, gap)
         else:
             values = np.append(values.astype(object), np.array([None]))
-    return np.asarray(values[coded.codes])
+    return np.asarray(values.take(coded.codes, axis=0))
 
 
 def decoded(values: Labels) -> Labels:

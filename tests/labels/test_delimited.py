@@ -4,15 +4,18 @@ import gzip
 import io
 import lzma
 import pickle
+import sys
+import warnings
 import zipfile
 
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dask_sampling import SamplingError, balanced_indices, read_labels
+from dask_sampling.labels.body import Body
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -182,10 +185,6 @@ def test_faults_that_cancel_out_in_a_long_file_are_still_seen(read):
         read(f"a,b\n{rows}1,x,y\n1\n{rows}", "b")
 
 
-def test_a_file_that_two_programs_wrote_has_one_cluster_for_each_name(read):
-    assert read("y\né\n".encode() + "é\n".encode("cp1252"), "y") == ["é", "é"]
-
-
 @pytest.mark.parametrize(
     ("content", "labels", "message"),
     [
@@ -290,3 +289,83 @@ def test_any_other_encoding_can_be_named(tmp_path, encoding, labels):
     path = tmp_path / "labels.csv"
     path.write_text(table([["id", "kind"], *enumerate(labels)]), encoding)
     assert read_labels(path, "kind", encoding=encoding).tolist() == labels
+
+
+@pytest.mark.parametrize(
+    ("encoding", "message"),
+    [("utf-8", "not utf-8 text.*encoding"), ("klingon", "'klingon'"), ("hex", "'hex'"), (8, "8")],
+)
+def test_a_wrong_encoding_is_refused(tmp_path, encoding, message):
+    (tmp_path / "a.csv").write_text("y\né\n", "cp1252")
+    with pytest.raises(SamplingError, match=message):
+        read_labels(tmp_path / "a.csv", "y", encoding=encoding)
+
+
+def test_an_alphabet_that_is_not_named_keeps_its_clusters_apart(read):
+    first, second, third = read("y\nЃд\nЌд\nЃд\n".encode("cp1251"), "y")
+    assert first == third != second
+
+
+ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+WORDS = ["±5°", "ÄÖÜ", "“x”", "(+/-)", "ñ", "×", "CD4+", "B", "coding=utf-16", "ель", "上海", "😀"]
+
+
+@given(st.lists(st.sampled_from(WORDS), min_size=1, max_size=5), st.sampled_from(ENCODINGS))
+def test_labels_that_look_like_no_language_are_decoded(read, labels, encoding):
+    content = "\n".join(["y", *labels, ""]).encode(encoding, "replace")
+    assert read(content, "y") == content.decode(encoding).split()[1:]
+
+
+@pytest.mark.parametrize("encoding", ENCODINGS)
+def test_a_letter_is_decoded_far_down_a_long_file(read, encoding):
+    labels = [f"{row % 7}{'x' * 100}" for row in range(12_000)] + ["Müller"]
+    assert read("\r\n".join(["y", *labels]).encode(encoding), "y") == labels
+
+
+def test_a_long_file_that_changes_its_encoding_is_refused(read):
+    with pytest.raises(SamplingError, match="not utf_8 text throughout"):
+        read(("y\n" + f"{'é' * 100}\n" * 6000).encode() + "é\n".encode("cp1252"), "y")
+
+
+def outcome(read, text):
+    with warnings.catch_warnings(record=True, action="always") as seen:
+        try:
+            return read(text, "y"), [str(warning.message) for warning in seen]
+        except SamplingError as error:
+            return str(error)
+
+
+CELLS = ["", " ", "a", " b ", '"c"', '""', '"d,e"', '"f""g"', '"h\ni"', ' "j"', '5"', '"k', '"l"m']
+LINES = st.lists(st.sampled_from([*CELLS, "#", "x", "y", "é"]), max_size=3).map(",".join)
+
+
+@settings(max_examples=60)
+@given(
+    header=st.sampled_from(["y", "x,y"]),
+    lines=st.lists(st.none() | LINES, max_size=8),
+    end=st.sampled_from(["\n", "\r\n", "\r", "\r\r\n"]),
+    block=st.integers(4, 40),
+)
+def test_blocks_and_pyarrow_change_no_label_and_no_message(read, header, lines, end, block):
+    plain = header.replace("x", "1").replace("y", "z")
+    text = end.join([header, *[plain] * 4, *(plain if line is None else line for line in lines)])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("dask_sampling.labels.delimited._HEAD_LINES", 3)
+        expected = outcome(read, text)
+        patch.setattr("dask_sampling.labels.text._BLOCK_BYTES", block)
+        patch.setattr("dask_sampling.labels.body._LEAST_FOR_ARROW", 1)
+        assert outcome(read, text) == expected
+
+
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+def test_a_clean_file_is_read_by_pyarrow_and_equally_without_it(read, monkeypatch, quoting):
+    text = table([HEADER, *ROWS * 2000], quoting=quoting, lineterminator="\r\n")
+    rows, add = [], Body._add_rows
+    monkeypatch.setattr(
+        Body, "_add_rows", lambda body, batch: (rows.extend(batch), add(body, batch))
+    )
+    assert read(text, "kind") == LABELS * 2000
+    assert len(rows) <= 300
+    monkeypatch.setitem(sys.modules, "pyarrow.compute", None)
+    assert read(text, "kind") == LABELS * 2000
+    assert len(rows) > 16_000
