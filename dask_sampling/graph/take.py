@@ -41,10 +41,14 @@ def sample_of(
 def plain_sample_of(
     source: ArraySource, request: Request, axis: int, selection: Selection | None
 ) -> Array:
-    """Return a sample of no subclass: xarray computes only arrays of one class together."""
+    """Return a sample of dask's classic class itself, for xarray.
+
+    xarray will not compute a subclass beside other arrays, and takes the arrays of dask's query
+    planning for lists.
+    """
     plan = _plan(source, request, None)
     own = plan.array(axis)
-    return remember(from_classic(Array(own.dask, own.name, own.chunks, meta=own)), plan, selection)
+    return remember(Array(own.dask, own.name, own.chunks, meta=own), plan, selection)
 
 
 def sample_at(

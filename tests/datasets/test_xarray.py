@@ -1,3 +1,8 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import dask.array as da
 import numpy as np
 import pandas as pd
@@ -129,6 +134,24 @@ def test_stacked_categorical_and_bare_dimensions_are_as_in_isel():
     assert_as_isel(subset(kinds.kind, [5, 1]), kinds.kind[[5, 1]])
     bare = SCENE.drop_vars(["y", "x", "lat", "track"])
     assert_as_isel(subset(bare, PIXELS), bare.isel(y=Y, x=X))
+
+
+QUERY_PLANNING = """
+import dask.array as da, numpy as np, xarray as xr
+from dask_sampling import subset
+assert da.array_expr_enabled()
+data = xr.DataArray(np.arange(12).reshape(3, 4))
+xr.testing.assert_identical(subset(data, [2, 0]).compute(), data[[2, 0]])
+"""
+
+
+def test_it_works_with_query_planning():
+    subprocess.run(
+        [sys.executable, "-c", QUERY_PLANNING],
+        env={**os.environ, "DASK_ARRAY__QUERY_PLANNING": "True"},
+        cwd=Path(__file__).parents[2],
+        check=True,
+    )
 
 
 def test_a_sample_can_be_saved_and_read_on_a_cluster(scene, tmp_path, cluster):
