@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from dask_sampling.choose.coding import Coded, combine, encode
 from dask_sampling.choose.selection import Selection
-from dask_sampling.errors import ArgumentError, ArgumentTypeError
+from dask_sampling.errors import ArgumentError, ArgumentTypeError, warn
 from dask_sampling.labels.dimensions import require_aligned
 from dask_sampling.plan.request import Box, box_shape
 
@@ -117,11 +117,7 @@ def _unwrap(labels: Any, argument: str) -> Any:
 
 def _from_array(labels: Any, argument: str) -> Any:
     if hasattr(labels, "to_dask_array"):
-        if labels.ndim > 1:
-            raise ArgumentTypeError(
-                f"{argument} is a dask DataFrame. Pass one column, or compute() the columns first."
-            )
-        return labels.to_dask_array(lengths=True)
+        return _from_dask_column(labels, argument)
     is_array = isinstance(getattr(labels, "dtype", None), np.dtype) and hasattr(labels, "shape")
     if is_array and not isinstance(labels, np.matrix):
         return labels
@@ -132,7 +128,30 @@ def _from_array(labels: Any, argument: str) -> Any:
     return _from_list(list(labels), argument)
 
 
+def _from_dask_column(column: Any, argument: str) -> Any:
+    if column.ndim > 1:
+        raise ArgumentTypeError(
+            f"{argument} is a dask DataFrame. Pass one column, or compute() the columns first."
+        )
+    # dask may merge partitions as it optimises, after it has counted their rows.
+    column = column.optimize()
+    if isinstance(column.dtype, np.dtype):
+        return column.to_dask_array(lengths=True)
+    # As objects, integers beside a missing one are not rounded to floats.
+    objects = column.map_partitions(_as_objects, meta=np.empty(0, object))
+    return objects.compute_chunk_sizes()
+
+
+def _as_objects(part: Any) -> Any:
+    return part.astype(object).to_numpy(na_value=None)
+
+
 def _from_list(labels: list[Any], argument: str) -> Any:
+    if len(labels) > 1 and all(type(each).__name__ == "Series" for each in labels):
+        warn(
+            f"{argument} is a list of {len(labels)} Series, so each is one row of a 2-D array. If "
+            "they are columns whose combinations are the clusters, pass them as one DataFrame."
+        )
     if labels and isinstance(labels[0], str | bytes | tuple):
         return np.fromiter(labels, object, len(labels))
     try:

@@ -1,42 +1,47 @@
-"""Columns of Parquet files, read through pyarrow."""
+"""``read_labels``: tells what each file is, reads its columns, and joins them."""
 
 from __future__ import annotations
 
 import operator
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from dask_sampling.choose.coding import Coded
 from dask_sampling.errors import (
     Argument,
     ArgumentError,
     ArgumentTypeError,
-    FormatError,
     Message,
     UnknownNameError,
     import_extra,
 )
 from dask_sampling.formats.node import Node
-from dask_sampling.formats.opening import entries, name_of, open_source, opened
-from dask_sampling.formats.registry import UnknownFormat, open_tree
+from dask_sampling.formats.opening import entries, is_instance, name_of, open_source, opened
+from dask_sampling.formats.registry import UnknownFormat
 from dask_sampling.formats.source import ArraySource
-from dask_sampling.labels.columns import Column, position_of
-from dask_sampling.labels.containers import sliceable
+from dask_sampling.labels.columns import Column
 from dask_sampling.labels.delimited import read_delimited
+from dask_sampling.labels.parquet import ParquetFile, files_in_folder, is_parquet
 from dask_sampling.labels.stored import find_column, part_of_array
 from dask_sampling.labels.text import require_known
-from dask_sampling.labels.values import Labels, TextColumn, decoded, expand, join
+from dask_sampling.labels.values import Labels, TextColumn, decoded, join
 from dask_sampling.storage.connect import connect
 from dask_sampling.storage.location import Location
 from dask_sampling.storage.stream import ReaderStream
 
 # More labels than this are streamed, if they are numbers in arrays.
 _MOST_LABELS_HELD = 1 << 23
-_PARQUET_MAGIC = b"PAR1"
+
+
+@dataclass(frozen=True)
+class _Part:
+    """The name and the labels of each wanted column in one file."""
+
+    file: str
+    columns: Sequence[tuple[str, Labels | TextColumn]]
 
 
 def read_labels(
@@ -54,13 +59,14 @@ def read_labels(
     ----------
     source : path, URL, list or glob of those, or an open h5py, zarr or blosc2 object
         An HDF5, Zarr, AnnData, Blosc2, ``.npy``, ``.npz``, CSV, TSV or Parquet file, told by its
-        content. Several files are joined in the order in which :func:`open_array` joins them.
+        content, or a folder of Parquet files. Several files are joined in the order in which
+        :func:`open_array` joins them.
     column : str, int or list of those, optional
         A column's name or position (``-1`` is the last), an AnnData ``obs`` column's bare name,
         a dataset's path, or ``"table[field]"``. It may be left out when there is only one.
     encoding : str, optional
-        The encoding of a CSV or TSV file, such as ``"cp1251"``. Unicode and Windows-1252 are read
-        without it.
+        The encoding of a CSV or TSV file, such as ``"cp1251"``, and of stored bytes that are not
+        UTF-8. A text file in Unicode or Windows-1252 needs none.
     storage_options : dict, optional
         Credentials and settings for a URL, as fsspec takes them.
 
@@ -92,7 +98,7 @@ def read_labels(
     for asked, (found, labels) in zip(
         columns, read_columns(source, columns, storage_options, encoding), strict=True
     ):
-        if labels.dtype.names or labels.size != len(labels):
+        if labels.dtype.names or labels.size not in labels.shape[:2]:
             raise ArgumentError(f"{asked!r} has several values in each row, so it is no column.")
         native = labels.ravel().astype(labels.dtype.newbyteorder("="), copy=False)
         series.append(pandas.Series(native, name=asked if isinstance(asked, str) else found))
@@ -110,11 +116,11 @@ def read_columns(
     """Return each column's name in the first file, and its labels from all files."""
     require_known(encoding)
     members = entries(source, storage_options)
-    files = [name_of(member) for member in members]
-    tables = [_read_member(member, columns, encoding) for member in members]
+    parts = [part for member in members for part in _read_member(member, columns, encoding)]
+    files = [part.file for part in parts]
     return [
-        (parts[0][0], join([labels for _, labels in parts], files))
-        for parts in zip(*tables, strict=True)
+        (pieces[0][0], join([labels for _, labels in pieces], files))
+        for pieces in zip(*(part.columns for part in parts), strict=True)
     ]
 
 
@@ -123,24 +129,20 @@ def has_name(location: Location, name: str) -> bool:
 
     A text file never has, as its first row may be data.
     """
-    try:
-        with open_tree(location) as root:
-            return find_column(root, name).title in ("", name)
-    except UnknownNameError:
-        return False
-    except UnknownFormat:
-        with connect(location) as reader:
-            is_parquet = reader.read("", 0, 4) == _PARQUET_MAGIC
-            return is_parquet and name in names_in(ReaderStream(reader), location.name())
+    with _contents(location) as item, suppress(UnknownNameError):
+        if isinstance(item, Node):
+            return find_column(item, name).title in ("", name)
+        return isinstance(item, list) and name in item[0].names()
+    return False
 
 
 def label_locations(files: Sequence[Location], columns: Sequence[Column]) -> list[Location]:
     """Return the label files, and those that links in these columns lead to."""
     found = list(files)
     for location in files:
-        with suppress(UnknownFormat), open_tree(location) as root:
-            for column in columns:
-                found += find_column(root, column).locations()
+        with _contents(location) as item:
+            if isinstance(item, Node):
+                found += [at for each in columns for at in find_column(item, each).locations()]
     return found
 
 
@@ -160,19 +162,18 @@ def sources_to_stream(files: Sequence[Location], columns: Sequence[Column]) -> l
     """Return each file's array of labels if they are too many to hold, and plain numbers alike."""
     if len(columns) != 1:
         return []
-    sources = []
+    stored = []
     for location in files:
-        try:
-            with open_tree(location) as root:
-                stored = find_column(root, columns[0])
-        except UnknownFormat:
-            return []
-        if not stored.is_plain:
-            return []
-        sources.append(stored.source)
+        with _contents(location) as item:
+            if not (isinstance(item, Node) and (column := find_column(item, columns[0])).is_plain):
+                return []
+        stored.append(column)
+    sources = [column.source for column in stored]
     alike = len({(source.dtype, source.shape[1:]) for source in sources}) == 1
-    many = sum(source.shape[0] for source in sources) > _MOST_LABELS_HELD
-    return sources if alike and many else []
+    if not alike or sum(source.shape[0] for source in sources) <= _MOST_LABELS_HELD:
+        return []
+    stored[0].point_out(stored[0].fills)
+    return sources
 
 
 def require_one_each(shape: Sequence[int], rows: int, file: Location) -> None:
@@ -202,75 +203,54 @@ def _checked(column: Any) -> Column:
     return operator.index(column)
 
 
-def _read_member(
-    member: object, columns: Sequence[Column], encoding: str | None
-) -> Sequence[tuple[str, Labels | TextColumn]]:
+@contextmanager
+def _contents(member: object) -> Iterator[Node | ArraySource | list[ParquetFile] | Location]:
+    """Yield a file's root, an open array, Parquet files, or else the location of a text file."""
     with ExitStack() as stack:
         item = None
         with suppress(UnknownFormat):
             item = stack.enter_context(opened(member))
-        if item is None:
-            assert isinstance(member, Location)
-            return _read_table(member, columns, encoding)
+        if not isinstance(member, Location):
+            assert item is not None
+            yield _with_attributes(member, item)
+        elif item is None:
+            with connect(member) as reader:
+                is_text = not is_parquet(reader)
+            yield member if is_text else [ParquetFile(member)]
+        else:
+            # A folder with no metadata opens as a Zarr group.
+            is_folder = isinstance(item, Node) and not getattr(item, "key", True)
+            yield (is_folder and files_in_folder(member)) or item
+
+
+def _with_attributes(member: Any, item: Node | ArraySource) -> Node | ArraySource:
+    """Return an open h5py dataset as a node, whose attributes may say what it means."""
+    if is_instance(member, "h5py", "Dataset") and member.attrs:
+        from dask_sampling.formats.hdf5 import Hdf5Node
+
+        path, file = (member.name or "").strip("/"), member.file
+        return Hdf5Node(member, path, Location(file.filename), None, file)
+    return item
+
+
+def _read_member(member: object, columns: Sequence[Column], encoding: str | None) -> list[_Part]:
+    with _contents(member) as item:
+        if isinstance(item, list):
+            first = item[0].read(columns)
+            # Another file of the folder may have its columns in another order.
+            names = [name for name, _ in first] if len(item) > 1 else columns
+            tables = [first, *(file.read(names) for file in item[1:])]
+            return [_Part(f.location.name(), t) for f, t in zip(item, tables, strict=True)]
+        if isinstance(item, Location):
+            with connect(item) as reader:
+                cells = read_delimited(ReaderStream(reader), item.name(), columns, encoding)
+                reader.confirm([""])
+            return [_Part(item.name(), cells)]
         if isinstance(item, Node):
             stored = [find_column(item, column) for column in columns]
         else:
             stored = [part_of_array(open_source(item), name_of(member), at) for at in columns]
-        return [(column.title, column.labels()) for column in stored]
-
-
-def _read_table(
-    location: Location, columns: Sequence[Column], encoding: str | None
-) -> Sequence[tuple[str, Labels | TextColumn]]:
-    with connect(location) as reader:
-        is_parquet = reader.read("", 0, 4) == _PARQUET_MAGIC
-        read = read_parquet if is_parquet else partial(read_delimited, encoding=encoding)
-        found = read(ReaderStream(reader), location.name(), columns)
-        reader.confirm([""])
-    return found
-
-
-def read_parquet(
-    stream: ReaderStream, name: str, columns: Sequence[Column]
-) -> list[tuple[str, Labels]]:
-    """Return the name and the labels of each column, reading no other."""
-    with _opened(stream, name) as file:
-        wanted = [_column_name(column, file.schema_arrow, name) for column in columns]
-        table = file.read(wanted, use_threads=False)
-    return [(column, _labels(table[column])) for column in wanted]
-
-
-def names_in(stream: ReaderStream, name: str) -> list[str]:
-    with _opened(stream, name) as file:
-        return list(file.schema_arrow.names)
-
-
-@contextmanager
-def _opened(stream: ReaderStream, name: str) -> Iterator[Any]:
-    parquet = import_extra("pyarrow.parquet", extra="arrow", purpose=f"Reading {name}")
-    import pyarrow
-
-    try:
-        yield parquet.ParquetFile(stream, pre_buffer=False)
-    except (pyarrow.ArrowException, OSError) as error:
-        raise stream.failure or FormatError(
-            f"{name} cannot be read as Parquet, and may be truncated or corrupt: {error}"
-        ) from error
-
-
-def _column_name(column: Column, schema: Any, table: str) -> str:
-    """pandas stores its index as the last columns, which only a name should reach."""
-    names: list[str] = [name for name in schema.names if not name.startswith("__index_level_")]
-    if not isinstance(column, str):
-        with suppress(ValueError, TypeError, KeyError):  # Not pandas' metadata, or none.
-            index = schema.pandas_metadata["index_columns"]
-            names = [name for name in names if name not in index] or names
-    return names[position_of(column, names, table)]
-
-
-def _labels(column: Any) -> Labels:
-    labels = sliceable(column, "column")
-    if isinstance(labels, Coded):
-        return expand(Coded(decoded(labels.values), labels.codes))
-    plain: Labels = labels
-    return plain
+        found = [(column.title, column.labels()) for column in stored]
+    if encoding:  # Only bytes that are not UTF-8 are left.
+        found = [(title, decoded(labels, encoding)) for title, labels in found]
+    return [_Part(name_of(member), found)]

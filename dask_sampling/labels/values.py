@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,16 +41,21 @@ def expand(coded: Coded) -> Labels:
     return np.asarray(values.take(coded.codes, axis=0))
 
 
-def decoded(values: Labels) -> Labels:
-    """Return bytes as ``str`` objects. They stay as they are unless all of them are UTF-8."""
+def decoded(values: Labels, encoding: str = "utf-8") -> Labels:
+    """Return bytes as ``str`` objects. They stay as they are unless all of them decode."""
     if values.dtype.kind not in "SOT":
         return values
-    coded = encode(values)
     try:
-        texts = [text.decode() if isinstance(text, bytes) else text for text in coded.values]
-    except UnicodeDecodeError:
+        return mapped(lambda x: x.decode(encoding) if isinstance(x, bytes) else x, values)
+    except (UnicodeError, LookupError):
         return values
-    return np.fromiter(texts, object, len(texts)).take(coded.codes).reshape(values.shape)
+
+
+def mapped(function: Callable[[Any], object], values: Labels) -> Labels:
+    """Apply a function to each label, calling it once for all that are equal."""
+    coded = encode(values)
+    results = np.fromiter(map(function, coded.values), object, len(coded.values))
+    return results.take(coded.codes).reshape(values.shape)
 
 
 def join(parts: Sequence[Labels | TextColumn], files: Sequence[str]) -> Labels:

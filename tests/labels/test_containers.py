@@ -267,3 +267,9 @@ def test_a_large_array_of_measurements_is_refused_at_its_first_block():
 def test_what_is_not_labels_is_refused_with_advice(labels, message):
     with pytest.raises(SamplingError, match=message):
         balanced_indices(labels)
+
+
+def test_a_list_of_series_stays_a_raster_with_a_warning():
+    table = pd.DataFrame({"site": list("xxyy"), "kind": list("abab")})
+    with pytest.warns(UserWarning, match="list of 2 Series.*DataFrame"):
+        assert balanced_indices([table.site, table.kind]).shape == (2, 4)
