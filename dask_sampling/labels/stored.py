@@ -203,10 +203,12 @@ def _r_factor(group: Node) -> StoredColumn | None:
     if not (levels and values and levels.is_array and values.is_array):
         return None
     names, codes = _part_of(levels, group, None), _part_of(values, group, None)
+    if codes.source.dtype.kind not in "iu":
+        return None
 
     def from_zero(stored: Labels) -> Labels:
         # R counts from 1. Any other code below that becomes one that fits no category.
-        wide = stored.astype(np.int64) if stored.dtype.kind in "iu" else stored
+        wide = stored.astype(np.int64)
         return np.select([wide == R_MISSING, wide < 1], [-1, -R_MISSING], wide - 1)
 
     return replace(

@@ -18,6 +18,8 @@ from dask_sampling.errors import Argument, ArgumentError, FormatError, Message, 
 
 _BLOCK_BYTES = 1 << 20
 _HEAD = 1 << 16
+# Control characters, a blank file, or UTF-16 that could not be decoded as such.
+_NO_TEXT = re.compile(r"[\x01-\x08\x0e-\x19]|^\0{8}|(?:\0[^\0]){4}")
 _UNMARKED = ["utf_16_le", "utf_16_be"]
 _UNICODE = ["utf_8", "utf_16", "utf_32", *_UNMARKED]
 # Imported when needed, as Python can be built without the last two.
@@ -58,10 +60,10 @@ def text_blocks(stream: io.RawIOBase, name: str, encoding: str | None) -> Iterat
     """Yield a stream's text in blocks of whole lines. The last may lack its line end."""
     rest, is_first = "", True
     for text in _decoded(_unpacked(stream, name), name, encoding):
-        if is_first and (re.search("[\x01-\x08\x0e-\x19]", text[:_HEAD]) or text[:8] == 8 * "\0"):
+        if is_first and _NO_TEXT.search(text[:_HEAD]):
             raise FormatError(
                 f"{name} holds no labels that can be read: it is not HDF5, Zarr, Blosc2, .npy, "
-                ".npz, Parquet or text."
+                ".npz, Parquet or text, or it is truncated."
             )
         lines, end, rest = (rest + text.removeprefix("\ufeff" * is_first)).rpartition("\n")
         is_first = False

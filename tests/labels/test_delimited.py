@@ -223,6 +223,7 @@ REFUSED = [
     ("", None, "empty"),
     (gzip.compress(table().encode())[:-12], "kind", "truncated"),
     (lzma.compress(table().encode())[:12] + bytes(range(99)), "kind", "corrupt"),
+    (table().encode("utf-16")[:-1], -1, "or it is truncated"),
     (bytes(range(256)), None, "not HDF5"),
     (pickle.dumps([1, 2, 3]), None, "pickle"),
     (workbook(), "kind", "Excel"),
