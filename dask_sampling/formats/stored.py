@@ -6,6 +6,7 @@ from abc import abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from dask_sampling.plan.request import Request
 from dask_sampling.plan.tasks import ReadCost
 from dask_sampling.storage.connect import connect
 from dask_sampling.storage.decoders import NotOnAllowList
+from dask_sampling.storage.local import LocalReader
 from dask_sampling.storage.location import Location
 from dask_sampling.storage.reader import FileChanged, Reader, Version
 
@@ -88,6 +90,10 @@ class StoredSource(Leaf):
         return look_up(self, self.address.location, self.address.dataset, _array_of)
 
     def token(self) -> str:
+        return self._token
+
+    @cached_property
+    def _token(self) -> str:
         address = self.address
         return digest(address.location.digest(), address.dataset, address.version, self.dtype.str)
 
@@ -96,8 +102,8 @@ class StoredSource(Leaf):
         if location.remote:
             return None
         # A member has the version of its zip file, which need not be listed to tell that.
-        with connect(replace(location, archive=False)) as reader:
-            return repr(reader.require("" if location.archive else self.address.key))
+        file = LocalReader(location)
+        return repr(file.require("" if location.archive else self.address.key))
 
     def locations(self) -> list[Location]:
         return [self.address.location]

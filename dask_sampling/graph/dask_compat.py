@@ -6,6 +6,7 @@ Graphs are always built on the classic kind of array, as that of query planning 
 from __future__ import annotations
 
 from collections import UserDict
+from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any
 
@@ -18,10 +19,13 @@ from dask.array.utils import meta_from_array
 from dask.base import get_scheduler
 from dask.callbacks import Callback
 from dask.core import flatten
-from dask.local import get_async, get_sync
+from dask.highlevelgraph import HighLevelGraph
+from dask.local import get_async, get_sync, synchronous_executor
 from dask.system import CPU_COUNT
 from dask.task_spec import Alias
 from dask.utils import parse_bytes
+
+from dask_sampling.formats.source import ArraySource
 
 
 class SelfContained(Array):
@@ -37,11 +41,53 @@ class SelfContained(Array):
             return Array.compute(self, **kwargs)
         kwargs.pop("scheduler", None)
         tasks, keys = dict(self.dask.layers[self.name]), self.__dask_keys__()
+        if get is threaded.get and len(tasks) == 1 and not dask.config.get("pool", None):
+            kwargs["pool"] = synchronous_executor  # waking a thread takes as long as 300 reads
         if self.npartitions > 1:
             finalize, arguments = Array.__dask_postcompute__(self)
             return finalize(get(tasks, keys, **kwargs), *arguments)
         (block,) = get(tasks, list(flatten(keys)), **kwargs)
         return np.require(block, None, ["C", "W"]) if type(block) is np.ndarray else block.copy()
+
+
+class Deferred(Array):
+    """A source's dask array, whose graph is built when it is first used. A sample never uses it."""
+
+    _build: Callable[[], Array]
+    _source: ArraySource
+
+    @classmethod
+    def of(
+        cls, build: Callable[[], Array], source: ArraySource, name: str, chunks: Any, meta: Any
+    ) -> Array:
+        """Stand for what ``build`` returns, unless that depends on the settings of this moment."""
+        if (
+            da.array_expr_enabled()
+            or dask.get_annotations()
+            or dask.config.get("array_plugins", ())
+        ):
+            return build()
+        self = cls(HighLevelGraph({}, {}), name, chunks, meta=meta)
+        self._build, self._source = build, source
+        del self.dask
+        return self
+
+    def untouched(self) -> ArraySource | None:
+        """Return the source, if nobody has seen or replaced the graph."""
+        try:
+            Array.dask.__get__(self)
+        except AttributeError:
+            return self._source
+        return None
+
+    def __getattr__(self, name: str) -> Any:
+        if name != "dask":
+            raise AttributeError(f"'Array' object has no attribute {name!r}", name=name, obj=self)
+        graph = self._build().dask
+        for layer in graph.layers.values():
+            layer.annotations = None  # they are those of whatever needs the graph
+        self.dask = graph
+        return graph
 
 
 class Annotated(Array):

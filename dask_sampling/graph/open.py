@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import uuid
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import dask.array as da
@@ -15,7 +16,7 @@ from dask_sampling.errors import ArgumentError
 from dask_sampling.formats.memory import Range
 from dask_sampling.formats.opening import open_frames_source, open_source
 from dask_sampling.formats.source import ArraySource, digest
-from dask_sampling.graph.dask_compat import block_bytes, from_classic
+from dask_sampling.graph.dask_compat import Deferred, block_bytes, from_classic
 from dask_sampling.graph.general import Chunks, computed_parts, wrap_view
 from dask_sampling.plan.answers import Block
 from dask_sampling.plan.grid import even_blocks
@@ -69,16 +70,18 @@ def wrap_source(source: ArraySource, chunks: Any = "auto") -> Array:
     token = digest(source.token(), revisions, block_bytes() if _is_auto(chunks) else blocks)
     if computed_parts(source):
         return from_classic(wrap_view(source, f"view-{token}", blocks))
-    darr: Array = da.from_array(
+    name, meta = f"open-array-{token}", source.empty((0,) * len(source.shape))
+    build = partial(
+        da.from_array,
         SourceGetter(source, token),
         chunks=blocks,
-        name=f"open-array-{token}",
+        name=name,
         asarray=False,
         fancy=False,
-        meta=source.empty((0,) * len(source.shape)),
+        meta=meta,
         inline_array=True,
     )
-    return darr
+    return Deferred.of(build, source, name, blocks, meta)
 
 
 class SourceGetter:

@@ -24,7 +24,7 @@ CHECKSUM_BYTES = 4
 # Zstandard decodes a block of this size at a time, so smaller chunks cannot stop early.
 _ZSTD_BLOCK = 1 << 17
 # Each batch is newly allocated, and larger ones cost page faults.
-_ZSTD_BATCH = 2 << 20
+_ZSTD_BATCH = 512 << 10
 # Up to this many runs are quicker to copy one by one than through NumPy.
 _FEW_RUNS = 6
 _per_thread = threading.local()

@@ -80,7 +80,7 @@ class Extents:
         order = self._storage_order()
         ordered = self if order is None else self[order]
         gap = self.reader.gap if gap is None else gap
-        if order is None and self._apart(gap):
+        if order is None and self._reads(gap) == len(self):
             return self._read(headroom)
         first, spans = ordered._merged(gap)
         fetched = spans._read(headroom)
@@ -93,7 +93,7 @@ class Extents:
     def fetch_equal(self, length: int) -> Bytes:
         """Read ranges that all have this length, as the rows of one array."""
         order = self._storage_order()
-        if order is None and self._apart(self.reader.gap):
+        if order is None and len(self) <= self._reads(self.reader.gap) * _SPARE_READS:
             return self._read(0).buffer.reshape(len(self), length)
         ordered = self if order is None else self[order]
         first, spans = ordered._merged(self.reader.gap)
@@ -134,10 +134,12 @@ class Extents:
             ascending = (step > 0) | ((step == 0) & ascending)
         return None if ascending.all() else np.lexsort((self.start, self.file))
 
-    def _apart(self, gap: int) -> bool:
-        """Tell whether each of sorted ranges starts more than ``gap`` past the one before."""
+    def _reads(self, gap: int) -> int:
+        """Count the sorted ranges that start more than ``gap`` past the one before."""
         apart = self.start[1:] > self.start[:-1] + self.size[:-1] + gap
-        return bool((apart | (self.file[1:] != self.file[:-1])).all())
+        if len(self.keys) > 1:
+            apart |= self.file[1:] != self.file[:-1]
+        return 1 + int(np.count_nonzero(apart))
 
     def _merged(self, gap: int | None) -> tuple[Ints, Extents]:
         """Join sorted ranges into spans; return each span's first range, and the spans.

@@ -23,16 +23,10 @@ from dask_sampling.storage.reader import Bytes
 # The most ranges in one call. A context reserves this much of the system's ``fs.aio-max-nr``.
 _AT_ONCE = 256
 
-# struct iocb of a little-endian kernel, in which the opcode 0 means pread.
-_REQUEST = np.dtype(
-    {
-        "names": ["tag", "descriptor", "address", "size", "start"],
-        "formats": ["<i8", "<u4", "<u8", "<i8", "<i8"],
-        "offsets": [0, 20, 24, 32, 40],
-        "itemsize": 64,
-    }
-)
-_EVENT = np.dtype([("tag", "<i8"), ("request", "<u8"), ("result", "<i8"), ("reserved", "<i8")])
+# The 64-bit words of a little-endian kernel's struct iocb and struct io_event. The descriptor is the
+# upper half of its word, and the opcode below it is 0, which means pread.
+_REQUEST_WORDS, _TAG, _DESCRIPTOR, _ADDRESS, _SIZE, _START = 8, 0, 2, 3, 4, 5
+_EVENT_WORDS, _RESULT = 4, 2
 
 
 @dataclass(frozen=True)
@@ -61,18 +55,19 @@ def read_batch(descriptors: Ints, starts: Ints, sizes: Ints, places: Ints, out: 
     inside = (places >= 0) & (sizes >= 0) & (sizes <= out.nbytes - places)
     if not (inside.all() and out.flags.c_contiguous and out.flags.writeable):
         raise ValueError("a range lies outside its buffer")
-    requests, events = np.zeros(len(starts), _REQUEST), np.empty(len(starts), _EVENT)
-    tags = np.arange(len(starts))
-    requests["tag"], requests["descriptor"] = tags, descriptors
-    requests["address"], requests["size"], requests["start"] = _at(out) + places, sizes, starts
-    pointers = _at(requests) + tags * _REQUEST.itemsize
+    requests, tags = np.zeros((len(starts), _REQUEST_WORDS), np.int64), np.arange(len(starts))
+    requests[:, _TAG], requests[:, _DESCRIPTOR] = tags, descriptors << 32
+    requests[:, _ADDRESS] = _at(out) + places
+    requests[:, _SIZE], requests[:, _START] = sizes, starts
+    pointers = _at(requests) + tags * requests.strides[0]
+    events = np.empty((len(starts), _EVENT_WORDS), np.int64)
     try:
         events = events[: _submit(numbers, context, _at(pointers), _at(events), len(starts))]
     except BaseException:
         _call(numbers.destroy, context)  # waits until the kernel has let go of the buffer
         raise
     _idle_contexts.append(context)
-    counts[events["tag"]] = np.maximum(events["result"], 0)
+    counts[events[:, _TAG]] = np.maximum(events[:, _RESULT], 0)
     return counts
 
 
@@ -84,7 +79,7 @@ def _submit(numbers: _CallNumbers, context: int, pointers: int, events: int, cou
         if waiting <= 0:
             break
         while waiting:
-            room = events + _EVENT.itemsize * done
+            room = events + 8 * _EVENT_WORDS * done
             finished = _call(numbers.get_events, context, waiting, waiting, room, 0)
             if finished < 0 and (cause := ctypes.get_errno()) != errno.EINTR:
                 raise OSError(cause, os.strerror(cause))

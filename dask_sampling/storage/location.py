@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from dask_sampling.errors import ArgumentTypeError
@@ -68,7 +69,7 @@ class Location:
         path = os.path.expanduser(text)
         return cls(path if os.path.isabs(path) else os.path.join(os.getcwd(), path))
 
-    @property
+    @cached_property
     def remote(self) -> bool:
         return _SCHEME.match(self.url) is not None
 

@@ -18,7 +18,7 @@ from dask_sampling.choose.dimensions import is_data_array
 from dask_sampling.errors import ArgumentError
 from dask_sampling.formats.opening import open_source
 from dask_sampling.formats.source import ArraySource
-from dask_sampling.graph.dask_compat import is_dask_array
+from dask_sampling.graph.dask_compat import Deferred, is_dask_array
 from dask_sampling.graph.recognise.expressions import source_of_expression
 from dask_sampling.graph.recognise.traced import source_of_graph
 from dask_sampling.graph.recognise.xarray import lazy_source_of
@@ -31,6 +31,8 @@ def source_of(darr: Any, storage_options: Mapping[str, Any] | None = None) -> Ar
         if (lazy := lazy_source_of(darr)) is not None:
             return lazy
         darr, encoding = darr.data, darr.encoding
+    if isinstance(darr, Deferred) and (untouched := darr.untouched()) is not None:
+        return untouched
     if isinstance(darr, np.ma.MaskedArray):
         darr = da.from_array(darr, chunks=-1, asarray=False)
     if not is_dask_array(darr):
