@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -35,7 +35,11 @@ def read_chunked(
         by_row = request.along(0, request.starts[0] + np.arange(rows), 1)
         return read_chunked(by_row, grid, layout, dtype, read_runs).swapaxes(0, 1)
     slab, offsets = layout.slab(request), layout.offsets(request)
-    tiles, out = _Tiles.covering(request, grid, slab), None
+    tiles = _Tiles.covering(request, grid, slab)
+    is_cropped = tiles.padded != request.size
+    out = np.empty((len(request), *tiles.padded), dtype) if is_cropped else request.empty(dtype)
+    # Where the runs of a box are its bytes in order, they are decoded straight into the answer.
+    is_as_stored = tiles.count == 1 and slab.is_in_c_order and slab.nbytes == out[0].nbytes
     for span, bounds, numbers in _passes(run_bounds(grid.groups(request)), layout, slab, tiles):
         places = np.unravel_index(np.arange(numbers.start, numbers.stop), tiles.counts)
         cells = np.empty((len(numbers), len(bounds) - 1, len(grid.shape)), np.int64)
@@ -45,17 +49,15 @@ def read_chunked(
             else:
                 cells[:, :, axis] = (first + place)[:, None]
         runs = _runs(slab, offsets[span], np.diff(bounds), len(numbers))
+        if is_as_stored:
+            room = out[span].reshape(-1).view(np.uint8).reshape(-1, runs.length)
+            runs = replace(runs, room=room)
         stored = read_runs(cells.reshape(-1, len(grid.shape)), runs)
-        slabs = slab.arrange(stored, dtype)[(slice(None), *tiles.used)]
-        if tiles.count == 1 and len(slabs) == len(offsets):
-            # A small view would keep all of a large chunk alive.
-            return slabs.copy() if 2 * slabs.nbytes < stored.nbytes else slabs
-        if out is None:
-            out = np.empty((len(offsets), *tiles.padded), dtype)
-        index: Any = (*places, span)
-        tiles.by_tile(out)[index] = slabs.reshape(len(numbers), -1, *slabs.shape[1:])
-    assert out is not None
-    return out[(slice(None), *tiles.crop)]
+        if stored is not runs.room:
+            slabs = slab.arrange(stored, dtype)[(slice(None), *tiles.used)]
+            index: Any = (*places, span) if tiles.count > 1 else (*[0] * len(places), None, span)
+            tiles.by_tile(out)[index] = slabs.reshape(len(numbers), -1, *slabs.shape[1:])
+    return out[(slice(None), *tiles.crop)] if is_cropped else out
 
 
 def _passes(

@@ -40,8 +40,10 @@ class FlatArray:
         length, first = size[last] * strides[last], min((*request.axes, last))
         starts = np.atleast_1d(sum(map(operator.mul, request.starts, strides), self.offset))
         if not last and len(starts) * ADDRESS_BYTES <= PASS_BYTES:
-            rows = Extents.within(reader, self.key, starts, length).fetch_equal(length)
-            return rows.view(self.dtype).reshape(request.shape)
+            values = request.empty(self.dtype)
+            rows = values.reshape(-1).view(np.uint8).reshape(-1, length)
+            Extents.within(reader, self.key, starts, length).fetch_equal(length, rows)
+            return values
         # The axes before the first of the boxes' own are walked outside the boxes.
         within = _offsets(np.arange(math.prod(size[first:last])), size[first:last], strides[first:])
         outer, boxes = math.prod(size[:first]), len(starts)

@@ -31,6 +31,9 @@ from dask_sampling.formats.source import ArraySource
 class SelfContained(Array):
     """A dask array whose graph is as it should run, and whose blocks belong to nobody else."""
 
+    #: Given a scheduler of threads, computes the same with no blocks to join.
+    in_place: Callable[[Callable[..., Any]], np.ndarray] | None = None
+
     def compute(self, **kwargs: Any) -> Any:
         """Compute as dask does, but in this process without optimising or a last copy."""
         get = get_scheduler(scheduler=kwargs.get("scheduler"), collections=[self])
@@ -40,8 +43,11 @@ class SelfContained(Array):
         if not (is_local and is_as_made and kwargs.keys() <= {"scheduler", "num_workers"}):
             return Array.compute(self, **kwargs)
         kwargs.pop("scheduler", None)
+        shares_memory = get in (threaded.get, get_sync) and not dask.config.get("pool", None)
+        if shares_memory and self.in_place is not None:
+            return self.in_place(partial(get, **kwargs))
         tasks, keys = dict(self.dask.layers[self.name]), self.__dask_keys__()
-        if get is threaded.get and len(tasks) == 1 and not dask.config.get("pool", None):
+        if shares_memory and len(tasks) == 1:
             kwargs["pool"] = synchronous_executor  # waking a thread takes as long as 300 reads
         if self.npartitions > 1:
             finalize, arguments = Array.__dask_postcompute__(self)
@@ -75,7 +81,7 @@ class Deferred(Array):
     def untouched(self) -> ArraySource | None:
         """Return the source, if nobody has seen or replaced the graph."""
         try:
-            Array.dask.__get__(self)
+            object.__getattribute__(self, "dask")
         except AttributeError:
             return self._source
         return None

@@ -23,7 +23,7 @@ from dask.array.core import Array
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.task_spec import DataNode, GraphNode, Task, TaskRef
 
-from dask_sampling.formats.source import ArraySource, Ask, Recipe, expand
+from dask_sampling.formats.source import ArraySource, Ask, Leaf, Recipe, expand
 from dask_sampling.formats.steps import Step
 from dask_sampling.graph.dask_compat import (
     Annotated,
@@ -32,6 +32,7 @@ from dask_sampling.graph.dask_compat import (
     default_parallelism,
 )
 from dask_sampling.graph.general import Chunks, DaskBlock, DaskBlocks
+from dask_sampling.graph.in_place import InPlace
 from dask_sampling.graph.reads import AskNumber, Reads
 from dask_sampling.graph.regions import widen
 from dask_sampling.graph.tasks import (
@@ -124,7 +125,16 @@ class SamplePlan:
         collection: type[Array] = Array if inputs else SelfContained
         if any(demand.annotations for demand in self.reads.demands):
             collection = Annotated
-        return collection(layers, name, chunks, meta=meta)
+        sample = collection(layers, name, chunks, meta=meta)
+        if isinstance(sample, SelfContained) and self._is_read_as_it_is():
+            sample.in_place = InPlace(self.reads, self.inverse, sample.shape, axis)
+        return sample
+
+    def _is_read_as_it_is(self) -> bool:
+        """Tell whether several tasks read the boxes of one dense array, and nothing follows."""
+        is_dense_leaf = isinstance(self.source, Leaf) and not self.source.sparse
+        is_uncut = all(isinstance(batch.recipe, int) for batch in self.batches)
+        return is_dense_leaf and is_uncut and len(self.reads.tasks) > 1
 
     def _blocks(self, graph: _Graph) -> list[Task]:
         """Add the tasks that read; return one that gives each block's answer."""

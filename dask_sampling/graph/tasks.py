@@ -98,13 +98,19 @@ def hand_on(result: Result, cuts: Sequence[Cut]) -> Result:
 
 def assemble(recipe: Recipe | int, *results: Result) -> Result:
     """Follow a recipe whose numbers count through the answers of all the results."""
+    answers = [answer for result in results for answer in result.answers]
+    versions = common_versions(results)
+    return Result([follow(recipe, answers)], versions)
+
+
+def common_versions(results: Sequence[Result]) -> dict[str, object]:
+    """Return the versions of the files behind results, which must agree."""
     versions: dict[str, object] = {}
     for result in results:
         for name, version in result.versions.items():
             if versions.setdefault(name, version) != version:
                 raise StorageError(f"{name} was replaced in the middle of the sample. Try again.")
-    answers = [answer for result in results for answer in result.answers]
-    return Result([follow(recipe, answers)], versions)
+    return versions
 
 
 def as_block(row_shape: Shape, axis: int, sparse: type | None, result: Result) -> Block:

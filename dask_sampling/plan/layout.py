@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 
@@ -118,6 +119,10 @@ class Slab:
     @property
     def nbytes(self) -> int:
         return len(self.pattern) * self.run_length
+
+    @property
+    def is_in_c_order(self) -> bool:
+        return all(slower.axis <= faster.axis for slower, faster in pairwise(self.dimensions))
 
     def arrange(self, runs: np.ndarray, dtype: np.dtype) -> np.ndarray:
         """Turn the runs of many slabs into ``(slabs, *axes)``, with any padding still in place."""

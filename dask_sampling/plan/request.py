@@ -36,6 +36,8 @@ class Request:
 
     starts: tuple[Any, ...]
     size: Shape
+    #: A C-contiguous array that a leaf may write the answer into. No derived request has it.
+    room: np.ndarray | None = field(default=None, kw_only=True)
     #: The axes on which each box has its own position.
     axes: tuple[int, ...] = field(init=False)
 
@@ -77,6 +79,12 @@ class Request:
     def __getitem__(self, which: slice | np.ndarray) -> Request:
         starts = (at[which] if isinstance(at, np.ndarray) else at for at in self.starts)
         return Request(tuple(starts), self.size)
+
+    def empty(self, dtype: np.dtype) -> np.ndarray:
+        """Return an array to hold the answer."""
+        if self.room is not None and self.room.dtype == dtype:
+            return self.room
+        return np.empty(self.shape, dtype)
 
     def along(self, axis: int, start: int | Ints, size: int | None = None) -> Request:
         """Return the request with another start, and perhaps another size, on one axis."""

@@ -5,9 +5,10 @@ from __future__ import annotations
 import threading
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from itertools import pairwise, repeat
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any, ClassVar
 
 import deflate
@@ -15,16 +16,16 @@ import google_crc32c
 import numpy as np
 import zstandard
 
-from dask_sampling.plan.request import run_bounds
+from dask_sampling.plan.request import Ints, run_bounds
 from dask_sampling.storage.decoders import Decoder, NotOnAllowList, Runs
-from dask_sampling.storage.extents import Extents, gather
+from dask_sampling.storage.extents import Extents, Fetched, gather
 from dask_sampling.storage.reader import Bytes
 
 CHECKSUM_BYTES = 4
 # Zstandard decodes a block of this size at a time, so smaller chunks cannot stop early.
 _ZSTD_BLOCK = 1 << 17
-# Each batch is newly allocated, and larger ones cost page faults.
-_ZSTD_BATCH = 512 << 10
+# So much of small chunks is decoded in one call, into a buffer that stays in cache.
+_ZSTD_BATCH = 1 << 20
 # Up to this many runs are quicker to copy one by one than through NumPy.
 _FEW_RUNS = 6
 _per_thread = threading.local()
@@ -40,25 +41,22 @@ class StreamDecoder(ABC):
     def decode(self, payload: memoryview, nbytes: int, needed: int) -> Any:
         """Return a buffer of at least the first ``needed`` of a chunk's ``nbytes``."""
 
-    def decode_all(
-        self, payloads: list[memoryview], nbytes: int, needed: list[int]
-    ) -> Iterator[Any]:
-        return map(self.decode, payloads, repeat(nbytes), needed)
-
     def read(self, chunks: Extents, nbytes: int, runs: Runs) -> Bytes:
         out = runs.empty()
         for batch, place, own_runs in runs.by_batch(chunks.size, chunks.reader.batch_bytes):
-            self._read_batch(chunks[batch], nbytes, own_runs, out[place])
+            stored = chunks[batch]
+            self.read_batch(stored, stored.fetch(), nbytes, replace(own_runs, room=out[place]))
         chunks.reader.meter.chunks_decoded += len(chunks)
         return out
 
-    def _read_batch(self, chunks: Extents, nbytes: int, runs: Runs, out: Bytes) -> None:
-        bounds, length, flat = run_bounds(runs.owner), runs.length, out.reshape(-1).data
+    def read_batch(self, chunks: Extents, fetched: Fetched, nbytes: int, runs: Runs) -> None:
+        """Fill the room of the runs."""
+        out, bounds, length = runs.empty(), run_bounds(runs.owner), runs.length
         needed = (np.maximum.reduceat(runs.offset, bounds[:-1]) + length).tolist()
-        decoding = self.decode_all(chunks.payloads(), nbytes, needed)
+        payloads, flat = fetched.views(chunks.size), out.reshape(-1).data
         for index, (low, high) in enumerate(pairwise(bounds.tolist())):
             try:
-                decoded = memoryview(next(decoding))
+                decoded = memoryview(self.decode(payloads[index], nbytes, needed[index]))
             except self.failures as error:
                 raise chunks.corrupt(index, error) from error
             if high - low > _FEW_RUNS:
@@ -115,23 +113,45 @@ class Zstd(StreamDecoder):
             require_size(len(decoded), nbytes)
         return decoded
 
-    def decode_all(
-        self, payloads: list[memoryview], nbytes: int, needed: list[int]
-    ) -> Iterator[Any]:
-        if nbytes > _ZSTD_BLOCK or "multi_decompress_to_buffer" not in zstandard.backend_features:
-            yield from super().decode_all(payloads, nbytes, needed)
-            return
-        decode_together: Any = _decompressor().multi_decompress_to_buffer
-        step = _ZSTD_BATCH // nbytes
-        for low in range(0, len(payloads), step):
-            some = payloads[low : low + step]
-            try:
-                decoded = decode_together(some, np.full(len(some), nbytes, np.uint64).tobytes())
-            except self.failures:
-                # One by one finds the chunk at fault.
-                yield from super().decode_all(some, nbytes, needed[low : low + step])
-            else:
-                yield from map(decoded.__getitem__, range(len(some)))
+    def read_batch(self, chunks: Extents, fetched: Fetched, nbytes: int, runs: Runs) -> None:
+        is_whole = runs.length == nbytes and len(runs) == len(chunks)
+        if is_whole or nbytes <= _ZSTD_BLOCK:
+            # After a failure, one by one finds the chunk at fault.
+            with suppress(*self.failures, RuntimeError):
+                return _decode_together(fetched.end_to_end(chunks.size), chunks.size, nbytes, runs)
+        return super().read_batch(chunks, fetched, nbytes, runs)
+
+
+def _decode_together(frames: Bytes, sizes: Ints, nbytes: int, runs: Runs) -> None:
+    """Decode frames that lie end to end as one stream, with no Python between them."""
+    edges, out = np.append(0, np.cumsum(sizes)), runs.empty()
+    # Each frame must declare the size, to which Zstandard then holds it.
+    require_size(zstandard.get_frame_parameters(frames.data).content_size, nbytes)
+    headers = gather(frames, edges[:-1], zstandard.frame_header_size(frames.data))
+    if (headers != headers[0]).any():
+        raise ValueError("the frames differ")
+    if runs.length == nbytes and len(runs) == len(sizes):
+        _decode_exactly(frames, out)
+        return
+    scratch = np.empty((min(len(sizes), _ZSTD_BATCH // nbytes), nbytes), np.uint8)
+    firsts = [*range(0, len(sizes), len(scratch)), len(sizes)]
+    position = runs.owner % len(scratch) * nbytes + runs.offset
+    places = pairwise(runs.owner.searchsorted(firsts).tolist())
+    for (first, beyond), (low, high) in zip(pairwise(firsts), places, strict=True):
+        _decode_exactly(frames[edges[first] : edges[beyond]], scratch[: beyond - first])
+        out[low:high] = gather(scratch.reshape(-1), position[low:high], runs.length)
+
+
+def _decode_exactly(frames: Bytes, out: Bytes) -> None:
+    from numcodecs.zstd import decompress
+
+    # It accepts a buffer that is too long. So first see it refuse one that is a byte shorter.
+    try:
+        decompress(frames, out.reshape(-1)[1:])
+    except ValueError:
+        decompress(frames, out)
+    else:
+        raise ValueError("a frame is missing")
 
 
 def _decompressor() -> zstandard.ZstdDecompressor:

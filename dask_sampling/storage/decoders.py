@@ -34,6 +34,8 @@ class Runs:
     owner: Ints
     offset: Ints
     length: int
+    #: Where a decoder may write them. No runs that are derived from these have it.
+    room: Bytes | None = None
 
     def __len__(self) -> int:
         return len(self.owner)
@@ -52,7 +54,7 @@ class Runs:
         return place, Runs(owner, self.offset[place], self.length)
 
     def empty(self) -> Bytes:
-        return np.empty((len(self), self.length), np.uint8)
+        return np.empty((len(self), self.length), np.uint8) if self.room is None else self.room
 
 
 class Decoder(Protocol):
@@ -94,9 +96,8 @@ class Plain:
     def read(self, chunks: Extents, nbytes: int, runs: Runs) -> Bytes:
         expected = self.header + nbytes
         chunks.require(chunks.size == expected, f"it does not hold the expected {expected} bytes")
-        return (
-            chunks[runs.owner].part(self.header + runs.offset, runs.length).fetch_equal(runs.length)
-        )
+        wanted = chunks[runs.owner].part(self.header + runs.offset, runs.length)
+        return wanted.fetch_equal(runs.length, runs.room)
 
 
 @dataclass(frozen=True)
@@ -130,7 +131,7 @@ class Unshuffle:
         offset = start + within // width + np.arange(width) * plane_size
         in_planes = Runs(np.repeat(runs.owner, width), offset.ravel(), items)
         planes = self.inner.read(chunks, nbytes, in_planes).reshape(len(runs), width, items)
-        out = np.empty((len(runs), items, width), np.uint8)
+        out = runs.empty()
         for plane in range(width):
-            out[:, :, plane] = planes[:, plane]
-        return out.reshape(len(runs), runs.length)
+            out[:, plane::width] = planes[:, plane]
+        return out

@@ -25,6 +25,17 @@ class Fetched:
     buffer: Bytes
     position: Ints
 
+    def views(self, sizes: Ints) -> list[memoryview]:
+        whole, spans = self.buffer.data, zip(self.position.tolist(), sizes.tolist(), strict=True)
+        return [whole[start : start + size] for start, size in spans]
+
+    def end_to_end(self, sizes: Ints) -> Bytes:
+        """Return the ranges in their order, with nothing between them."""
+        ends = np.cumsum(sizes)
+        if (self.position == ends - sizes).all():
+            return self.buffer[: ends[-1]]
+        return np.frombuffer(b"".join(self.views(sizes)), np.uint8)
+
 
 @dataclass(frozen=True)
 class Extents:
@@ -90,16 +101,16 @@ class Extents:
             position[order] = position.copy()
         return Fetched(fetched.buffer, position)
 
-    def fetch_equal(self, length: int) -> Bytes:
+    def fetch_equal(self, length: int, out: Bytes | None = None) -> Bytes:
         """Read ranges that all have this length, as the rows of one array."""
+        out = np.empty((len(self), length), np.uint8) if out is None else out
         order = self._storage_order()
         if order is None and len(self) <= self._reads(self.reader.gap) * _SPARE_READS:
-            return self._read(0).buffer.reshape(len(self), length)
+            return self._read_into(out)
         ordered = self if order is None else self[order]
         first, spans = ordered._merged(self.reader.gap)
         if order is None and len(touching := self._merged(None)[1]) <= len(spans) * _SPARE_READS:
-            return touching._read(0).buffer.reshape(len(self), length)
-        out = np.empty((len(self), length), np.uint8)
+            return touching._read_into(out)
         bounds = np.append(first, len(self))
         # Gaps can outweigh the ranges a thousand times, so only a few spans are held at once.
         for batch in batches(spans.size, self.reader.batch_bytes):
@@ -113,10 +124,7 @@ class Extents:
 
     def payloads(self) -> list[memoryview]:
         """Read all the ranges, each as a view of its own."""
-        fetched = self.fetch()
-        whole = fetched.buffer.data
-        spans = zip(fetched.position.tolist(), self.size.tolist(), strict=True)
-        return [whole[start : start + size] for start, size in spans]
+        return self.fetch().views(self.size)
 
     def loaded(self) -> Extents:
         """Read all the ranges, and return them as ranges of memory."""
@@ -161,10 +169,12 @@ class Extents:
     def _read(self, headroom: int) -> Fetched:
         ends = np.cumsum(self.size) + headroom
         buffer = np.empty(ends[-1], np.uint8)
-        self.reader.read_into(
-            Ranges(self.keys, self.file, self.start, self.size), buffer[headroom:]
-        )
+        self._read_into(buffer[headroom:])
         return Fetched(buffer, ends - self.size)
+
+    def _read_into(self, out: Bytes) -> Bytes:
+        self.reader.read_into(Ranges(self.keys, self.file, self.start, self.size), out.reshape(-1))
+        return out
 
 
 def gather(buffer: Bytes | memoryview, position: Ints, length: int) -> Bytes:

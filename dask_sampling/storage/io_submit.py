@@ -23,8 +23,8 @@ from dask_sampling.storage.reader import Bytes
 # The most ranges in one call. A context reserves this much of the system's ``fs.aio-max-nr``.
 _AT_ONCE = 256
 
-# The 64-bit words of a little-endian kernel's struct iocb and struct io_event. The descriptor is the
-# upper half of its word, and the opcode below it is 0, which means pread.
+# The 64-bit words of a little-endian kernel's struct iocb and struct io_event. The descriptor is
+# the upper half of its word, and the opcode below it is 0, which means pread.
 _REQUEST_WORDS, _TAG, _DESCRIPTOR, _ADDRESS, _SIZE, _START = 8, 0, 2, 3, 4, 5
 _EVENT_WORDS, _RESULT = 4, 2
 
