@@ -142,6 +142,13 @@ class Reader(ABC):
     def read_into(self, ranges: Ranges, out: Bytes) -> None:
         """Fill ``out`` with the ranges, back to back. A short or missing object raises."""
 
+    def versions_before(self, keys: Sequence[str], wanted: range) -> list[Version | None]:
+        """As ``versions``, when the first bytes of each object are read next, or the last ones.
+
+        A range that starts below 0 counts from the end.
+        """
+        return self.versions(keys)
+
     def names(self, key: str, limit: int) -> list[str]:
         """Return at most ``limit`` names directly below ``key``; none if it cannot be listed."""
         return []

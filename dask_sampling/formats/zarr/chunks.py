@@ -23,7 +23,7 @@ from dask_sampling.storage.decoders import (
 )
 from dask_sampling.storage.extents import Extents
 from dask_sampling.storage.location import key_in
-from dask_sampling.storage.reader import Bytes, Reader
+from dask_sampling.storage.reader import Bytes, Reader, Version
 
 Json = dict[str, Any]
 _COMPRESSORS = ("zstd", "gzip", "zlib", "blosc")
@@ -171,7 +171,7 @@ class ZarrChunks:
         keys = self._keys(cells)
         partial = encoding.compressor in (None, "blosc") and nbytes > _PARTIAL_READ_BYTES
         if partial or not self.reader.prefers_whole:
-            return self._decode(self._objects(keys), runs)
+            return self._decode(self._objects(keys, self.reader.versions(keys)), runs)
         out = runs.empty()
         for batch, place, own in runs.by_batch(np.full(len(keys), nbytes), self.reader.batch_bytes):
             contents = self.reader.read_whole(keys[batch])
@@ -195,8 +195,7 @@ class ZarrChunks:
         prefix, join = key_in(self.path, self.encoding.key_prefix), self.encoding.separator.join
         return [prefix + join(map(str, cell)) for cell in cells.tolist()]
 
-    def _objects(self, keys: list[str]) -> Extents:
-        versions = self.reader.versions(keys)
+    def _objects(self, keys: list[str], versions: list[Version | None]) -> Extents:
         sizes = np.array([_EMPTY if found is None else found.size for found in versions], np.int64)
         return Extents(self.reader, keys, np.arange(len(keys)), np.zeros_like(sizes), sizes)
 
@@ -226,11 +225,13 @@ class ZarrChunks:
     def _load_indexes(self, keys: list[str], sharding: Sharding, most: int) -> None:
         if len(self._indexes) > most:
             self._indexes.clear()
-        shards = self._objects([key for key in keys if key not in self._indexes])
-        self._indexes.update(dict.fromkeys(shards.keys))
-        shards = shards[shards.size != _EMPTY]
         entries = 16 * math.prod(sharding.grid)
         size = entries + CHECKSUM_BYTES * sharding.index_checksum
+        keys = [key for key in keys if key not in self._indexes]
+        wanted = range(-size, 0) if sharding.index_at_end else range(size)
+        shards = self._objects(keys, self.reader.versions_before(keys, wanted))
+        self._indexes.update(dict.fromkeys(keys))
+        shards = shards[shards.size != _EMPTY]
         shards.require(shards.size >= size, "its shard is shorter than its index")
         stored = shards.part(shards.size - size if sharding.index_at_end else 0, size).payloads()
         for number, payload in enumerate(stored):

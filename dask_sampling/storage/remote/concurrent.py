@@ -19,8 +19,8 @@ from dask_sampling.storage.remote.failures import Attempts, is_unreachable, pass
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-#: Requests under way in one process, whatever the number of tasks. aiohttp's pool holds 100.
-IN_FLIGHT = 96
+#: Requests under way in one process, whatever the number of tasks. macOS allows 256 open files.
+IN_FLIGHT = 128
 # One connection is slower than the link, so a long range is fetched in pieces.
 _PIECE_BYTES = 8 << 20
 _LINK_BYTES_PER_SECOND = 100e6

@@ -34,11 +34,18 @@ class RangeReader(ConcurrentReader):
     def __init__(self, location: Location, transport: Transport) -> None:
         super().__init__(location, transport.link)
         self._transport = transport
-        self._head = b""
+        #: What came along with the versions of objects.
+        self._held: dict[str, Piece] = {}
         self._file_was_read = False
 
     def versions(self, keys: Sequence[str]) -> list[Version | None]:
         return self.each(self._version, keys)
+
+    def versions_before(self, keys: Sequence[str], wanted: range) -> list[Version | None]:
+        if self.link.ignores_ranges:
+            return self.versions(keys)
+        self._held = {}
+        return self.each(partial(self._version_with, wanted), keys)
 
     def read_whole(self, keys: Sequence[str]) -> list[bytes | None]:
         return self.each(self._whole, keys)
@@ -46,8 +53,9 @@ class RangeReader(ConcurrentReader):
     def read_into(self, ranges: Ranges, out: Bytes) -> None:
         wanted: dict[str, _Wanted] = defaultdict(_Wanted)
         for piece in pieces_of(ranges, out):
-            if not piece.key and piece.end <= len(self._head):
-                piece.room[:] = self._head[piece.start : piece.end]
+            held = self._held.get(piece.key)
+            if held is not None and held.start <= piece.start and piece.end <= held.end:
+                piece.room[:] = held.room[piece.start - held.start : piece.end - held.start]
             else:
                 wanted[piece.key].pieces.append(piece)
         fetch = partial(self._fetch, wanted)
@@ -91,7 +99,7 @@ class RangeReader(ConcurrentReader):
                 await self._fill(answer, [head])
                 version = self.pin(key, Version(answer.size, answer.tag))
                 if opening:
-                    self._head = bytes(head.room)
+                    self._held[key] = head
                 return version
         # An empty object has no range at all, and some servers tell no size with one.
         async with self._get(key, None) as answer:
@@ -101,6 +109,21 @@ class RangeReader(ConcurrentReader):
             if size is None:
                 size = sum([len(part) async for part in self._body(answer)])
             return self.pin(key, Version(size, answer.tag))
+
+    async def _version_with(self, span: range, key: str) -> Version | None:
+        """Ask for a span in place of a first byte. Not every server gives an object's end."""
+        async with self._transport.get(self.location.url, key, span) as answer:
+            if answer.status == _NOT_FOUND:
+                return None
+            if answer.status == 206 and answer.size is not None:
+                size = min(len(span), answer.size)
+                start = answer.size - size if span.start < 0 else 0
+                if answer.start == start:
+                    piece = Piece(key, start, memoryview(bytearray(size)))
+                    await self._fill(answer, [piece])
+                    self._held[key] = piece
+                    return self.pin(key, Version(answer.size, answer.tag))
+        return await self._version(key)
 
     async def _whole(self, key: str) -> bytes | None:
         async with self._get(key, None) as answer:

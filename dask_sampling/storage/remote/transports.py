@@ -95,7 +95,8 @@ class Transport(ABC):
 
 
 def range_header(span: range) -> str:
-    return f"bytes={span.start}-{span.stop - 1}"
+    """Spell a range. One that starts below 0 is the end of the object."""
+    return f"bytes={span.start}" if span.start < 0 else f"bytes={span.start}-{span.stop - 1}"
 
 
 class HttpTransport(Transport):
@@ -104,7 +105,12 @@ class HttpTransport(Transport):
         options = options_of(location)
         import aiohttp
 
-        self._filesystem = fsspec.filesystem("http", **{**options, "skip_instance_cache": True})
+        async def get_client(**settings: Any) -> aiohttp.ClientSession:
+            pool = settings.pop("connector", None) or aiohttp.TCPConnector(limit=IN_FLIGHT)
+            return aiohttp.ClientSession(connector=pool, **settings)
+
+        options = {"get_client": get_client, **options, "skip_instance_cache": True}
+        self._filesystem = fsspec.filesystem("http", **options)
         self._arguments: dict[str, Any] = dict(self._filesystem.kwargs)
         headers = dict(self._arguments.pop("headers", None) or {})
         # Ranges count the bytes as they are sent, so these must be the bytes as they are stored.
@@ -121,7 +127,7 @@ class HttpTransport(Transport):
         headers = self._headers if span is None else {**self._headers, "Range": range_header(span)}
         address = self._filesystem.encode_url(_joined(url, key))
         async with session.get(address, headers=headers, **self._arguments) as response:
-            found = {name.lower(): value for name, value in response.headers.items()}
+            found = response.headers
             encoded = found.get("content-encoding", "").lower() in ("gzip", "deflate", "br", "zstd")
             yield Answer(response.status, found, response.content.readany, encoded)
 
