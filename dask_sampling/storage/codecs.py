@@ -117,7 +117,7 @@ class Zstd(StreamDecoder):
         is_whole = runs.length == nbytes and len(runs) == len(chunks)
         if is_whole or nbytes <= _ZSTD_BLOCK:
             # After a failure, one by one finds the chunk at fault.
-            with suppress(*self.failures, RuntimeError):
+            with suppress(*self.failures):
                 return _decode_together(fetched.end_to_end(chunks.size), chunks.size, nbytes, runs)
         return super().read_batch(chunks, fetched, nbytes, runs)
 
@@ -143,15 +143,8 @@ def _decode_together(frames: Bytes, sizes: Ints, nbytes: int, runs: Runs) -> Non
 
 
 def _decode_exactly(frames: Bytes, out: Bytes) -> None:
-    from numcodecs.zstd import decompress
-
-    # It accepts a buffer that is too long. So first see it refuse one that is a byte shorter.
-    try:
-        decompress(frames, out.reshape(-1)[1:])
-    except ValueError:
-        decompress(frames, out)
-    else:
-        raise ValueError("a frame is missing")
+    stream = _decompressor().stream_reader(frames.data, len(frames), read_across_frames=True)
+    require_size(stream.readinto(out.data) + len(stream.read(1)), out.nbytes)
 
 
 def _decompressor() -> zstandard.ZstdDecompressor:
