@@ -2,6 +2,7 @@
 
 import math
 
+import dask
 import numpy as np
 
 
@@ -41,6 +42,13 @@ def assert_same(actual, expected):
     elif actual.tobytes() != expected.tobytes():
         np.testing.assert_array_equal(actual, expected)
         raise AssertionError("equal values with different bits")
+
+
+def computed(sample):
+    """Return a sample's values, which its own ``compute`` and its plain graph must agree on."""
+    own, (plain,) = sample.compute(scheduler="sync"), dask.compute(sample, scheduler="sync")
+    assert_same(own, plain)
+    return own
 
 
 def windows_of(values, size, axes, before, fill=0):

@@ -26,13 +26,14 @@ from dask.task_spec import Alias
 from dask.utils import parse_bytes
 
 from dask_sampling.formats.source import ArraySource
+from dask_sampling.graph.in_place import InPlace
 
 
 class SelfContained(Array):
     """A dask array whose graph is as it should run, and whose blocks belong to nobody else."""
 
     #: Given a scheduler of threads, computes the same with no blocks to join.
-    in_place: Callable[[Callable[..., Any]], np.ndarray] | None = None
+    in_place: InPlace | None = None
 
     def compute(self, **kwargs: Any) -> Any:
         """Compute as dask does, but in this process without optimising or a last copy."""
@@ -44,7 +45,7 @@ class SelfContained(Array):
             return Array.compute(self, **kwargs)
         kwargs.pop("scheduler", None)
         shares_memory = get in (threaded.get, get_sync) and not dask.config.get("pool", None)
-        if shares_memory and self.in_place is not None:
+        if shares_memory and self.in_place is not None and self.in_place.name == self.name:
             return self.in_place(partial(get, **kwargs))
         tasks, keys = dict(self.dask.layers[self.name]), self.__dask_keys__()
         if shares_memory and len(tasks) == 1:

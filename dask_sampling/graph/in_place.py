@@ -27,6 +27,7 @@ _COPY_BYTES = 8 << 20
 class InPlace:
     """The reads of a sample that is one stored array's boxes, with nothing done to them."""
 
+    name: str
     reads: Reads
     #: Where each box of the sample is among those that the reads were asked for, if not in order.
     inverse: Ints | None
@@ -41,7 +42,7 @@ class InPlace:
         room = _Room.of(np.moveaxis(out, self.axis, 0), inverse)
         firsts = accumulate((len(ask.request) for ask in asks), initial=0)
         tasks = [
-            Task(("read-rows", first), room.fill, ask, first)
+            Task((self.name, first), room.fill, ask, first)
             for ask, first in zip(asks, firsts, strict=False)
         ]
         common_versions(get({task.key: task for task in tasks}, [task.key for task in tasks]))

@@ -127,7 +127,7 @@ class SamplePlan:
             collection = Annotated
         sample = collection(layers, name, chunks, meta=meta)
         if isinstance(sample, SelfContained) and self._is_read_as_it_is():
-            sample.in_place = InPlace(self.reads, self.inverse, sample.shape, axis)
+            sample.in_place = InPlace(name, self.reads, self.inverse, sample.shape, axis)
         return sample
 
     def _is_read_as_it_is(self) -> bool:

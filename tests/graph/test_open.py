@@ -1,3 +1,6 @@
+import copy
+import pickle
+
 import dask
 import dask.array as da
 import h5py
@@ -101,3 +104,25 @@ def test_npy_field_names_beyond_latin_1(tmp_path):
     values = positional((9,), [("温度", ">f4"), ("é", "i2")])
     np.save(tmp_path / "table.npy", values)
     assert_same(open_array(tmp_path / "table.npy").compute(), values)
+
+
+def test_an_assignment_is_seen_by_later_samples(path):
+    darr, expected = open_array(path, "train/features"), positional((1000, 8))
+    darr[5], expected[5] = -1, -1
+    assert_same(take(darr, [4, 5]).compute(), expected[[4, 5]])
+    darr = open_array(path, "train/features")
+    np.negative(open_array(path, "train/features"), out=darr)
+    assert_same(take(darr, [4]).compute(), -expected[[4]])
+
+
+def test_annotations_are_those_of_the_opening_and_not_of_the_first_use(path):
+    plain = open_array(path, "train/features")
+    with dask.annotate(retries=3):
+        annotated, _ = open_array(path, "train/features"), plain + 1
+    assert not plain.dask.layers[plain.name].annotations
+    assert annotated.dask.layers[annotated.name].annotations == {"retries": 3}
+
+
+def test_an_array_that_was_never_used_pickles_and_copies(path):
+    for duplicate in (lambda darr: pickle.loads(pickle.dumps(darr)), copy.copy, copy.deepcopy):
+        assert_same(duplicate(open_array(path, "train/features")).compute(), positional((1000, 8)))

@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dask_sampling import SamplingError, explain, open_array, range_array, take, take_points
-from tests.arrays import assert_same, positional
+from tests.arrays import assert_same, computed, positional
 
 VALUES = positional((60, 7, 5), ">i4")
 ROWS = [59, 0, 37, 37, -2]
@@ -46,7 +46,7 @@ def test_take_gives_what_numpy_gives(array, data):
         sample = take(array, rows, axis=axis, parallelism=data.draw(st.sampled_from([None, 3])))
     expected = VALUES.take(np.array(rows, int), axis)
     assert (sample.shape, sample.dtype) == (expected.shape, expected.dtype)
-    assert_same(sample.compute(scheduler="sync"), expected)
+    assert_same(computed(sample), expected)
 
 
 @given(data=st.data())
@@ -62,7 +62,7 @@ def test_take_points_gives_what_vindex_gives(array, data):
     # vindex puts the points first, as NumPy does when a leading axis is indexed too.
     expected = VALUES[None][(np.zeros(count, int), *coords)]
     with dask.config.set({"array.chunk-size": data.draw(st.sampled_from([40, "1MB"]))}):
-        assert_same(take_points(array, *coords).compute(scheduler="sync"), expected)
+        assert_same(computed(take_points(array, *coords)), expected)
 
 
 def test_coordinates_broadcast_and_may_leave_axes_out(array):
@@ -249,7 +249,7 @@ def test_a_shuffled_graph_grows_as_its_blocks_to_the_power_one_and_a_half(repeat
         with dask.config.set({"array.chunk-size": 2000 * 8}):
             sample = take(range_array(10**6), rows, parallelism=2)
         assert sample.npartitions == blocks
-        assert_same(sample.compute(scheduler="sync"), rows)
+        assert_same(computed(sample), rows)
         tasks[blocks] = len(sample.dask)
     assert tasks[200] <= min(10_000, 4**1.5 * tasks[50])
 

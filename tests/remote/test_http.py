@@ -57,6 +57,16 @@ def test_a_flat_file_costs_one_request_to_open_and_then_its_rows(name, http_serv
     assert task.exec_stats.bytes_read == http_server.bytes_sent == 3 * 400
 
 
+@pytest.mark.parametrize("refusal", [None, 400, 416, 501])
+def test_a_shard_gives_its_index_with_its_size_if_the_server_can(refusal, http_server, tmp_path):
+    darr = open_array(http_server.url(write(tmp_path, "zarr-shards")))
+    http_server.fault = lambda seen: refusal if "=-" in seen.headers.get("Range", "") else None
+    http_server.reset_counts()
+    assert_same(take(darr, [5, 7000], parallelism=1).compute(), VALUES[[5, 7000]])
+    of_shards = [seen for seen in http_server.requests if "/c/" in seen.path]
+    assert len(of_shards) == (8 if refusal else 4)
+
+
 def test_ranges_merge_across_wider_gaps_when_the_server_is_further(http_server, tmp_path):
     url, rows = http_server.url(write(tmp_path, "npy")), np.arange(2700, 5000, 200)
 

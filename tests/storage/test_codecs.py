@@ -151,3 +151,32 @@ def test_a_header_that_claims_gigabytes_allocates_nothing(nbytes):
         assert tracemalloc.get_traced_memory()[1] < 3 * NBYTES
     finally:
         tracemalloc.stop()
+
+
+SMALL = CHUNKS[0, :150_000].reshape(15, 10_000)
+PACK = zstandard.ZstdCompressor().compress
+
+
+def read_small(frames, length):
+    runs = Runs(np.arange(len(frames)), np.full(len(frames), 40_000 - length), length)
+    return Zstd().read(held(frames), 40_000, runs).view("i4")
+
+
+@pytest.mark.parametrize("length", [40, 40_000])
+@pytest.mark.parametrize("odd_one", ["zstd", "zstd-checksum", "zstd-unsized"])
+def test_small_zstd_chunks_decode_whether_or_not_they_are_alike(odd_one, length):
+    frames = [CODECS[odd_one if n == 33 else "zstd"][1](SMALL[n % 15]) for n in range(60)]
+    expected = SMALL[np.arange(60) % 15, -length // 4 :]
+    np.testing.assert_array_equal(read_small(frames, length), expected)
+
+
+@pytest.mark.parametrize("length", [40, 40_000])
+def test_a_damaged_zstd_chunk_never_shifts_its_neighbours(length):
+    frames = [PACK(chunk) for chunk in SMALL]
+    noise = PACK(np.random.default_rng(0).bytes(40_000))
+    # The last is stored raw, and lacks just as many bytes as the next frame has.
+    for damaged in (frames[3][:-1], PACK(SMALL[3:5]), noise[: -len(frames[4])]):
+        with pytest.raises(SamplingError, match="corrupt"):
+            read_small([*frames[:3], damaged, *frames[4:]], length)
+    followed = [*frames[:3], frames[3] + frames[9], *frames[4:]]
+    np.testing.assert_array_equal(read_small(followed, length), SMALL[:, -length // 4 :])
