@@ -29,7 +29,17 @@ from dask_sampling.formats.source import ArraySource
 from dask_sampling.graph.in_place import InPlace
 
 
-class SelfContained(Array):
+class _EqualToArray(type):
+    """Makes a subclass equal to ``Array``, as xarray computes no two types of array at once."""
+
+    def __eq__(cls, other: object) -> bool:
+        return other is Array or isinstance(other, _EqualToArray)
+
+    def __hash__(cls) -> int:
+        return hash(Array)
+
+
+class SelfContained(Array, metaclass=_EqualToArray):
     """A dask array whose graph is as it should run, and whose blocks belong to nobody else."""
 
     #: Given a scheduler of threads, computes the same with no blocks to join.
@@ -57,7 +67,7 @@ class SelfContained(Array):
         return np.require(block, None, ["C", "W"]) if type(block) is np.ndarray else block.copy()
 
 
-class Deferred(Array):
+class Deferred(Array, metaclass=_EqualToArray):
     """A source's dask array, whose graph is built when it is first used. A sample never uses it."""
 
     _build: Callable[[], Array]
@@ -97,7 +107,7 @@ class Deferred(Array):
         return graph
 
 
-class Annotated(Array):
+class Annotated(Array, metaclass=_EqualToArray):
     """A dask array that is not optimised, as fusing tasks drops the annotations of their layers."""
 
     @staticmethod

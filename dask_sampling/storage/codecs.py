@@ -143,8 +143,8 @@ def _decode_together(frames: Bytes, sizes: Ints, nbytes: int, runs: Runs) -> Non
 
 
 def _decode_exactly(frames: Bytes, out: Bytes) -> None:
-    stream = _decompressor().stream_reader(frames, len(frames), read_across_frames=True)
-    require_size(stream.readinto(out) + len(stream.read(1)), out.nbytes)
+    stream = _decompressor().stream_reader(frames.data, len(frames), read_across_frames=True)
+    require_size(stream.readinto(out.data) + len(stream.read(1)), out.nbytes)
 
 
 def _decompressor() -> zstandard.ZstdDecompressor:

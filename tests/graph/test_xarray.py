@@ -1,11 +1,20 @@
 import shutil
 
 import dask
+import dask.array as da
 import numpy as np
 import pytest
 import xarray as xr
 
-from dask_sampling import SamplingError, balanced_take, explain, iter_batches, take, window_view
+from dask_sampling import (
+    SamplingError,
+    balanced_take,
+    explain,
+    iter_batches,
+    range_array,
+    take,
+    window_view,
+)
 from tests.arrays import assert_same, positional
 
 pytestmark = [
@@ -170,3 +179,9 @@ def test_groups_short_variables_and_netcdf3(tmp_path, engine):
     xr.Dataset({"v": ("t", np.arange(6.0))}).to_netcdf(tmp_path / "3.nc", format="NETCDF3_CLASSIC")
     with xr.open_dataset(tmp_path / "3.nc") as data:
         assert_same(take(data.v, ROWS).compute(), np.arange(6.0)[ROWS])
+
+
+def test_samples_and_opened_arrays_compute_in_a_dataset_beside_other_dask_arrays():
+    arrays = {"sample": take(range_array(9), [4, 2]), "opened": range_array(2), "own": da.ones(2)}
+    dataset = xr.Dataset({name: ("row", darr) for name, darr in arrays.items()})
+    assert dataset.compute().to_array().values.tolist() == [[4, 2], [0, 1], [1, 1]]

@@ -4,6 +4,7 @@ import gc
 import multiprocessing
 import shutil
 import socket
+import subprocess
 import sys
 import threading
 import time
@@ -65,6 +66,17 @@ def test_a_shard_gives_its_index_with_its_size_if_the_server_can(refusal, http_s
     assert_same(take(darr, [5, 7000], parallelism=1).compute(), VALUES[[5, 7000]])
     of_shards = [seen for seen in http_server.requests if "/c/" in seen.path]
     assert len(of_shards) == (8 if refusal else 4)
+
+
+def test_a_process_ends_cleanly_after_a_request_failed_inside_hdf5(http_server, tmp_path):
+    url = http_server.url(write(tmp_path, "hdf5"))
+    with open(tmp_path / "hdf5", "r+b") as file:
+        file.seek(64)
+        file.write((1 << 20).to_bytes(8, "little"))  # puts the root group past the first request
+    http_server.fault = lambda seen: 403 if seen.number > 1 else None
+    program = f"import dask_sampling; dask_sampling.open_array({url!r}, 'x')"
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (done.returncode, "403" in done.stderr) == (1, True)
 
 
 def test_ranges_merge_across_wider_gaps_when_the_server_is_further(http_server, tmp_path):

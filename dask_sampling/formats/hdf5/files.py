@@ -34,9 +34,11 @@ def _open_remote(reader: Reader) -> Iterator[h5py.File]:
         with collection_paused(), _opened(reader, lambda: h5py.File(stream, "r")) as file:
             yield file
     finally:
+        # Left in the stream, it would close a cycle through HDF5, and crash the process at exit.
+        failure, stream.failure = stream.failure, None
         # HDF5 reports a failed request as a missing object, or as damage.
-        if stream.failure is not None:
-            raise stream.failure
+        if failure is not None:
+            raise failure
 
 
 @dataclass
