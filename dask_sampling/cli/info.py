@@ -14,8 +14,8 @@ from dask_sampling.choose.names import label_text
 from dask_sampling.cli.inputs import Inputs
 from dask_sampling.display import Table, format_bytes, printable, progress
 from dask_sampling.errors import SamplingError
-from dask_sampling.formats.anndata import obs_of
-from dask_sampling.formats.hierarchy import holds_array, inside_wrapper, survey
+from dask_sampling.formats.anndata import obs_of, sparse_format
+from dask_sampling.formats.hierarchy import inside_wrapper, survey
 from dask_sampling.formats.node import Node
 from dask_sampling.formats.opening import source_of_node
 from dask_sampling.formats.source import ArraySource
@@ -47,10 +47,10 @@ def show_info(inputs: Inputs, n: int, *, as_json: bool) -> None:
 def _listing(inputs: Inputs) -> Facts | None:
     """List the arrays of a file, unless it has just one."""
     with inputs.root() as root:
-        if holds_array(root):
+        if root.is_array or sparse_format(root):
             return None
         found = survey(root, _MOST_OBJECTS)
-        if found.only and "error" not in _entry(found.only):
+        if found.only and len(found.arrays) == 1 and "error" not in _entry(found.only):
             return None
         obs = obs_of(inside_wrapper(root))
         return {

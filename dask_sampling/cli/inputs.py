@@ -11,8 +11,7 @@ from typing import Any
 
 import dask.array as da
 
-from dask_sampling.formats.anndata import matrix_path
-from dask_sampling.formats.hierarchy import inside_wrapper
+from dask_sampling.formats.hierarchy import inside_wrapper, matrix_of
 from dask_sampling.formats.node import Node
 from dask_sampling.formats.opening import files_named, open_source
 from dask_sampling.formats.registry import open_tree
@@ -63,7 +62,8 @@ class Inputs:
         if self.dataset is not None:
             return self.dataset
         with self.root() as root:
-            return matrix_path(inside_wrapper(root))
+            matrix = matrix_of(inside_wrapper(root))
+            return matrix.path if matrix else None
 
     def open_data(self) -> ArraySource:
         return open_source(self.data_files, self.array_path)

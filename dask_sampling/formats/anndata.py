@@ -5,6 +5,7 @@ Nothing here reads values, and anndata itself is never imported.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -17,6 +18,8 @@ from dask_sampling.formats.source import ArraySource
 from dask_sampling.plan.request import Shape
 
 MATRIX, OBS, VAR, UNS = "X", "obs", "var", "uns"
+#: The group in which MuData keeps an AnnData for each modality.
+MODALITIES = "mod"
 #: The groups whose every member has a row for each cell.
 PER_CELL_GROUPS = ("obsm", "layers")
 #: The arrays of a sparse matrix's group.
@@ -38,6 +41,15 @@ def sparse_format(node: Node) -> str | None:
         if (text := _text(node.attrs.get(key, ""))) in ("csr", "csc", "csr_matrix", "csc_matrix"):
             return text[:3]
     return None
+
+
+def is_other_element(group: Node) -> bool:
+    """Tell whether a group is marked as something that is neither CSR, CSC nor a mere folder."""
+    return encoding_of(group) not in ("", "dict", "csr", "csc", "csr_matrix", "csc_matrix")
+
+
+def encoding_of(node: Node) -> str:
+    return _text(node.attrs.get(_ENCODING, ""))
 
 
 def sparse_shape(group: Node) -> Shape:
@@ -171,9 +183,21 @@ def var_of(root: Node) -> StoredTable | None:
     return None if var is None else StoredTable.at(var, root)
 
 
-def matrix_path(root: Node) -> str | None:
-    """Return the path of ``X``, if the root is that of an AnnData file that has one."""
-    return root.path_to(MATRIX) if obs_of(root) and root.child(MATRIX) else None
+def anndata_in(group: Node) -> Node | None:
+    """Return a group that is an AnnData, or the only modality of a MuData."""
+    if encoding_of(group) != "MuData":
+        return group if obs_of(group) else None
+    modalities = group.child(MODALITIES)
+    names = modalities.names(2) if modalities else []
+    return group.child(f"{MODALITIES}/{names[0]}") if len(names) == 1 else None
+
+
+def genes_of(matrix: Node, root: Node) -> ColumnArrays | None:
+    """Return the names of the columns of ``X``, of a layer or of ``raw``."""
+    match = re.fullmatch(r"(|.*/)(?:layers/[^/]+|(raw\.|)X)", matrix.path)
+    var = match and root.child(f"{match[1]}{match[2] or ''}{VAR}")
+    table = var and StoredTable.at(var, root)
+    return table.column(table.index_and_names[0]) if table else None
 
 
 def per_cell_elements(root: Node) -> dict[str, Node | StoredTable | ColumnArrays | None]:

@@ -16,7 +16,7 @@ from dask_sampling.formats.source import Leaf
 from dask_sampling.plan.answers import item_bytes
 from dask_sampling.plan.boxes import fitted
 from dask_sampling.plan.grid import Grid
-from dask_sampling.plan.request import Box, Request, Shape, box_shape, run_bounds
+from dask_sampling.plan.request import Box, Ints, Request, Shape, box_shape, run_bounds
 from dask_sampling.storage.reader import current_meter
 
 # A library call costs about as much as reading this many bytes more.
@@ -41,12 +41,17 @@ class Slicer:
     name: str
     #: How much of neighbouring chunks to read in one call.
     call_bytes: int = _BOX_BYTES
+    #: Reads single elements of a 1-D array, where that is cheaper than the stretch around them.
+    points: Callable[[Ints], np.ndarray] | None = None
 
     def read(self, request: Request) -> np.ndarray:
         """Read the hull of the boxes that start in one chunk, chunk after chunk in C order."""
         if len(request) == 1:
             return self._slice(request.hull())[None]
         groups = Grid(self.shape, self.chunks).groups(request)
+        if self.points and request.size == (1,):
+            current_meter().chunks_decoded += len(np.unique(groups))
+            return self._call(self.points, request.starts[0])[:, None]
         order = np.argsort(groups, kind="stable")
         members = [order[low:high] for low, high in pairwise(run_bounds(groups[order]).tolist())]
         calls = []
@@ -69,15 +74,7 @@ class Slicer:
         inside = tuple(
             slice(at.start, min(at.stop, n)) for at, n in zip(box, self.shape, strict=True)
         )
-        try:
-            values = np.asarray(self.getitem(inside))
-        except (SamplingError, MemoryError):
-            raise
-        except Exception as error:
-            # Each library, and each of its codecs, has errors of its own.
-            raise StorageError(
-                f"{self.name} cannot be read, and may be corrupt or closed: {error}"
-            ) from error
+        values = self._call(self.getitem, inside)
         current_meter().chunks_decoded += math.prod(
             (part.stop - 1) // chunk - part.start // chunk + 1
             for part, chunk in zip(inside, self.chunks, strict=True)
@@ -87,6 +84,17 @@ class Slicer:
         padded = np.zeros(box_shape(box), values.dtype)
         padded[tuple(map(slice, values.shape))] = values
         return padded
+
+    def _call(self, read: Callable[[Any], np.ndarray], index: Box | Ints) -> np.ndarray:
+        try:
+            return np.asarray(read(index))
+        except (SamplingError, MemoryError):
+            raise
+        except Exception as error:
+            # Each library, and each of its codecs, has errors of its own.
+            raise StorageError(
+                f"{self.name} cannot be read, and may be corrupt or closed: {error}"
+            ) from error
 
     def _tiles(self, request: Request) -> Iterator[Request]:
         """Cut the region that all boxes share into parts of a few whole chunks."""

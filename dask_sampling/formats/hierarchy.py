@@ -13,8 +13,9 @@ from dask_sampling.errors import (
     UnknownNameError,
     list_nearest,
 )
-from dask_sampling.formats.anndata import sparse_format
+from dask_sampling.formats.anndata import MATRIX, SPARSE_MEMBERS, anndata_in, sparse_format
 from dask_sampling.formats.node import Node
+from dask_sampling.formats.sparse import is_matrix
 
 # How many objects a look for suggestions opens, and how many names of one group it reads.
 _OBJECTS_LOOKED_AT = 200
@@ -32,7 +33,7 @@ def inside_wrapper(root: Node) -> Node:
 
 def holds_array(node: Node) -> bool:
     """Tell whether a node opens as one array."""
-    return node.is_array or sparse_format(node) is not None
+    return node.is_array or is_matrix(node)
 
 
 @dataclass(frozen=True)
@@ -44,17 +45,23 @@ class Survey:
 
     @property
     def only(self) -> Node | None:
-        """The one array, if there is surely no other."""
-        return self.arrays[0] if self.complete and len(self.arrays) == 1 else None
+        """The one array, if there is surely no other but in a matrix's own group."""
+        if not (self.complete and self.arrays):
+            return None
+        first, *others = self.arrays
+        is_alone = all(not first.is_array and n.path.startswith(f"{first.path}/") for n in others)
+        return first if is_alone else None
 
 
 def survey(group: Node, limit: int = _OBJECTS_LOOKED_AT) -> Survey:
     """Look for arrays below a group, shallow ones first, opening at most ``limit`` objects."""
     arrays: list[Node] = []
-    waiting, complete = deque([group]), True
+    waiting, complete = deque([(group, False)]), True
     while waiting:
-        parent = waiting.popleft()
+        parent, is_listed = waiting.popleft()
         for name in parent.names(limit + 1):
+            if is_listed and name in SPARSE_MEMBERS:
+                continue
             if not limit:
                 return Survey(arrays, complete=False)
             limit -= 1
@@ -63,18 +70,25 @@ def survey(group: Node, limit: int = _OBJECTS_LOOKED_AT) -> Survey:
             except SamplingError:
                 complete = False
                 continue
-            if node is not None:
-                (arrays if holds_array(node) else waiting).append(node)
+            if node is None:
+                continue
+            if is_found := holds_array(node):
+                arrays.append(node)
+            # Cell Ranger keeps the names of cells and genes in the matrix's group.
+            if not (node.is_array or sparse_format(node)):
+                waiting.append((node, is_found))
     return Survey(arrays, complete)
 
 
 def find_array(root: Node, dataset: str | None, *, argument: str = "dataset") -> Node:
-    """Return the array called ``dataset``, or the only array when no name is given.
+    """Return the array called ``dataset``, or else the only one. An AnnData stands for its ``X``.
 
     ``argument`` is what the caller's own caller knows that name as.
     """
     if dataset is None or not dataset.strip("/"):
-        return root if holds_array(root) else _only_array(root, argument)
+        if holds_array(root):
+            return root
+        return matrix_of(inside_wrapper(root)) or _only_array(root, argument)
     if root.is_array:
         raise UnknownNameError(
             Message(
@@ -86,9 +100,16 @@ def find_array(root: Node, dataset: str | None, *, argument: str = "dataset") ->
     node = root.child(dataset)
     if node is None:
         raise UnknownNameError(f"{root} has no dataset {dataset!r}. {_suggest(root, dataset)}")
-    if not holds_array(node):
+    if (found := node if holds_array(node) else matrix_of(node)) is None:
         raise UnknownNameError(f"{node} is a group, not an array. {_suggest(node, dataset)}")
-    return node
+    return found
+
+
+def matrix_of(group: Node) -> Node | None:
+    """Return ``X``, if the group is an AnnData that has one."""
+    cells = anndata_in(group)
+    matrix = cells and cells.child(MATRIX)
+    return matrix if matrix and holds_array(matrix) else None
 
 
 def _only_array(root: Node, argument: str) -> Node:

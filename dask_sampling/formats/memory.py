@@ -1,10 +1,11 @@
-"""Arrays that NumPy gives: in memory, mapped from a file, or counted out on demand.
+"""Arrays that NumPy and SciPy give: in memory, mapped from a file, or counted out on demand.
 
 A memory map is read by path where it is sure to be its file, and otherwise in place.
 """
 
 from __future__ import annotations
 
+import math
 import mmap
 import os
 import uuid
@@ -14,10 +15,11 @@ from typing import Any
 
 import numpy as np
 
-from dask_sampling.errors import StorageError
+from dask_sampling.errors import ArgumentError, StorageError
 from dask_sampling.formats.flat import FlatArray, FlatSource
 from dask_sampling.formats.source import Leaf, digest
 from dask_sampling.formats.stored import Address
+from dask_sampling.plan.answers import Block, is_sparse, pick
 from dask_sampling.plan.grid import Grid
 from dask_sampling.plan.request import Request, Shape
 from dask_sampling.storage.local import LocalReader, wait_out_clock_tick
@@ -62,6 +64,34 @@ class InMemory(Leaf):
     def read(self, request: Request) -> np.ndarray:
         values: np.ndarray = request.pick(np.asarray(self.array))
         return values
+
+
+class SparseInMemory(InMemory):
+    """The caller's own SciPy matrix. Formats that have no lines are converted to CSR."""
+
+    def __init__(self, matrix: Any) -> None:
+        if matrix.ndim != 2:
+            raise ArgumentError(f"A sparse array needs two axes, but has shape {matrix.shape}.")
+        self.matrix = matrix if matrix.format == "csc" else matrix.tocsr()
+        super().__init__(self.matrix)
+        self.sparse = self.matrix.format
+        self.grid = Grid(matrix.shape, (max(matrix.shape[0], 1), max(matrix.shape[1], 1)), (1, 1))
+
+    def read(self, request: Request) -> Block:
+        if self.sparse == "csr":
+            return pick(request, self.matrix)
+        values = pick(request.transposed((1, 0)), self.matrix.T)
+        return values if is_sparse(values) else values.swapaxes(1, 2)
+
+    def empty(self, shape: Shape) -> Block:
+        return (type(self.matrix) if len(shape) == 2 else np.empty)(shape, dtype=self.dtype)
+
+    def nbytes(self, shape: Shape) -> int:
+        share = math.prod(shape) / max(1, math.prod(self.shape))
+        return max(1, math.ceil(self.matrix.nnz * share)) * (self.dtype.itemsize + 4)
+
+    def block_unit(self) -> Shape:
+        return (1, self.chunks[1]) if self.sparse == "csr" else (self.chunks[0], 1)
 
 
 class Range(Leaf):

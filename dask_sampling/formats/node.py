@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import posixpath
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any
@@ -29,6 +30,18 @@ class Node(ABC):
     @property
     def attrs(self) -> Mapping[str, Any]:
         return {}
+
+    @property
+    def file_attrs(self) -> Mapping[str, Any]:
+        """The attributes of the file's root, in a format whose writers use them for its arrays."""
+        return {}
+
+    def dimensions(self) -> list[str | None]:
+        """Return where each axis's coordinates would be, if the axes are named as xarray does."""
+        document = getattr(self, "document", {})  # Zarr 3 has a key of its own.
+        names = self.attrs.get("_ARRAY_DIMENSIONS") or document.get("dimension_names") or ()
+        folder = posixpath.dirname(self.path)
+        return [posixpath.join(folder, name) if isinstance(name, str) else None for name in names]
 
     def child(self, path: str) -> Node | None:
         """Return the node at a relative path, without listing any group."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import glob
 import numbers
 import os
+import posixpath
 import re
 import sys
 from collections.abc import Mapping, Sequence
@@ -19,18 +20,23 @@ from dask_sampling.errors import (
     ArgumentError,
     ArgumentTypeError,
     FormatError,
+    IndexShapeError,
     MissingFileError,
     StorageError,
 )
+from dask_sampling.formats.agreement import Agreement, Description
+from dask_sampling.formats.anndata import sparse_format
 from dask_sampling.formats.custom import MEMBERS, CustomSource
-from dask_sampling.formats.hierarchy import find_array, holds_array
+from dask_sampling.formats.hierarchy import find_array
 from dask_sampling.formats.joined import Joined
-from dask_sampling.formats.memory import mapped_root
+from dask_sampling.formats.memory import SparseInMemory, mapped_root
 from dask_sampling.formats.node import Node
 from dask_sampling.formats.registry import adopt, open_tree
 from dask_sampling.formats.source import ArraySource
 from dask_sampling.formats.sparse import SparseSource
+from dask_sampling.formats.steps import Mapped
 from dask_sampling.formats.stored import StoredSource
+from dask_sampling.plan.answers import is_sparse
 from dask_sampling.storage.connect import connect
 from dask_sampling.storage.location import Location
 
@@ -40,30 +46,42 @@ _URL_PATTERN = re.compile(r"[\w+.-]+://[^/?]*/[^?]*[*[][^?]*")
 
 
 @dataclass(frozen=True)
-class _Named:
-    """A source, and what messages call it."""
-
-    name: str
+class _Described:
     source: ArraySource
+    description: Description
 
 
 def open_source(
-    source: object, dataset: str | None = None, storage_options: Mapping[str, Any] | None = None
+    source: object,
+    dataset: str | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    *,
+    axis: int = 0,
 ) -> ArraySource:
-    """Return the source for anything that ``open_array`` accepts."""
+    """Return the source for anything that ``open_array`` accepts. Files join along ``axis``."""
     if dataset is not None and not isinstance(dataset, str):
         raise ArgumentTypeError(f"dataset must be a name, not {dataset!r}.")
     _refuse_values_in_list(source)
     found = entries(source, storage_options)
+    if len(found) == 1:
+        with opened(found[0]) as item:
+            return _array_in(found[0], item, dataset)[0]
     arrays, named = [], False
     for number, entry in enumerate(found, 1):
         with opened(entry) as item:
-            is_group = len(found) > 1 and isinstance(item, Node) and not holds_array(item)
+            is_group = isinstance(item, Node) and not (item.is_array or sparse_format(item))
             named |= is_group
             # Among files of mixed formats, a single array ignores the name if another may use it.
             ignore = not is_group and (named or number < len(found))
-            arrays.append(_array_in(entry, item, None if ignore else dataset))
-    return _joined(arrays)
+            array, node = _array_in(entry, item, None if ignore else dataset)
+            if not -len(array.shape) <= axis < len(array.shape):
+                raise IndexShapeError(f"{node or name_of(entry)} has no axis {axis}.")
+            axis %= len(array.shape)
+            if isinstance(entry, Location) and isinstance(item, Node) and node:
+                arrays.append(_Described(array, Description.of(node, item, array.shape, axis)))
+            else:
+                arrays.append(_Described(array, _describe_handle(entry, array, axis)))
+    return _joined(arrays, axis)
 
 
 def open_frames_source(source: object, storage_options: Mapping[str, Any] | None) -> ArraySource:
@@ -75,12 +93,14 @@ def open_frames_source(source: object, storage_options: Mapping[str, Any] | None
     for entry in entries(source, storage_options):
         with opened(entry) as item:
             is_group = isinstance(item, Node) and not item.is_array
-            items = None if is_group else _array_in(entry, item, None).source
+            items = None if is_group else _array_in(entry, item, None)[0]
         if not isinstance(items, BatchSource):
             raise FormatError(f"{name_of(entry)} is no Blosc2 BatchArray. Open it with open_array.")
         found.append(items)
     filled = [items for items in found if items.shape[0]] or found
-    return _joined([_Named(str(items.address), FramesSource.over(items)) for items in filled])
+    return _joined(
+        [_Described(FramesSource.over(items), Description(str(items.address))) for items in filled]
+    )
 
 
 def entries(source: object, storage_options: Mapping[str, Any] | None = None) -> list[object]:
@@ -98,7 +118,17 @@ def opened(entry: object) -> AbstractContextManager[Node | ArraySource]:
     """Open the root of a location, or adopt a caller's own group or array."""
     if isinstance(entry, Location):
         return open_tree(entry)
-    return nullcontext(entry if isinstance(entry, ArraySource) else adopt(entry) or _custom(entry))
+    return nullcontext(_adopted(entry))
+
+
+def _adopted(item: Any) -> Node | ArraySource:
+    if is_instance(item, "anndata", "AnnData"):
+        item = item.X
+    if any(is_instance(item, "anndata.abc", kind) for kind in ("CSRDataset", "CSCDataset")):
+        item = item.group
+    if is_sparse(item):
+        return SparseInMemory(item)
+    return item if isinstance(item, ArraySource) else adopt(item) or _custom(item)
 
 
 def name_of(entry: object) -> str:
@@ -132,42 +162,61 @@ def _custom(array: Any) -> ArraySource:
         return CustomSource(array)
     near = f", which this would be with {', '.join(missing)}" if hasattr(array, "read") else ""
     raise ArgumentTypeError(
-        f"Cannot open a {type(array).__name__} as an array. Pass a path or URL, a NumPy, h5py, "
-        f"zarr or blosc2 array, or a Source{near}."
+        f"Cannot open a {type(array).__name__} as an array. Pass a path or URL, a NumPy, SciPy, "
+        f"h5py, zarr or blosc2 array, or a Source{near}."
     )
 
 
-def _array_in(entry: object, item: Node | ArraySource, dataset: str | None) -> _Named:
+def _array_in(
+    entry: object, item: Node | ArraySource, dataset: str | None
+) -> tuple[ArraySource, Node | None]:
+    node = None
     if isinstance(item, Node):
         node = find_array(item, dataset)
-        array = _Named(str(node), source_of_node(node))
-    elif dataset is None:
-        array = _Named(
-            str(item.address) if isinstance(item, StoredSource) else name_of(entry), item
-        )
-    else:
+        item = source_of_node(node)
+    elif dataset is not None:
         raise ArgumentError(f"dataset={dataset!r} needs a file or a group, but source is an array.")
-    if not array.source.shape:
-        raise ArgumentError(f"{array.name} is a scalar, so it has no rows to sample.")
-    return array
+    if not item.shape:
+        raise ArgumentError(f"{node or name_of(entry)} is a scalar, so it has no rows to sample.")
+    return item, node
 
 
-def _joined(arrays: Sequence[_Named]) -> ArraySource:
+def _describe_handle(entry: object, source: ArraySource, axis: int) -> Description:
+    """Describe a caller's own array or group from its file, if a path leads there."""
+    stored = source.indptr if isinstance(source, SparseSource) else source
+    if not isinstance(stored, StoredSource):
+        return Description(name_of(entry))
+    path = stored.address.dataset
+    with suppress(StorageError), open_tree(stored.address.location) as root:
+        if node := root.child(posixpath.dirname(path) if source.sparse else path):
+            return Description.of(node, root, source.shape, axis)
+    return Description(str(stored.address))
+
+
+def _joined(arrays: Sequence[_Described], axis: int = 0) -> ArraySource:
     """Return one source for all the arrays, which must agree in row shape and dtype."""
-    first = arrays[0]
-    for other in arrays[1:]:
-        if _row_type(other.source) != _row_type(first.source):
+    first, sources = arrays[0], []
+    agreement, rows = Agreement(first.description), _row_type(first.source, axis)
+    for array in arrays:
+        source = array.source
+        if array is not first:
+            agreement.check(array.description)
+            index = [agreement.gene_order(array.description, at) for at in range(len(source.shape))]
+            if not all(isinstance(part, slice) for part in index):
+                source = Mapped.whole(source).indexed(index)
+        if _row_type(source, axis) != rows:
             raise FormatError(
-                f"{first.name} has {_row_type(first.source)}, but {other.name} has "
-                f"{_row_type(other.source)}, so they cannot be joined. Leave one out or convert it."
+                f"{first.description.name} has {rows}, but {array.description.name} has "
+                f"{_row_type(source, axis)}, so they cannot be joined. Leave one out or convert it."
             )
-    sources = [array.source for array in arrays if array.source.shape[0]] or [first.source]
-    return sources[0] if len(sources) == 1 else Joined(sources)
+        sources.append(source)
+    sources = [source for source in sources if source.shape[axis]] or [first.source]
+    return sources[0] if len(sources) == 1 else Joined(sources, axis)
 
 
-def _row_type(source: ArraySource) -> str:
-    sparse = "sparse " if source.sparse else ""
-    return f"{sparse}rows of shape {source.shape[1:]} and dtype {source.dtype}"
+def _row_type(source: ArraySource, axis: int) -> str:
+    sparse, shape = "sparse " if source.sparse else "", source.shape
+    return f"{sparse}rows of shape {shape[:axis] + shape[axis + 1 :]} and dtype {source.dtype}"
 
 
 def files_named(

@@ -12,7 +12,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from dask_sampling.errors import FormatError, StorageError
-from dask_sampling.formats.anndata import SPARSE_MEMBERS, sparse_format, sparse_shape
+from dask_sampling.formats.anndata import (
+    SPARSE_MEMBERS,
+    is_other_element,
+    sparse_format,
+    sparse_shape,
+)
 from dask_sampling.formats.node import Node
 from dask_sampling.formats.source import Leaf, digest, scipy_sparse
 from dask_sampling.formats.stored import StoredSource, look_up
@@ -48,9 +53,10 @@ class SparseSource(Leaf):
     @classmethod
     def of(cls, group: Node) -> SparseSource:
         scipy_sparse()
-        kind, shape = sparse_format(group) or "", sparse_shape(group)
-        axis = ("csr", "csc").index(kind)
+        kind = sparse_format(group)
         data, indices, indptr = (_member(group, name) for name in SPARSE_MEMBERS)
+        shape = sparse_shape(group) if kind else _shape_by_lines(group, indices, indptr)
+        axis = int(kind == "csc")
         if indptr.shape != (shape[axis] + 1,) or data.shape != indices.shape:
             raise FormatError(
                 f"{group} is a corrupt sparse matrix: shape {shape} does not fit its {data.shape} "
@@ -64,7 +70,7 @@ class SparseSource(Leaf):
         dtype = np.dtype(np.float32) if dtype == np.float16 else dtype
         reason = data.reason or indices.reason or indptr.reason
         grid = Grid(shape, tuple(chunks), blocks=(1, 1))
-        return cls(str(group), grid, dtype, reason, data, indices, indptr, kind)
+        return cls(str(group), grid, dtype, reason, data, indices, indptr, kind or "csr")
 
     @property
     def axis(self) -> int:
@@ -98,7 +104,7 @@ class SparseSource(Leaf):
         ]
         if len(homes) < 3 or homes != homes[:1] * 3:
             return self  # Its members are links, and their group is not known.
-        return look_up(self, *homes[0], lambda group: sparse_format(group) and self.of(group))
+        return look_up(self, *homes[0], lambda group: is_matrix(group) and self.of(group))
 
     def token(self) -> str:
         return digest(self.sparse, self.shape, [member.token() for member in self.members])
@@ -178,6 +184,39 @@ class SparseSource(Leaf):
 
     def _corrupt(self, cause: str) -> StorageError:
         return StorageError(f"{self.name} is a corrupt sparse matrix: {cause}. Write it again.")
+
+
+def is_matrix(node: Node) -> bool:
+    """Tell whether a node is a group that AnnData marks as sparse, or any of the three arrays."""
+    if node.is_array or is_other_element(node):
+        return False
+    members = map(node.child, reversed(SPARSE_MEMBERS))
+    return bool(sparse_format(node)) or all(each and each.is_array for each in members)
+
+
+def _shape_by_lines(group: Node, indices: Leaf, indptr: Leaf) -> Shape:
+    """Return the lines that ``indptr`` counts and their length, whichever its writer puts first."""
+    lines = max(indptr.shape[0] - 1, 0)
+    declared = _declared_lengths(group)
+    if declared is None:
+        count, step = indices.shape[0], max(_SCAN_VALUES, indices.block_unit()[0])
+        pieces = (slice(low, min(low + step, count)) for low in range(0, count, step))
+        return lines, max((int(indices.read_box((each,)).max()) + 1 for each in pieces), default=0)
+    return declared if declared[0] == lines else declared[::-1]
+
+
+def _declared_lengths(group: Node) -> Shape | None:
+    # h5Seurat has dims, Cell Ranger a dataset, and BIOM an attribute of the file.
+    declared = group.attrs.get("shape", group.attrs.get("dims"))
+    if declared is None and (node := group.child("shape")) and node.is_array:
+        declared = node.leaf().read_box((slice(0, 2),)) if node.leaf().shape == (2,) else None
+    if declared is None and group.path in ("sample/matrix", "observation/matrix"):
+        declared = group.file_attrs.get("shape")
+    lengths = np.asarray(declared)
+    # R's numbers are floats unless it is told otherwise.
+    if lengths.shape != (2,) or lengths.dtype.kind not in "iuf" or not (lengths >= 0).all():
+        return None
+    return tuple(map(int, lengths))
 
 
 def _read_spans(member: Leaf, starts: Ints, stops: Ints) -> Block:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import h5py
@@ -49,6 +49,18 @@ class Hdf5Node(Node):
     def attrs(self) -> Mapping[str, Any]:
         attrs: Mapping[str, Any] = self.item.attrs
         return attrs
+
+    @property
+    def file_attrs(self) -> Mapping[str, Any]:
+        attrs: Mapping[str, Any] = self.item.file.attrs
+        return attrs
+
+    def dimensions(self) -> list[str | None]:
+        # HDF5's own functions for dimension scales can crash on a malformed list.
+        with suppress(*H5PY_FAILURES):
+            scales = self.attrs.get("DIMENSION_LIST", ())
+            return [self.item.file[each[0]].name if len(each) else None for each in scales]
+        return []
 
     def source(self) -> ArraySource:
         return as_view(self.leaf(), self.item)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 
 import h5py
 import numpy as np
@@ -27,7 +28,7 @@ from dask_sampling.formats.source import Leaf
 from dask_sampling.formats.stored import Address, StoredSource, changed
 from dask_sampling.plan.grid import Grid
 from dask_sampling.plan.layout import ChunkLayout
-from dask_sampling.plan.request import Request, Shape, grid_shape
+from dask_sampling.plan.request import Ints, Request, Shape, grid_shape
 from dask_sampling.storage.decoders import NotOnAllowList
 from dask_sampling.storage.location import Location
 from dask_sampling.storage.reader import FileChanged, Reader, counting_native_reads
@@ -90,8 +91,15 @@ class Hdf5Source(StoredSource):
             dataset = self._dataset(file)
             name, chunks = str(self.address), _library_chunks(dataset)
             slicer = Slicer(
-                lambda box: slice_elements(dataset, box), *_shape_and_dtype(dataset), chunks, name
+                partial(slice_elements, dataset), *_shape_and_dtype(dataset), chunks, name
             )
+            if (
+                dataset.ndim == 1
+                and h5py.check_string_dtype(dataset.dtype)
+                and not self.other_files
+            ):
+                # Each string is converted by itself, so those between wanted ones are not free.
+                slicer = replace(slicer, points=partial(_read_points, dataset))
             if (slicer.shape, slicer.dtype) != (self.shape, self.dtype):
                 raise changed(name, self, slicer)
             require_filters(dataset, name)
@@ -147,6 +155,14 @@ class Hdf5Source(StoredSource):
         if not isinstance(dataset, h5py.Dataset) or dataset.file != file:
             raise StorageError(f"{self.address} has been removed or replaced. Open the file again.")
         return dataset
+
+
+def _read_points(dataset: h5py.Dataset, positions: Ints) -> np.ndarray:
+    # Indexing by a list joins one hyperslab after another, in quadratic time.
+    space, values = dataset.id.get_space(), np.zeros(len(positions), dataset.dtype)
+    space.select_elements(positions[:, None])
+    dataset.id.read(h5py.h5s.create_simple(values.shape), space, values)
+    return values
 
 
 def _shape_and_dtype(dataset: h5py.Dataset) -> tuple[Shape, np.dtype]:
