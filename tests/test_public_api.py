@@ -42,7 +42,10 @@ SIGNATURES = {
     "open_frames": "(source, *, storage_options=None)",
     "range_array": "(n, *, row_shape=(), chunks='auto')",
     "read_labels": "(source, column=None, *, storage_options=None)",
-    "save_sample": "(target, data, rows, *, overwrite=False, storage_options=None)",
+    "save_sample": (
+        "(target, data, rows, *, axis=0, columns=None, join=None, overwrite=False, "
+        "storage_options=None)"
+    ),
     "subset": "(data, rows, *, axis=0, dim=None, columns=None, join=None, storage_options=None)",
     "take": "(darr, indices, *, axis=0, parallelism=None)",
     "take_points": "(darr, *coords, parallelism=None)",
@@ -69,11 +72,13 @@ MEMBERS = {
 }
 FLAGS = {
     "demo": "--rows",
-    "info": "file --dataset -d --labels -l --column -c -n --json --storage-option",
+    "info": (
+        "file --dataset -d --labels -l --column -c -n --json --storage-option --axis --encoding"
+    ),
     "sample": (
         "file --dataset -d --labels -l --column -c -n -N --per-cluster --strategy --exclude "
         "--oversample --share-chunks --seed --output -o --overwrite --dry-run --scheduler "
-        "--storage-option"
+        "--storage-option --axis --join --encoding"
     ),
     "convert": (
         "source target --dataset -d --layout --chunks --shards --compressors --zarr-format "

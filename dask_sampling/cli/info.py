@@ -21,10 +21,11 @@ from dask_sampling.formats.opening import source_of_node
 from dask_sampling.formats.source import ArraySource
 from dask_sampling.graph.draw import balanced_indices
 from dask_sampling.graph.explain import explain
+from dask_sampling.graph.indices import checked_axis
 from dask_sampling.graph.sharing import saves_much, unit_along
 from dask_sampling.graph.take import take
 from dask_sampling.labels.blocks import tally_of
-from dask_sampling.plan.request import Request
+from dask_sampling.plan.request import Request, replaced
 
 Facts = dict[str, Any]
 
@@ -79,14 +80,16 @@ def _size(source: ArraySource) -> Facts:
 
 def _details(inputs: Inputs, n: int) -> Facts:
     source = inputs.open_data()
+    axis = checked_axis(inputs.axis, len(source.shape))
+    length = source.shape[axis]
     facts = {
         "file": inputs.data_files[0].name(),
         "files": len(inputs.data_files),
         "dataset": inputs.array_path,
         **_size(source),
-        **_cost(source, min(n, source.shape[0])),
+        **_cost(source, axis, min(n, length)),
     }
-    labels = inputs.open_labels(source.shape[0]) if inputs.has_labels else None
+    labels = inputs.open_labels(length) if inputs.has_labels else None
     if labels is not None:
         tally = tally_of(labels)
         facts["clusters"] = [
@@ -94,17 +97,17 @@ def _details(inputs: Inputs, n: int) -> Facts:
             for label, size in zip(tally.values, tally.sizes, strict=True)
         ]
         facts["missing_labels"] = tally.missing
-    facts["sharing"] = _sharing(source, labels, min(n, source.shape[0]))
+    facts["sharing"] = _sharing(source, axis, labels, min(n, length))
     return facts
 
 
-def _sharing(source: ArraySource, labels: Any, n: int) -> Facts | None:
+def _sharing(source: ArraySource, axis: int, labels: Any, n: int) -> Facts | None:
     """Count the chunks of a draw with and without sharing, if that may save a lot."""
-    unit, length = unit_along(source, (0,)), source.shape[0]
+    unit, length = unit_along(source, (axis,)), source.shape[axis]
     if unit is None or not n:
         return None
     rows = min(unit[0], length)
-    chunk_bytes = source.nbytes((rows, *source.shape[1:]))
+    chunk_bytes = source.nbytes(replaced(source.shape, axis, rows))
     ordinary = len(np.unique(np.random.default_rng(0).choice(length, n, replace=False) // rows))
     if not saves_much(ordinary, -(-n // rows), chunk_bytes):
         return None
@@ -123,12 +126,14 @@ def _sharing(source: ArraySource, labels: Any, n: int) -> Facts | None:
     return facts if saves_much(ordinary, shared, chunk_bytes) else None
 
 
-def _cost(source: ArraySource, n: int) -> Facts:
+def _cost(source: ArraySource, axis: int, n: int) -> Facts:
     """Plan a sample of rows that are spread at random."""
-    rows = np.sort(np.random.default_rng(0).choice(source.shape[0], n, replace=False))
-    plan = explain(take(source, rows))
+    rows = np.sort(np.random.default_rng(0).choice(source.shape[axis], n, replace=False))
+    plan = explain(take(source, rows, axis=axis))
     returned = sum(task.size_bytes for task in plan.tasks)
-    by_row = all(leaf.cost(Request.at({0: rows}, leaf.shape)).divisible for leaf in source.leaves())
+    by_row = all(
+        leaf.cost(Request.at({axis: rows}, leaf.shape)).divisible for leaf in source.leaves()
+    )
     share = plan.chunks_touched / max(plan.chunks_total, 1)
     return {
         "layout": {

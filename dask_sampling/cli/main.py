@@ -98,6 +98,16 @@ _column = click.option(
     help="The labels' dataset, column name or position. Repeat it to combine columns. "
     "In a CSV file, a name that is a number needs quotes: '\"2020\"'.",
 )
+_axis = click.option(
+    "--axis",
+    type=int,
+    default=0,
+    show_default=True,
+    help="The axis that has a label for each position: 1 for the cells of a loom file.",
+)
+_encoding = click.option(
+    "--encoding", metavar="NAME", help="That of a text file of labels, such as cp1251."
+)
 _scheduler = click.option("--scheduler", metavar="ADDRESS", help="Read on this dask cluster.")
 _overwrite = click.option("--overwrite", is_flag=True, help="Replace an existing output.")
 _storage = click.option(
@@ -141,6 +151,8 @@ def demo(rows: int) -> None:
 )
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 @_storage
+@_axis
+@_encoding
 def info(n: int, as_json: bool, **inputs: Any) -> None:
     """List a file's arrays, or show one and what a sample of it costs."""
     from dask_sampling.cli.info import show_info
@@ -176,6 +188,13 @@ def info(n: int, as_json: bool, **inputs: Any) -> None:
 @click.option("--dry-run", is_flag=True, help="Print the clusters and the plan; save nothing.")
 @_scheduler
 @_storage
+@_axis
+@click.option(
+    "--join",
+    type=click.Choice(["inner", "outer"]),
+    help="For AnnData files whose genes differ: keep those that all have, or every one.",
+)
+@_encoding
 def sample(
     output: str | None, overwrite: bool, dry_run: bool, scheduler: str | None, **given: Any
 ) -> None:

@@ -16,11 +16,14 @@ from dask_sampling.errors import ArgumentError
 from dask_sampling.formats.source import ArraySource
 from dask_sampling.graph.draw import balanced_indices
 from dask_sampling.graph.explain import explain
+from dask_sampling.graph.indices import checked_axis
 from dask_sampling.graph.sharing import unit_along
 from dask_sampling.labels.blocks import tally_of
 from dask_sampling.storage.location import Location
-from dask_sampling.write.rows import SampledRows
-from dask_sampling.write.sample import SampleWriter
+from dask_sampling.write.sample import Sampled, SampleWriter
+
+#: The options that a sample's origin names only if they were given.
+_RARE = ("axis", "join", "encoding")
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,7 @@ class SampleOptions:
     oversample: bool
     share_chunks: bool
 
-    def select(self, labels: Any, data: ArraySource) -> Selection:
+    def select(self, labels: Any, data: ArraySource, axis: int) -> Selection:
         strategy: Any = self.strategy
         exclude = None
         if self.exclude:
@@ -48,7 +51,7 @@ class SampleOptions:
             exclude=exclude,
             rng=self.seed,
             oversample=self.oversample,
-            share_chunks=unit_along(data, (0,)) if self.share_chunks else None,
+            share_chunks=unit_along(data, (axis,)) if self.share_chunks else None,
         )
         if not len(selection):
             raise ArgumentError("No row can be drawn, as every label is missing or excluded.")
@@ -58,29 +61,35 @@ class SampleOptions:
 def run_sample(
     inputs: Inputs, draw: SampleOptions, path: str | None, *, overwrite: bool, dry_run: bool
 ) -> None:
-    writer = None
-    if path is not None:
-        writer = SampleWriter.of(path, inputs.data_files, inputs.array_path, overwrite=overwrite)
-        writer.check(inputs.label_locations())
-    data = writer.source if writer else inputs.open_data()
+    writer = None if path is None else SampleWriter.of(path, overwrite=overwrite)
+    data = Sampled.of(
+        inputs.data_files,
+        path,
+        dataset=inputs.array_path,
+        axis=inputs.axis,
+        joined_along=inputs.axis,
+        join=inputs.join,
+    )
+    if writer is not None:
+        writer.check(data, inputs.label_locations())
+    axis = checked_axis(inputs.axis, len(data.source.shape))
     with progress("Drawing", total=None):
-        selection = draw.select(inputs.open_labels(data.shape[0]), data)
+        selection = draw.select(inputs.open_labels(data.source.shape[axis]), data.source, axis)
     if draw.share_chunks and selection.chunk_shape is None:
         say("The rows can be read one by one, so there are no chunks to share.")
     click.echo(selection)
     if dry_run or writer is None:
-        click.echo(f"\n{explain(SampledRows(data, selection.indices).lazy())}")
+        click.echo(f"\n{explain(data.rows(selection).lazy())}")
         return
     with progress("Saving") as advance:
-        writer.save(selection, _origin(inputs, draw), advance)
-    if writer.left_out:
-        say(f"Not copied: {', '.join(writer.left_out)}.")
+        writer.save(data, selection, _origin(inputs, draw), advance)
     say(f"Saved {len(selection):,} rows to {path}.")
 
 
 def _origin(inputs: Inputs, draw: SampleOptions) -> dict[str, Any]:
     """Say where a sample came from, without the credentials of any URL."""
     options = {name: value for name, value in asdict(draw).items() if value is not False}
+    options |= {name: value for name in _RARE if (value := getattr(inputs, name))}
     return {
         "file": _as_typed(inputs.file),
         "dataset": inputs.array_path,

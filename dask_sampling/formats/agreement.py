@@ -70,10 +70,10 @@ def _meaning(node: Node) -> dict[str, str]:
     attrs = node.attrs
     found = {key: attrs[key] for key in attrs if key in _MEANING}
     if "_ARRAY_DIMENSIONS" in attrs:  # In Zarr 2, xarray keeps this as the array's own.
-        found.setdefault("_FillValue", getattr(node, "document", {}).get("fill_value"))
+        found.setdefault("_FillValue", node.document.get("fill_value"))
     facts = {key: _spelled(value) for key, value in found.items()}
-    if node.is_array and (codes := (node.leaf().dtype.metadata or {}).get("enum")):
-        facts["enumeration"] = repr(sorted(codes.items()))
+    if node.is_array and (marks := node.leaf().dtype.metadata) and "enum" in marks:
+        facts["enumeration"] = repr(sorted(marks["enum"].items()))
     return {key: text for key, text in facts.items() if text not in _NOTHING}
 
 

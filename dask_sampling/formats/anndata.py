@@ -20,15 +20,38 @@ from dask_sampling.plan.request import Shape
 MATRIX, OBS, VAR, UNS = "X", "obs", "var", "uns"
 #: The group in which MuData keeps an AnnData for each modality.
 MODALITIES = "mod"
-#: The groups whose every member has a row for each cell.
-PER_CELL_GROUPS = ("obsm", "layers")
+RAW, RAW_VAR = "raw", "raw/var"
+#: The tables that count the leading axes of a part. A slash stands for every member of a group.
+_AXES = {
+    MATRIX: (OBS, VAR),
+    OBS: (OBS,),
+    VAR: (VAR,),
+    "layers/": (OBS, VAR),
+    "obsm/": (OBS,),
+    "obsp/": (OBS, OBS),
+    "varm/": (VAR,),
+    "varp/": (VAR, VAR),
+    "raw/X": (OBS, RAW_VAR),
+    RAW_VAR: (RAW_VAR,),
+    "raw/varm/": (RAW_VAR,),
+}
+TABLE_OF_GENES = {MATRIX: VAR, "raw/X": RAW_VAR}
+UNNAMED_INDEX = "_index"
 #: The arrays of a sparse matrix's group.
 SPARSE_MEMBERS = ("data", "indices", "indptr")
 
 _ENCODING, _INDEX, _COLUMN_ORDER = "encoding-type", "_index", "column-order"
-_MOST_NAMES = 100_000
+_MOST_MODALITIES = 100
 # The encodings that anndata has had at version 0.2.0 since 0.8. All others are at 0.1.0.
-_SECOND_VERSION = ("array", "string-array", "string", "numeric-scalar", "dataframe", "categorical")
+_SECOND_VERSION = (
+    "array",
+    "string-array",
+    "string",
+    "numeric-scalar",
+    "dataframe",
+    "categorical",
+    "rec-array",
+)
 
 Attributes = dict[str, Any]
 
@@ -185,11 +208,15 @@ def var_of(root: Node) -> StoredTable | None:
 
 def anndata_in(group: Node) -> Node | None:
     """Return a group that is an AnnData, or the only modality of a MuData."""
-    if encoding_of(group) != "MuData":
+    if not (modalities := modalities_of(group)):
         return group if obs_of(group) else None
-    modalities = group.child(MODALITIES)
-    names = modalities.names(2) if modalities else []
-    return group.child(f"{MODALITIES}/{names[0]}") if len(names) == 1 else None
+    return group.child(modalities[0]) if len(modalities) == 1 else None
+
+
+def modalities_of(group: Node) -> list[str]:
+    """Return the paths of the AnnData in a MuData."""
+    folder = group.child(MODALITIES) if encoding_of(group) == "MuData" else None
+    return [f"{MODALITIES}/{name}" for name in folder.names(_MOST_MODALITIES)] if folder else []
 
 
 def genes_of(matrix: Node, root: Node) -> ColumnArrays | None:
@@ -200,39 +227,37 @@ def genes_of(matrix: Node, root: Node) -> ColumnArrays | None:
     return table.column(table.index_and_names[0]) if table else None
 
 
-def per_cell_elements(root: Node) -> dict[str, Node | StoredTable | ColumnArrays | None]:
-    """Return ``X`` and the members of ``obsm`` and ``layers`` by path.
-
-    A node is a dense or sparse array, and ``None`` stands for an unknown encoding.
-    """
-
-    def element(node: Node, parent: Node) -> Node | StoredTable | None:
-        return node if node.is_array or sparse_format(node) else StoredTable.at(node, parent)
-
-    found: dict[str, Node | StoredTable | ColumnArrays | None] = {}
-    if matrix := root.child(MATRIX):
-        found[MATRIX] = element(matrix, root)
-    for name in PER_CELL_GROUPS:
-        if (group := root.child(name)) is None:
-            continue
-        # Before anndata 0.7, obsm is one compound array.
-        if fields := group.is_array and StoredTable.at(group, root):
-            found |= {f"{name}/{field}": fields.column(field) for field in fields.names}
-        for member in group.names(_MOST_NAMES):
-            if node := group.child(member):
-                found[f"{name}/{member}"] = element(node, group)
-    return found
+def axes_of(path: str) -> tuple[str, ...]:
+    """Return the tables that count a part's leading axes. Any other path has none."""
+    *groups, _ = keys_of(path)
+    return _AXES.get(path) or _AXES.get(f"{'/'.join(groups)}/", ())
 
 
-def other_elements(root: Node) -> list[str]:
-    """Return the names of whatever else has content, such as ``raw``, ``obsp`` and ``uns``."""
-    known = (MATRIX, OBS, VAR, *PER_CELL_GROUPS)
-    others = [name for name in root.names(_MOST_NAMES) if name not in known]
-    return [name for name in others if _has_content(root.child(name))]
+def holds_aligned(path: str) -> bool:
+    """Tell whether a group, such as ``obsm`` or ``raw``, has parts that `axes_of` knows."""
+    return path == RAW or f"{path}/" in _AXES
 
 
-def _has_content(node: Node | None) -> bool:
-    return node is not None and (bool(node.leaf().shape) if node.is_array else bool(node.names(1)))
+def keys_of(path: str) -> list[str]:
+    """Split a part's path into its groups and its name, which may hold slashes."""
+    return path.split("/", 2 if path.startswith(f"{RAW}/") else 1)
+
+
+def split_path(path: str) -> tuple[str, str]:
+    """Split the path of a part for each cell after that of its AnnData. No part means ``X``."""
+    part = r"X|raw/X|(?:layers|obsm|obs)/[^/]+"
+    match = re.fullmatch(rf"(?:(.*?)/)??({part})", path.strip("/"))
+    return (match[1] or "", match[2]) if match else (path.strip("/"), MATRIX)
+
+
+def is_nothing(node: Node) -> bool:
+    return encoding_of(node) == "null"
+
+
+def is_old_graph(node: Node) -> bool:
+    """Tell the matrices that ``uns`` held before there was ``obsp``."""
+    is_matrix = node.is_array or sparse_format(node) is not None
+    return is_matrix and node.path.endswith(("neighbors/distances", "neighbors/connectivities"))
 
 
 def is_marked_as_text(attributes: Mapping[str, Any]) -> bool:
@@ -264,15 +289,18 @@ def nullable_group(values: np.ndarray, mask: np.ndarray, na_value: str) -> Encod
     return EncodedGroup(attributes, {"values": values, "mask": mask})
 
 
-def root_attributes() -> Attributes:
-    return _encoding("anndata")
+def group_attributes(path: str) -> Attributes:
+    return _encoding({"/": "anndata", RAW: "raw"}.get(path, "dict"))
 
 
-def mapping_attributes() -> Attributes:
-    return _encoding("dict")
+def null_attributes() -> Attributes:
+    return _encoding("null")
 
 
-def array_attributes(ndim: int, *, is_text: bool) -> Attributes:
+def array_attributes(dtype: np.dtype, ndim: int) -> Attributes:
+    is_text = dtype.kind in "OTU"
+    if dtype.names:
+        return _encoding("rec-array")
     if ndim:
         return _encoding("string-array" if is_text else "array")
     return _encoding("string" if is_text else "numeric-scalar")

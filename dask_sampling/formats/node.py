@@ -18,6 +18,8 @@ class Node(ABC):
     #: The path from the file's root, with no slash at either end.
     path: str
     is_array: bool
+    #: The metadata of a Zarr node, beside its attributes.
+    document: dict[str, Any] = {}  # noqa: RUF012
 
     @abstractmethod
     def source(self) -> ArraySource:
@@ -38,8 +40,7 @@ class Node(ABC):
 
     def dimensions(self) -> list[str | None]:
         """Return where each axis's coordinates would be, if the axes are named as xarray does."""
-        document = getattr(self, "document", {})  # Zarr 3 has a key of its own.
-        names = self.attrs.get("_ARRAY_DIMENSIONS") or document.get("dimension_names") or ()
+        names = self.attrs.get("_ARRAY_DIMENSIONS") or self.document.get("dimension_names") or ()
         folder = posixpath.dirname(self.path)
         return [posixpath.join(folder, name) if isinstance(name, str) else None for name in names]
 

@@ -126,6 +126,8 @@ def _adopted(item: Any) -> Node | ArraySource:
         item = item.X
     if any(is_instance(item, "anndata.abc", kind) for kind in ("CSRDataset", "CSCDataset")):
         item = item.group
+    if isinstance(item, np.ndarray) and type(item).__module__.startswith("anndata."):
+        item = np.asarray(item)  # A view's array has a class of its own.
     if is_sparse(item):
         return SparseInMemory(item)
     return item if isinstance(item, ArraySource) else adopt(item) or _custom(item)

@@ -6,7 +6,10 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from dask_sampling.choose.selection import Selection
+from dask_sampling.errors import ArgumentTypeError
 
 
 def save_sample(
@@ -14,10 +17,53 @@ def save_sample(
     data: Any,
     rows: Selection,
     *,
+    axis: int | tuple[int, ...] = 0,
+    columns: Any = None,
+    join: str | None = None,
     overwrite: bool = False,
     storage_options: Mapping[str, Any] | None = None,
 ) -> None:
-    """Stream the rows of a selection to a file, with a record of their draw."""
-    from dask_sampling.write.sample import SampleWriter
+    """Stream a sample to a file, with a record of its draw, as ``dask-sampling sample`` does.
 
-    SampleWriter.of(target, data, overwrite=overwrite, storage_options=storage_options).save(rows)
+    The rows are saved in ascending order, whatever the order of the selection.
+
+    Parameters
+    ----------
+    target : path
+        A local ``.npz``, ``.h5`` or ``.zarr``, which holds one array, or a ``.h5ad``, which holds
+        all of an AnnData with all its categories, and needs no anndata to be written.
+    data : whatever `take` accepts, or the AnnData that `subset` accepts
+        Of an AnnData, the formats of one array hold ``X``.
+    rows : Selection
+        Drawn from one label for each row of ``data``.
+    axis : int or tuple of int
+        The axis of an array for each dimension of the labels. In the file, the sample comes first.
+    columns, join
+        For AnnData, as for `subset`.
+    overwrite : bool
+        Whether to replace an existing output. An input is never replaced.
+    storage_options : dict, optional
+        Credentials and settings for a URL of ``data``, as fsspec takes them.
+
+    Examples
+    --------
+    >>> import numpy as np, os, tempfile
+    >>> from dask_sampling import balanced_indices, save_sample
+    >>> path = os.path.join(tempfile.mkdtemp(), "sample.npz")
+    >>> save_sample(path, np.array([10, 11, 12]), balanced_indices(list("abc"), 2, exclude="b"))
+    >>> with np.load(path) as saved:
+    ...     print(saved["rows"], saved["labels"])
+    [10 12] ['a' 'c']
+    """
+    from dask_sampling.write.sample import Sampled, SampleWriter
+
+    if not isinstance(rows, Selection):
+        raise ArgumentTypeError(
+            f"rows must be a Selection, whose draw is saved too, not a {type(rows).__name__}. "
+            "Draw one with balanced_indices, or write what take or subset returns."
+        )
+    writer = SampleWriter.of(target, overwrite=overwrite)
+    sampled = Sampled.of(
+        data, target, axis=axis, columns=columns, join=join, storage_options=storage_options
+    )
+    writer.save(sampled, rows, {} if np.array_equal(axis, 0) else {"axis": np.ravel(axis).tolist()})

@@ -14,7 +14,7 @@ from dask_sampling.display import Advance, no_progress
 from dask_sampling.formats import anndata
 from dask_sampling.formats.source import ArraySource
 from dask_sampling.graph.dask_compat import block_bytes, default_parallelism
-from dask_sampling.graph.take import take
+from dask_sampling.graph.take import sample_at
 from dask_sampling.plan.answers import Block
 from dask_sampling.plan.request import Ints, Shape
 from dask_sampling.write.sinks import Sink, as_stored, stored_dtype, write_array
@@ -25,18 +25,20 @@ _FEWEST_TASKS = 16
 
 @dataclass(frozen=True)
 class SampledRows:
-    """Ascending rows of a source."""
+    """Rows of a source, at positions that count in C order over ``axes``."""
 
     source: ArraySource
     indices: Ints
+    axes: tuple[int, ...] = (0,)
 
     @property
     def shape(self) -> Shape:
-        return (len(self.indices), *self.source.shape[1:])
+        others = (n for axis, n in enumerate(self.source.shape) if axis not in self.axes)
+        return (len(self.indices), *others)
 
     def lazy(self, part: slice = slice(None)) -> Array:
         tasks = max(_FEWEST_TASKS, default_parallelism())
-        return take(self.source, self.indices[part], parallelism=tasks)
+        return sample_at(self.source, self.axes, self.indices[part], tasks, first=True)
 
     def blocks(self, advance: Advance = no_progress) -> Iterator[Block]:
         """Yield the rows in order, about ``array.chunk-size`` at a time."""
@@ -66,7 +68,7 @@ def _computed(sample: Array, share: float, advance: Advance) -> Block:
 
 def write_rows(sink: Sink, name: str, rows: SampledRows, advance: Advance) -> None:
     """Store dense rows as an array, and sparse ones as a CSR group."""
-    if rows.source.sparse:
+    if rows.source.sparse and len(rows.axes) == 1:
         _write_sparse(sink, name, rows, advance)
     else:
         _write_dense(sink, name, rows, advance)

@@ -1,72 +1,132 @@
-"""Saves the rows of a selection, with a record of their draw. ``docs/cli.md`` describes the files.
-
-Every later release must open them. Arrays may be added; to change or drop one, raise
-``FORMAT_VERSION``.
-"""
+"""Saves the rows of a selection, with a record of their draw, as ``docs/cli.md`` describes."""
 
 from __future__ import annotations
 
-import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import closing, suppress
-from dataclasses import dataclass
-from importlib import metadata
+from contextlib import closing
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from dask_sampling.choose.names import label_text
+from dask_sampling.choose.dimensions import Dimensions
 from dask_sampling.choose.selection import Selection
+from dask_sampling.datasets.anndata import NotAnnData, is_anndata, open_parts
+from dask_sampling.datasets.cells import Cells, require_first_axis
+from dask_sampling.datasets.record import RECORD, record_of
 from dask_sampling.display import Advance, no_progress
-from dask_sampling.errors import ArgumentError
+from dask_sampling.errors import (
+    Argument,
+    ArgumentError,
+    ArgumentTypeError,
+    Message,
+    UnknownNameError,
+)
+from dask_sampling.formats.anndata import MATRIX, UNS, split_path
+from dask_sampling.formats.memory import Range
 from dask_sampling.formats.opening import entries, open_source
 from dask_sampling.formats.source import ArraySource
+from dask_sampling.graph.alignment import dimensions_of, match_labels
+from dask_sampling.graph.recognise import source_of
 from dask_sampling.storage.location import Location
-from dask_sampling.write.cells import AnnDataFile
+from dask_sampling.write.cells import write_cells
 from dask_sampling.write.destination import Destination
 from dask_sampling.write.rows import SampledRows, write_rows
 from dask_sampling.write.sinks import SINKS, write_array
 
-FORMAT_VERSION = 1
-
 
 @dataclass(frozen=True)
-class SampleWriter:
-    """Data that has been opened, and the place where a sample of it will go.
+class Sampled:
+    """What a sample is saved from: an array, or for a ``.h5ad`` output all of ``cells``."""
 
-    >>> import tempfile
-    >>> from dask_sampling import balanced_indices, open_array
-    >>> folder = tempfile.TemporaryDirectory()
-    >>> writer = SampleWriter.of(f"{folder.name}/sample.zarr", np.array([10, 11, 12]))
-    >>> writer.save(balanced_indices(["a", "b", "c"], 2, exclude="b"))
-    >>> open_array(f"{folder.name}/sample.zarr", "rows").compute()
-    array([10, 12])
-    >>> folder.cleanup()
-    """
-
-    destination: Destination
-    #: That of the name that was given, which a link may not share.
-    suffix: str
-    #: The array whose rows are chosen. For a ``.h5ad`` output, the rest is in ``cells``.
+    #: The array whose rows are chosen: ``X``, or for cells without one their names.
     source: ArraySource
-    cells: AnnDataFile | None
+    dimensions: Dimensions
+    axis: Any
+    cells: Cells | None
     files: Sequence[Location]
 
     @classmethod
     def of(
         cls,
-        target: str | os.PathLike[str],
         data: object,
-        dataset: str | None = None,
+        target: str | os.PathLike[str] | None,
         *,
-        overwrite: bool = False,
+        dataset: str | None = None,
+        axis: Any = 0,
+        joined_along: int = 0,
+        columns: Any = None,
+        join: str | None = None,
         storage_options: Mapping[str, Any] | None = None,
-    ) -> SampleWriter:
-        """``data`` and ``dataset`` are as for ``open_array``. The target's suffix is its format."""
-        suffix = Path(target).suffix.lower() if isinstance(target, str | os.PathLike) else ""
+    ) -> Sampled:
+        """Open what `save_sample` is given. The command line also names a ``dataset``."""
+        found = entries(data, storage_options)
+        files = [entry for entry in found if isinstance(entry, Location)]
+        is_whole = _suffix(target) == ".h5ad"
+        if is_whole or columns is not None or join is not None or any(map(is_anndata, found)):
+            group, path = split_path(dataset or "")
+            cells = _open_cells(found, group, columns, join, is_whole=is_whole)
+            require_first_axis(axis)
+            source = _main(cells, path, is_whole=is_whole)
+            dimensions = Dimensions.of(None, source.shape)
+            return cls(
+                source, dimensions, axis, cells if is_whole else None, [*files, *cells.locations()]
+            )
+        source = open_source(found, dataset, axis=joined_along) if files else source_of(data)
+        return cls(source, dimensions_of(data, source), axis, None, [*files, *source.locations()])
+
+    def rows(self, selection: Selection) -> SampledRows:
+        """Return the rows of the array, once it has been found to fit the selection."""
+        axes = match_labels(self.dimensions, selection, self.axis, role="data").axes
+        return SampledRows(self.source, selection.indices, axes)
+
+
+def _suffix(target: object) -> str:
+    return Path(target).suffix.lower() if isinstance(target, str | os.PathLike) else ""
+
+
+def _open_cells(
+    data: object, group: str, columns: Any, join: str | None, *, is_whole: bool
+) -> Cells:
+    try:
+        return Cells.of(open_parts(data, group=group), columns, join)
+    except (NotAnnData, ArgumentTypeError) as error:
+        if is_whole:
+            remedy = Message("Only AnnData can be saved as .h5ad. Save this as .npz, .h5 or .zarr.")
+        else:
+            remedy = Message("Leave ", Argument("columns" if join is None else "join"), " out.")
+        raise ArgumentError(Message(f"{error} ", remedy)) from None
+
+
+def _main(cells: Cells, path: str, *, is_whole: bool) -> ArraySource:
+    if is_whole and path != MATRIX:
+        raise ArgumentError(
+            Message(
+                "A .h5ad output holds X, obsm and layers together, so leave ",
+                Argument("dataset"),
+                " out, or name only the AnnData.",
+            )
+        )
+    if (matrix := cells.matrix(path)) is not None:
+        return matrix
+    if is_whole:
+        return Range((sum(cells.lengths),))
+    raise UnknownNameError(f"The AnnData has no array {path!r} that all its files share.")
+
+
+@dataclass(frozen=True)
+class SampleWriter:
+    """The place where a sample will go."""
+
+    destination: Destination
+    #: That of the name that was given, which a link may not share.
+    suffix: str
+
+    @classmethod
+    def of(cls, target: str | os.PathLike[str], *, overwrite: bool = False) -> SampleWriter:
+        suffix = _suffix(target)
         destination = Destination.of(
             target, overwrite=overwrite, is_zarr=suffix == ".zarr", resumable=False
         )
@@ -74,67 +134,38 @@ class SampleWriter:
             raise ArgumentError(
                 f"The output {os.fspath(target)!r} must end in one of {', '.join(SINKS)}."
             )
-        files = [entry for entry in entries(data, storage_options) if isinstance(entry, Location)]
-        if suffix == ".h5ad":
-            cells = AnnDataFile.of(files, dataset)
-            return cls(destination, suffix, cells.main, cells, files)
-        return cls(destination, suffix, open_source(data, dataset, storage_options), None, files)
+        return cls(destination, suffix)
 
-    @property
-    def left_out(self) -> list[str]:
-        """The parts of an AnnData file that are not copied."""
-        return self.cells.left_out if self.cells else []
-
-    def check(self, other_inputs: Iterable[Location] = ()) -> None:
+    def check(self, data: Sampled, other_inputs: Iterable[Location] = ()) -> None:
         """Refuse a target that may not be written, such as one of the data's files or of these."""
-        behind_links = (self.cells or self.source).locations()
-        self.destination.check([*self.files, *behind_links, *other_inputs])
+        self.destination.check(
+            {each.digest(): each for each in (*data.files, *other_inputs)}.values()
+        )
 
     def save(
         self,
+        data: Sampled,
         selection: Selection,
         origin: Mapping[str, Any] | None = None,
         advance: Advance = no_progress,
     ) -> None:
         """Write the sample. ``origin`` tells people where it came from, and is stored as JSON."""
-        self.check()
-        record = _record_of(selection, origin or {})
+        self.check(data)
+        selection = _ascending(selection)
+        rows, record = data.rows(selection), record_of(selection, origin)
         with self.destination.draft() as path, closing(SINKS[self.suffix](path)) as sink:
-            if self.cells:
-                self.cells.write(sink, selection.indices, record, advance)
+            if data.cells:
+                parts = data.cells.sample(rows.indices, selection)
+                write_cells(
+                    sink, parts | {UNS: parts[UNS] | {RECORD: record}}, rows.indices, advance
+                )
             else:
-                rows = SampledRows(self.source, selection.indices)
                 write_rows(sink, "rows", rows, advance)
                 for name, values in {"shape": np.array(rows.shape, np.int64), **record}.items():
                     write_array(sink, name, values)
             sink.finish()
 
 
-def _record_of(selection: Selection, origin: Mapping[str, Any]) -> dict[str, NDArray[Any]]:
-    """Return the arrays that describe a draw. All are arrays, as ``.npz`` has no attributes."""
-    release = None
-    with suppress(metadata.PackageNotFoundError):
-        release = metadata.version("dask-sampling")
-    record = {
-        "format_version": np.array(FORMAT_VERSION, np.int64),
-        "seed": np.array(selection.seed, np.uint64),
-        "origin": np.array(json.dumps({**origin, "dask_sampling": release}), object),
-        "indices": selection.indices,
-        "labels": _plain(selection.labels),
-        "weights": selection.weights,
-        "clusters": _plain(selection.clusters),
-        "sizes": selection.sizes,
-        "counts": selection.counts.astype(np.int64),
-    }
-    if selection.chunk_shape is not None:
-        record["chunk_shape"] = np.array(selection.chunk_shape, np.int64)
-    return record
-
-
-def _plain(labels: NDArray[Any]) -> NDArray[Any]:
-    """Return numbers as they are, and other labels as text, in a column for each of their parts."""
-    if labels.dtype.kind in "biuf":
-        return labels
-    if len(labels) and isinstance(labels[0], tuple):
-        return np.array([[label_text(part) for part in label] for label in labels], object)
-    return np.array([label_text(label) for label in labels], object)
+def _ascending(selection: Selection) -> Selection:
+    order = np.argsort(selection.indices, kind="stable")
+    return replace(selection, indices=selection.indices[order], _cluster=selection._cluster[order])

@@ -1,36 +1,21 @@
 import anndata
 import h5py
 import numpy as np
-import pandas as pd
 import pytest
 import scipy.sparse
 
 from dask_sampling import balanced_indices
 from tests.arrays import assert_same
+from tests.cells import assert_same_cells, full_cells
 from tests.labels.cells import CELLS, GENES, KINDS, LAYOUTS, X, write_cells
 
-pytestmark = pytest.mark.filterwarnings("ignore")
-
-
-def assert_same_element(found, expected):
-    if isinstance(expected, pd.DataFrame):
-        pd.testing.assert_frame_equal(found, expected, check_exact=True, check_index_type=False)
-    elif scipy.sparse.issparse(expected):
-        assert_same(found.toarray(), expected.toarray())
-    else:
-        assert_same(found, expected)
+pytestmark = pytest.mark.filterwarnings("ignore", "default:Not copied|The labels come")
 
 
 def assert_rows_of(small, whole):
-    rows = small.uns["dask_sampling"]["indices"]
-    assert_same_element(small.obs, whole.obs.iloc[rows])
-    assert_same_element(small.var, whole.var)
-    if whole.X is not None:
-        assert_same_element(small.X, whole.X[rows])
-    for found, expected in ((small.obsm, whole.obsm), (small.layers, whole.layers)):
-        assert set(found) == set(expected)
-        for name, element in expected.items():
-            assert_same_element(found[name], getattr(element, "iloc", element)[rows])
+    with anndata.settings.override(remove_unused_categories=False):
+        expected = whole[small.uns["dask_sampling"]["indices"]].copy()
+    assert_same_cells(small, expected, formats=False)
 
 
 @pytest.mark.parametrize("suffix", [".h5ad", ".zarr"])
@@ -59,9 +44,9 @@ def test_the_dataset_defaults_to_x(run, tmp_path):
 def test_a_file_without_x_is_sampled_and_what_is_left_out_is_named(run, tmp_path):
     path = write_cells(tmp_path / "cells.h5ad", "current")
     with h5py.File(path, "r+") as file:
-        file.move("X", "obsp/moved")
+        file.move("X", "moved")
         file.create_group("obsm/odd")
-    assert "Not copied: obsp, obsm/odd." in run("sample -c kind -o small.h5ad", path).stderr
+    assert "Not copied: moved, obsm/odd." in run("sample -c kind -o small.h5ad", path).stderr
     small = anndata.read_h5ad("small.h5ad")
     assert small.X is None
     assert_same(small.layers["dense"], 2 * X[small.uns["dask_sampling"]["indices"]])
@@ -72,12 +57,69 @@ def test_a_wrong_column_lists_the_real_ones(run, tmp_path):
     assert "It has 'kind', " in run("sample -c kinds -o small.h5ad", path, status=1).stderr
 
 
-def test_samples_of_real_files_equal_what_anndata_selects(run, corpus):
-    for path in sorted(corpus.rglob("*.h5ad")):
-        whole = anndata.read_h5ad(path)
-        np.save("y.npy", np.arange(whole.n_obs) % 3)
-        run("sample -l y.npy -n 6 -o small.h5ad --overwrite", path)
-        assert_rows_of(anndata.read_h5ad("small.h5ad"), whole)
+def test_files_of_other_genes_need_a_join(run):
+    parts = [full_cells(genes="abc"), full_cells(genes="dcb", prefix="d")]
+    for number, part in enumerate(parts):
+        part.write_h5ad(f"p{number}.h5ad")
+    for output in ("out.h5ad", "out.npz"):
+        assert "--join inner" in run("sample p?.h5ad -c stage -o", output, status=1).stderr
+    run("sample p?.h5ad -c stage -n 24 --join outer -o out.h5ad")
+    expected = anndata.concat(parts, join="outer")
+    assert_same(anndata.read_h5ad("out.h5ad").X.toarray(), expected.X.toarray())
+    run("sample p?.h5ad -d layers/dense -c stage -n 24 --join inner -o out.npz")
+    assert_same(np.load("out.npz")["rows"], anndata.concat(parts).layers["dense"])
+
+
+def test_a_column_may_have_the_name_of_the_index(run):
+    whole = full_cells()
+    whole.obs["barcode"] = whole.obs_names
+    whole.write_h5ad("in.h5ad")
+    run("sample in.h5ad -c stage -n 5 -o out.h5ad")
+    assert_rows_of(anndata.read_h5ad("out.h5ad"), whole)
+
+
+@pytest.mark.parametrize("column", ["stage", "mod/rna/obs/stage", "global", "mod/adt/obs/stage"])
+def test_a_modality_gets_its_own_cells_labels_from_any_table_of_a_mudata(run, column):
+    whole = full_cells()
+    with h5py.File("in.h5mu", "w") as file:
+        file.attrs["encoding-type"] = "MuData"
+        anndata.io.write_elem(file, "mod/rna", whole)
+        anndata.io.write_elem(file, "mod/adt", whole[np.roll(range(12), 3)].copy())
+        anndata.io.write_elem(file, "obs", whole.obs[::-1].rename(columns={"stage": "global"}))
+    run("sample in.h5mu -d mod/rna -n 8 -o out.h5ad -c", column)
+    small = anndata.read_h5ad("out.h5ad")
+    assert_rows_of(small, whole)
+    assert list(small.obs["stage"]) == list(small.uns["dask_sampling"]["labels"])
+    assert "mod/adt, mod/rna" in run("sample in.h5mu -o no.h5ad -c", column, status=1).stderr
+
+
+def test_labels_of_other_cells_are_refused_or_pointed_out(run):
+    full_cells().write_h5ad("in.h5ad")
+    full_cells(13)[1:].write_h5ad("shifted.h5ad")
+    full_cells(prefix="d").write_h5ad("renamed.h5ad")
+    assert (
+        "other cells" in run("sample in.h5ad -l shifted.h5ad -c stage --dry-run", status=1).stderr
+    )
+    assert "as if renamed" in run("sample in.h5ad -l renamed.h5ad -c stage --dry-run").stderr
+
+
+def test_the_cells_of_loom_files_are_columns_and_join_by_gene(run):
+    for name, order, cells in (("1", [0, 1, 2], slice(5)), ("2", [2, 0, 1], slice(5, None))):
+        with h5py.File(f"{name}.loom", "w") as file:
+            file["matrix"], file["row_attrs/Gene"] = X[cells, order].T, np.array(GENES, "S")[order]
+            file["col_attrs/kind"] = (np.arange(12) % 2)[cells]
+    inputs = "?.loom -d matrix -c col_attrs/kind"
+    run(f"sample {inputs} --axis 1 -n 8 --seed 0 -o out.npz")
+    assert_same(np.load("out.npz")["rows"], X[balanced_indices(np.arange(12) % 2, 8, rng=0)])
+    assert "12 rows" in run(f"info {inputs} --axis 1").stdout
+    assert "no axis 2" in run(f"sample {inputs} --axis 2 --dry-run", status=1).stderr
+
+
+def test_the_encoding_of_labels_is_named(run, tmp_path):
+    np.save("x.npy", np.arange(3))
+    (tmp_path / "y.csv").write_bytes("\n".join(["kind", "дуб", "ель", "дуб"]).encode("cp1251"))
+    run("sample x.npy -l y.csv -c kind --encoding cp1251 -o out.npz")
+    assert np.load("out.npz")["labels"].tolist() == ["дуб", "ель", "дуб"]
 
 
 @pytest.mark.parametrize("suffix", [".h5ad", ".zarr"])

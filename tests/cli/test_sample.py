@@ -284,7 +284,7 @@ def test_an_input_is_never_an_output(run, data, labels, source, output):
         (SAMPLE, 2, "-o OUT"),
         (f"{SAMPLE} --per-cluster 2 -o o.h5", 2, "not both"),
         (f"{SAMPLE} -o o.csv", 1, "must end in one of .npz"),
-        (f"{SAMPLE} -o o.h5ad", 1, "one AnnData file"),
+        (f"{SAMPLE} -o o.h5ad", 1, "Only AnnData"),
         (f"{SAMPLE} -o absent/o.h5", 1, "does not exist. Make it"),
         (f"{SAMPLE} -o memory://o.h5", 1, "is a URL"),
         (f"{SAMPLE} -o work.zarr --overwrite", 1, "neither a file nor a Zarr store"),
