@@ -41,7 +41,7 @@ SIGNATURES = {
     "open_array": "(source, dataset=None, *, chunks='auto', storage_options=None)",
     "open_frames": "(source, *, storage_options=None)",
     "range_array": "(n, *, row_shape=(), chunks='auto')",
-    "read_labels": "(source, column=None, *, storage_options=None)",
+    "read_labels": "(source, column=None, *, encoding=None, storage_options=None)",
     "save_sample": (
         "(target, data, rows, *, axis=0, columns=None, join=None, overwrite=False, "
         "storage_options=None)"

@@ -19,7 +19,7 @@ from dask_sampling.graph.alignment import checked_axes, dimensions_of_rows
 from dask_sampling.graph.indices import checked_rows
 from dask_sampling.graph.recognise import source_of
 from dask_sampling.graph.recognise.xarray import is_in_memory
-from dask_sampling.graph.take import plain_sample_of
+from dask_sampling.graph.take import classic_sample_of
 from dask_sampling.labels.dimensions import axes_by_name
 from dask_sampling.plan.request import Ints, Request
 
@@ -85,7 +85,7 @@ class _Picks:
             axis: self.positions[name] for axis, name in enumerate(dims) if name in self.positions
         }
         selection = self.selection if len(at) == len(self.positions) else None
-        values = plain_sample_of(source, Request.at(at, source.shape), min(at), selection)
+        values = classic_sample_of(source, Request.at(at, source.shape), min(at), selection)
         kept = [name for name in dims if name not in self.positions]
         kept.insert(min(at), self.along)
         return xr.Variable(kept, values, array.attrs, array.encoding)

@@ -38,17 +38,12 @@ def sample_of(
     return remember(from_classic(plan.array(axis)), plan, selection)
 
 
-def plain_sample_of(
+def classic_sample_of(
     source: ArraySource, request: Request, axis: int, selection: Selection | None
 ) -> Array:
-    """Return a sample of dask's classic class itself, for xarray.
-
-    xarray will not compute a subclass beside other arrays, and takes the arrays of dask's query
-    planning for lists.
-    """
+    """Return a sample for xarray, which takes the arrays of dask's query planning for lists."""
     plan = _plan(source, request, None)
-    own = plan.array(axis)
-    return remember(Array(own.dask, own.name, own.chunks, meta=own), plan, selection)
+    return remember(plan.array(axis), plan, selection)
 
 
 def sample_at(

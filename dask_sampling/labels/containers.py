@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Set
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -65,15 +65,6 @@ def mask_for(where: Any, labels: Any, shape: tuple[int, ...]) -> Any:
             "It must come from labels for the same rows."
         )
     return _MaskOfRows(np.sort(where.indices), shape)
-
-
-def transposed(where: Any, axes: tuple[int, ...]) -> Any:
-    """Make a ``where`` that is a ``Selection`` follow labels that were transposed to ``axes``."""
-    if not isinstance(where, Selection) or len(where.shape) != len(axes):
-        return where
-    coords, shape = where.coords, tuple(where.shape[axis] for axis in axes)
-    indices = np.ravel_multi_index([coords[axis] for axis in axes], shape)
-    return replace(where, indices=indices, shape=shape, chunk_shape=None)
 
 
 @dataclass(frozen=True)
@@ -211,7 +202,7 @@ def _from_columns(columns: list[Any], argument: str) -> Any:
 def _match_dimensions(other: Any, labels: Any, argument: str) -> Any:
     require_aligned(other, argument, labels, "labels")
     absent = {name: size for name, size in labels.sizes.items() if name not in other.dims}
-    return other.expand_dims(absent).transpose(*labels.dims)
+    return other.reset_coords(drop=True).expand_dims(absent).transpose(*labels.dims)
 
 
 def _known_shape(array: Any, argument: str) -> tuple[int, ...]:

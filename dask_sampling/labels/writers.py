@@ -94,8 +94,9 @@ def _require_values(array: Node) -> None:
 
 
 def _matlab_rows(units: Labels) -> Labels:
-    """Each row of a ``char`` matrix is a label, padded with spaces."""
+    """Each row of a ``char`` matrix is a label, padded with spaces. A vector has one a letter."""
     rows = units.reshape(len(units), -1).T
+    rows = rows.T if len(rows) == 1 else rows
     width = 2 * rows.shape[1]
     stored = np.ascontiguousarray(rows, "<u2").view(f"S{width}").ravel()
     # NumPy drops the zeros at the end of bytes.

@@ -185,3 +185,9 @@ def test_samples_and_opened_arrays_compute_in_a_dataset_beside_other_dask_arrays
     arrays = {"sample": take(range_array(9), [4, 2]), "opened": range_array(2), "own": da.ones(2)}
     dataset = xr.Dataset({name: ("row", darr) for name, darr in arrays.items()})
     assert dataset.compute().to_array().values.tolist() == [[4, 2], [0, 1], [1, 1]]
+
+
+def test_a_where_of_fewer_dimensions_may_keep_the_others_as_scalar_coordinates():
+    land = xr.DataArray(np.arange(12).reshape(4, 3) % 2, {"y": range(4), "x": range(3)})
+    sample = balanced_take(land.x + 10 * land.y, land, 12, where=land[0] == 1, rng=0)
+    assert sample.compute().tolist() == [1, 11, 21, 31]

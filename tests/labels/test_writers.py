@@ -165,13 +165,13 @@ def test_each_row_of_a_matlab_char_matrix_is_a_label(file):
     matlab(file, "column", units("MFM")[:, None], "char")
     matlab(file, "site", [[1.0], [2.0], [1.0]], "double")
     assert read_labels(file, "kind").tolist() == KINDS
-    assert read_labels(file, "row").tolist() == ["MFM"]
+    assert read_labels(file, "row").tolist() == [*"MFM"]
     frame = read_labels(file, ["column", "site"])
     assert frame.to_dict("list") == {"column": [*"MFM"], "site": [1, 2, 1]}
 
 
 def test_real_matlab_and_netcdf_files_give_what_their_writers_meant(corpus):
-    assert read_labels(corpus / "JuliaIO+MAT.jl/v7.3/array.mat", "string").tolist() == ["string"]
+    assert read_labels(corpus / "JuliaIO+MAT.jl/v7.3/array.mat", "string").tolist() == [*"string"]
     (clouds,) = corpus.glob("Unidata*/*Cloud_Top_Height.nc")
     with pytest.warns(UserWarning, match=r"exclude=\[-1\]"), netCDF4.Dataset(clouds) as file:
         assert_same(read_labels(clouds, "HT") == -1, file["HT"][:].mask)
