@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
@@ -11,37 +12,57 @@ from numpy.typing import NDArray
 
 from dask_sampling.choose.coding import as_objects
 from dask_sampling.errors import ArgumentError, import_extra
+from dask_sampling.formats.opening import is_instance
+from dask_sampling.plan.answers import is_sparse
+from dask_sampling.plan.request import Ints
 
 Format = Literal["numpy", "arrow", "pandas", "list"]
 
-# From a batch's rows, labels and row positions, to what is yielded.
-Converter = Callable[[Any, NDArray[Any], NDArray[np.int64]], tuple[Any, Any]]
+
+@dataclass(frozen=True)
+class Converter:
+    """Each function is given a batch's values, and the positions of its rows."""
+
+    rows: Callable[[Any, Ints], Any]
+    labels: Callable[[NDArray[Any], Ints], Any]
 
 
 def converter(format: Format) -> Converter:
     """Return the converter for a format, or fail now if its library is absent."""
     if format == "numpy":
-        return lambda rows, labels, _: (rows, labels)
+        return Converter(lambda rows, _: rows, lambda labels, _: labels)
     if format == "list":
-        return lambda rows, labels, _: (_dense(rows).tolist(), as_objects(labels))
+        return Converter(
+            lambda rows, _: _dense(rows).tolist(), lambda labels, _: as_objects(labels)
+        )
     if format == "pandas":
-        return partial(
-            _to_pandas, import_extra("pandas", extra="pandas", purpose='format="pandas"')
+        pd = import_extra("pandas", extra="pandas", purpose='format="pandas"')
+        return Converter(
+            partial(_to_pandas, pd),
+            lambda labels, at: pd.Series(labels, index=pd.Index(at, name="row"), name="label"),
         )
     if format == "arrow":
-        return partial(_to_arrow, import_extra("pyarrow", extra="arrow", purpose='format="arrow"'))
+        pa = import_extra("pyarrow", extra="arrow", purpose='format="arrow"')
+        return Converter(
+            lambda rows, _: _arrow_column(pa, _dense(rows)),
+            lambda labels, _: _arrow_labels(pa, labels),
+        )
     raise ArgumentError(f'format must be "numpy", "arrow", "pandas" or "list", not {format!r}.')
 
 
 def _dense(rows: Any) -> NDArray[Any]:
-    """Return a NumPy array in native byte order, which is all that pandas and Arrow take."""
-    array: NDArray[Any] = np.asanyarray(rows.toarray() if hasattr(rows, "toarray") else rows)
+    """Return a NumPy array in native byte order, which is all that the other libraries take."""
+    if is_instance(rows, "pandas", "DataFrame"):
+        rows = np.asarray(rows.to_records(index=False))
+    elif is_sparse(rows):
+        rows = rows.toarray()
+    array: NDArray[Any] = np.asanyarray(rows)
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
-def _to_pandas(
-    pd: Any, rows: Any, labels: NDArray[Any], positions: NDArray[np.int64]
-) -> tuple[Any, Any]:
+def _to_pandas(pd: Any, rows: Any, positions: Ints) -> Any:
+    if isinstance(rows, pd.DataFrame | pd.Series):
+        return rows
     rows, index = _dense(rows), pd.Index(positions, name="row")
 
     def column(values: NDArray[Any]) -> NDArray[Any]:
@@ -49,22 +70,15 @@ def _to_pandas(
         return values if plain else np.fromiter(values, object, len(values))
 
     if rows.dtype.names:
-        table = pd.DataFrame({name: column(rows[name]) for name in rows.dtype.names}, index=index)
-    elif rows.ndim == 2:
-        table = pd.DataFrame(rows, index=index)
-    else:
-        table = pd.Series(column(rows), index=index)
-    return table, pd.Series(labels, index=index, name="label")
+        return pd.DataFrame({name: column(rows[name]) for name in rows.dtype.names}, index=index)
+    return pd.DataFrame(rows, index=index) if rows.ndim == 2 else pd.Series(column(rows), index)
 
 
-def _to_arrow(
-    pa: Any, rows: Any, labels: NDArray[Any], positions: NDArray[np.int64]
-) -> tuple[Any, Any]:
+def _arrow_labels(pa: Any, labels: NDArray[Any]) -> Any:
     if labels.dtype == object and isinstance(labels[0], tuple):
         columns = [pa.array(column) for column in zip(*labels, strict=True)]
-        names = [str(at) for at in range(len(columns))]
-        return _arrow_column(pa, _dense(rows)), pa.StructArray.from_arrays(columns, names)
-    return _arrow_column(pa, _dense(rows)), _arrow_column(pa, labels)
+        return pa.StructArray.from_arrays(columns, [str(at) for at in range(len(columns))])
+    return _arrow_column(pa, labels)
 
 
 def _arrow_column(pa: Any, values: NDArray[Any]) -> Any:

@@ -1,49 +1,32 @@
-"""Plans many balanced batches at a time, and reads one such stretch ahead in the background."""
+"""``iter_batches``, and its checked arguments."""
 
 from __future__ import annotations
 
-import contextvars
-import math
-import sys
-import threading
-from collections.abc import Generator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Generator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
-import dask
-import dask.array as da
-import dask.threaded
-import numpy as np
-from dask.base import get_scheduler
-from dask.system import CPU_COUNT
-from dask.utils import parse_bytes
 from numpy.typing import NDArray
 
-from dask_sampling.batches.containers import Converter, Format, converter
+from dask_sampling.batches.background import live_scheduler
+from dask_sampling.batches.containers import Format, converter
+from dask_sampling.batches.schedule import Endless, OnePass, Ranks
+from dask_sampling.batches.stretches import dense_row_bytes, read_batches
 from dask_sampling.choose.allocation import Strategy, whole_number
-from dask_sampling.choose.draw import NOTHING_ELIGIBLE, DrawOptions, Rows, natural_dtype
+from dask_sampling.choose.draw import DrawOptions
 from dask_sampling.choose.priority import Seed
-from dask_sampling.choose.walk import Walk
+from dask_sampling.choose.selection import Selection
+from dask_sampling.choose.walk import FARTHEST
+from dask_sampling.datasets.mappings import Member, Members
 from dask_sampling.errors import ArgumentError
-from dask_sampling.graph.dask_compat import is_dask_array
-from dask_sampling.graph.draw import as_strata, labels_shape
-from dask_sampling.graph.open import wrap_source
+from dask_sampling.formats.opening import is_instance
+from dask_sampling.graph.alignment import Matched, dimensions_of, match_labels
+from dask_sampling.graph.draw import as_strata
 from dask_sampling.graph.recognise import source_of
-from dask_sampling.graph.take import take
-from dask_sampling.labels.containers import reusable
-from dask_sampling.labels.dimensions import (
-    Dimensions,
-    dimensions_of,
-    is_data_array,
-    require_aligned,
-)
 
-# The first stretch is short, so that the loop starts soon and the size of a row is learnt.
-_FIRST_BATCHES = 2
-_GROWTH = 16
-_MOST_ROWS = 1 << 18
+# A batch is held whole, so a larger one is surely a slip.
+_MOST_BATCH_ROWS, _MOST_BATCH_BYTES = 10**8, 1 << 36
 
 
 def iter_batches(
@@ -60,23 +43,28 @@ def iter_batches(
     rank: int = 0,
     world_size: int = 1,
     rng: Seed = None,
+    axis: int | tuple[int, ...] = 0,
+    start_batch: int = 0,
 ) -> Generator[tuple[Any, Any], None, None]:
     """Iterate over ``(rows, labels)`` batches in which the clusters hold their shares.
 
     Each cluster is walked without replacement and reshuffled when it runs out, so a rare
     cluster's rows come round often. Many batches are read together, ahead of the loop and within
-    about dask's ``array.chunk-size`` of memory. Leaving the loop, or ``close()``, stops that.
+    about dask's ``array.chunk-size`` of memory, and as much again keeps rare rows. Leaving the
+    loop, or ``close()``, stops the reading.
 
     Parameters
     ----------
     darr
-        A dask or NumPy array, or whatever `open_array` accepts.
+        Whatever `take` accepts, or a mapping of such arrays and of pandas tables. Of a mapping,
+        ``rows`` is a dict.
     labels
-        One label for each row of ``darr``, as for `balanced_indices`, or a `Strata`.
+        One label for each position along ``axis``, as for `balanced_take`, or a `Strata`. A
+        `Selection` gives one pass over its rows, in its order, with a short last batch.
     batch_size
-        The number of rows in every batch.
+        The number of rows in a batch: at most 100,000,000, and at most 64 GiB.
     n_batches
-        How many batches each rank gets; None for no end.
+        The batch at which each rank stops, counting those passed over; None for no end.
     strategy
         With ``"equal"`` every batch holds the clusters equally, to within one row. Any other
         strategy of `balanced_indices` holds its shares over time, whatever the clusters' sizes.
@@ -86,168 +74,129 @@ def iter_batches(
         ``"numpy"``, ``"arrow"``, ``"pandas"`` or ``"list"``.
     rank, world_size
         This process's place among several. With the same ``rng``, ranks get different rows of a
-        cluster until it runs out.
+        cluster until it runs out. They take the batches of a `Selection` in turn.
     rng
         As for `balanced_indices`, but required when ``world_size > 1``.
+    axis
+        As for `balanced_take`, but a batch always has its rows along its first axis.
+    start_batch
+        How many batches to pass over, unread. The rest are as if the loop had never stopped.
 
     Examples
     --------
+    >>> import numpy as np
     >>> features, labels = np.arange(2000).reshape(1000, 2), np.repeat([0, 1], [990, 10])
     >>> for rows, classes in iter_batches(features, labels, 4, n_batches=2, rng=0):
     ...     print(rows.shape, classes)
     (4, 2) [0 1 0 1]
     (4, 2) [0 1 0 1]
     """
-    batch_size = whole_number(batch_size, "batch_size", least=1)
-    total = math.inf if n_batches is None else whole_number(n_batches, "n_batches")
-    rank, world_size = _check_ranks(rank, world_size, rng)
-    options, convert = DrawOptions.checked(strategy, clusters, "row", rng), converter(format)
-    source, labels = source_of(darr), reusable(labels)
-    array = darr if is_dask_array(darr) else wrap_source(source)
-    _check_lengths(array, labels_shape(labels))
-    _check_coordinates(dimensions_of(darr, source), labels=labels, where=where)
-
-    strata = as_strata(labels, exclude, where)
-    scope = options.scope(strata._census)
-    weights = np.zeros(len(scope.census.sizes), object)
-    weights[scope.chosen] = scope.weights(scope.sizes)
-    if not weights.any():
-        raise ArgumentError(f"There are no batches: {NOTHING_ELIGIBLE}")
-    walk = Walk(strata._members, weights, options.seed, rank=rank, world_size=world_size)
-    batches = _Batches(array, walk, natural_dtype(scope.census.clusters), batch_size, convert)
-    return batches.run(total)
-
-
-@dataclass(frozen=True)
-class _Stretch:
-    """Consecutive batches whose distinct rows are being read, in ascending order."""
-
-    drawn: Rows
-    place_in_data: NDArray[np.intp]
-    data: Future[Any]
-
-
-@dataclass(frozen=True)
-class _Batches:
-    darr: da.Array
-    walk: Walk
-    clusters: NDArray[Any]
-    batch_size: int
-    convert: Converter
-
-    def run(self, left: float) -> Generator[tuple[Any, Any], None, None]:
-        # Two stretches are held at once: the one in use, and the one being read.
-        budget = parse_bytes(dask.config.get("array.chunk-size")) // 2
-        with closing(Background(self.darr)) as reader:
-            count = int(min(_FIRST_BATCHES, left))
-            ahead = self._start(reader, count)
-            while ahead is not None:
-                current, left = ahead, left - count
-                data = current.data.result()
-                fitting = min(budget // _row_bytes(data), _MOST_ROWS) // self.batch_size
-                count = int(min(count * _GROWTH, max(fitting, 1), left))
-                ahead = self._start(reader, count)
-                for start in range(0, len(current.place_in_data), self.batch_size):
-                    batch = slice(start, start + self.batch_size)
-                    yield self.convert(
-                        data[current.place_in_data[batch]],
-                        self.clusters[current.drawn.cluster[batch]],
-                        current.drawn.rows[batch],
-                    )
-
-    def _start(self, reader: Background, n_batches: int) -> _Stretch | None:
-        if not n_batches:
-            return None
-        drawn = self.walk.take(n_batches * self.batch_size)
-        distinct, places = np.unique(drawn.rows, return_inverse=True)
-        return _Stretch(drawn, places, reader.start(take(self.darr, distinct)))
-
-
-def _row_bytes(data: Any) -> int:
-    """Return the mean size of a row, which for sparse rows and objects only reading can tell."""
-    if hasattr(data, "indptr"):
-        size = data.data.nbytes + data.indices.nbytes + data.indptr.nbytes
-        return max(int(size // data.shape[0]), 1)
-    some = data[:: max(len(data) // 16, 1)]
-    size = some.nbytes + (sum(map(_object_bytes, some.flat)) if data.dtype == object else 0)
-    return max(int(size // len(some)), 1)
-
-
-def _object_bytes(value: Any) -> int:
-    if isinstance(value, dict):
-        value = list(value.values())
-    inside = sum(map(_object_bytes, value)) if isinstance(value, list | tuple) else 0
-    return inside + int(getattr(value, "nbytes", 0) or sys.getsizeof(value))
-
-
-def _check_ranks(rank: int, world_size: int, rng: Seed) -> tuple[int, int]:
-    rank, world_size = whole_number(rank, "rank"), whole_number(world_size, "world_size", least=1)
-    if rank >= world_size:
-        raise ArgumentError(f"rank must be less than world_size, {world_size}, but is {rank}.")
-    if world_size > 1 and rng is None:
+    start = whole_number(start_batch, "start_batch")
+    stop = FARTHEST if n_batches is None else min(whole_number(n_batches, "n_batches"), FARTHEST)
+    if n_batches is not None and start > n_batches:
         raise ArgumentError(
-            "world_size > 1 needs a seed: pass the same rng on every rank, or their rows overlap."
+            f"start_batch={start} lies past n_batches={n_batches}, which counts the batches that "
+            f"are passed over too. For {n_batches} more, pass n_batches={start + n_batches}."
         )
-    return rank, world_size
+    is_seeded = rng is not None or isinstance(labels, Selection)
+    ranks = Ranks.checked(rank, world_size, is_seeded=is_seeded)
+    choice = Choice(labels, strategy, clusters, exclude, where, rng)
+    batches = Batches.checked(darr, choice, batch_size, axis, format)
+    if isinstance(batches.schedule, OnePass):
+        stop = min(stop, len(range(batches.count)[ranks.rank :: ranks.world_size]))
+    return batches.run(range(start, stop), ranks)
 
 
-def _check_coordinates(named: Dimensions | None, **arrays: Any) -> None:
-    for role, array in arrays.items():
-        if named is not None and is_data_array(array):
-            require_aligned(array, role, named, "darr")
-            if named.dims[0] not in array.dims:
+@dataclass(frozen=True)
+class Choice:
+    """The arguments that choose rows, as the caller gave them."""
+
+    labels: Any
+    strategy: Strategy
+    clusters: Any
+    exclude: Any
+    where: Any
+    rng: Seed
+
+    def schedule(self, matched: Matched) -> Endless | OnePass:
+        if not isinstance(matched.labels, Selection):
+            options = DrawOptions.checked(self.strategy, self.clusters, "row", self.rng)
+            return Endless.of(as_strata(matched.labels, self.exclude, matched.where), options)
+        given = (self.clusters, self.exclude, self.where, self.rng)
+        is_default = isinstance(self.strategy, str) and self.strategy == "equal"
+        if not is_default or any(each is not None for each in given):
+            raise ArgumentError(
+                "labels is a Selection, which is already drawn, so strategy, clusters, exclude, "
+                "where and rng cannot apply. Give them to balanced_indices instead."
+            )
+        return OnePass.of(matched.labels)
+
+
+@dataclass(frozen=True)
+class Batches:
+    """All the batches that some arguments stand for. It holds no rows and no thread."""
+
+    members: Members
+    schedule: Endless | OnePass
+    size: int
+    format: Format
+    is_mapping: bool
+
+    @classmethod
+    def checked(cls, darr: Any, choice: Choice, size: int, axis: Any, format: Format) -> Batches:
+        size = whole_number(size, "batch_size", least=1)
+        if isinstance(choice.labels, Selection):
+            size = min(size, max(len(choice.labels), 1))
+        converter(format)
+        with live_scheduler():
+            members, matched = _opened(darr, choice, axis)
+            if size > _MOST_BATCH_ROWS or size * dense_row_bytes(members) > _MOST_BATCH_BYTES:
                 raise ArgumentError(
-                    f"Batches are drawn along {named.dims[0]!r}, the first dimension of darr, "
-                    f"but {role} lies along {array.dims}. Transpose darr."
+                    f"batch_size={size:,} is too large: a batch holds at most "
+                    f"{_MOST_BATCH_ROWS:,} rows and 64 GiB. Choose a smaller one."
+                )
+            return cls(members, choice.schedule(matched), size, format, _is_mapping(darr))
+
+    @property
+    def count(self) -> int:
+        """How many batches it takes to hold each eligible or selected row once."""
+        return -(-self.schedule.n_rows // self.size)
+
+    def run(self, numbers: range, ranks: Ranks) -> Generator[tuple[Any, Any], None, None]:
+        """Return an iterator over some of a rank's batches."""
+        last = FARTHEST // (self.size * ranks.world_size)
+        if numbers.start > last:
+            raise ArgumentError(
+                f"Batch {numbers.start:,} lies past the last that can be sought, {last:,}. "
+                "Lower start_batch or the epoch."
+            )
+        labels = self.schedule.clusters
+        return self._converted(numbers, ranks, labels)
+
+    def _converted(
+        self, numbers: range, ranks: Ranks, labels: NDArray[Any]
+    ) -> Generator[tuple[Any, Any], None, None]:
+        convert = converter(self.format)
+        run = self.schedule.run(numbers, self.size, ranks)
+        with closing(read_batches(self.members, run)) as batches:
+            for values, drawn in batches:
+                rows = {name: convert.rows(each, drawn.rows) for name, each in values.items()}
+                yield (
+                    rows if self.is_mapping else rows[None],
+                    convert.labels(labels[drawn.cluster], drawn.rows),
                 )
 
 
-def _check_lengths(darr: da.Array, shape: tuple[int, ...]) -> None:
-    if any(length != length for length in darr.shape):
-        raise ArgumentError("darr has unknown chunk sizes. Call darr.compute_chunk_sizes() first.")
-    if max(shape) != math.prod(shape) > 0:
-        raise ArgumentError(
-            f"labels has shape {shape}, but batches need one label for each row. If the columns "
-            "are one-hot classes, pass labels.argmax(axis=1)."
-        )
-    if darr.shape[:1] != (math.prod(shape),):
-        raise ArgumentError(
-            f"There are {math.prod(shape)} labels, but darr has shape {darr.shape}. "
-            "Each row needs exactly one label."
-        )
+def _is_mapping(darr: Any) -> bool:
+    # An HDF5 file or group stands for the one array in it, as it does for open_array.
+    return isinstance(darr, Mapping) and not is_instance(darr, "h5py", "Group")
 
 
-class Background:
-    """Runs on whichever scheduler is current when it is made."""
-
-    def __init__(self, darr: da.Array) -> None:
-        self._scheduler: Any = get_scheduler(collections=[darr])
-        self._context = contextvars.copy_context()
-        self._thread = ThreadPoolExecutor(1, "dask-sampling-batches")
-        # A pool of its own can be shut down in mid-graph, and unlike dask's shared pool it has
-        # live threads in a forked data-loader process.
-        n_threads = dask.config.get("num_workers", None) or CPU_COUNT
-        self._pool = ThreadPoolExecutor(n_threads, "dask-sampling-batches")
-        self._closed = threading.Event()
-
-    def start(self, rows: da.Array) -> Future[Any]:
-        return self._thread.submit(self._context.run, self._compute, rows)
-
-    def close(self) -> None:
-        """Start no further task, and wait for those that are running in this process."""
-        self._closed.set()
-        self._pool.shutdown(cancel_futures=True)
-        self._thread.shutdown(cancel_futures=True)
-
-    def _compute(self, rows: da.Array) -> Any:
-        if self._scheduler is dask.threaded.get:
-            return rows.compute(scheduler=self._pool)
-        client = getattr(self._scheduler, "__self__", None)
-        if client is None or not hasattr(client, "cancel"):
-            return rows.compute(scheduler=self._scheduler)
-        future, done = client.compute(rows), threading.Event()
-        future.add_done_callback(lambda _: done.set())
-        while not done.wait(0.05):
-            if self._closed.is_set():
-                return future.cancel()
-        return future.result()
+def _opened(darr: Any, choice: Choice, axis: Any) -> tuple[Members, Matched]:
+    """Open the arrays and lay them along the labels. A lone array is the member None."""
+    if _is_mapping(darr):
+        return Members.opened(darr).matched(choice.labels, axis, choice.where)
+    source = source_of(darr)
+    dimensions = dimensions_of(darr, source)
+    matched = match_labels(dimensions, choice.labels, axis, choice.where)
+    return Members({None: Member("darr", source, dimensions, matched.axes)}), matched

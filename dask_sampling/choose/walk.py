@@ -1,7 +1,7 @@
 """An endless sequence of rows in which the clusters hold their shares.
 
 Two things decide it: whose turn it is, and which row that cluster gives next. Neither depends on
-how many rows are asked for at a time.
+how many rows are asked for at a time, and both can be told for any place without walking there.
 """
 
 from __future__ import annotations
@@ -16,6 +16,9 @@ from dask_sampling.choose.priority import FIRST_EPOCH, order_within, priorities,
 
 # From this many rows, sorting a cluster by itself is quicker than sorting it among others.
 _SORTED_ALONE = 512
+_TURNS_AT_ONCE = 1 << 18
+#: The times of turns are floats, which tell places apart up to here.
+FARTHEST = 10**14
 
 
 class Turns:
@@ -36,10 +39,24 @@ class Turns:
         offered = np.clip((horizon * self._shares).astype(np.int64) + 2 - self._taken, 0, count)
         cluster = np.repeat(np.arange(k), offered)
         turn = self._taken[cluster] + ranks(offered)
-        times = (turn + self._phases[cluster]) / self._shares[cluster]
-        first = np.argsort(times, kind="stable")[:count]
+        first = np.argsort(self._times(cluster, turn), kind="stable")[:count]
         self._taken += np.bincount(cluster[first], minlength=k)
         return cluster[first], turn[first]
+
+    def seek(self, place: int) -> None:
+        """Go to where ``place`` turns have been taken."""
+        if place == self._taken.sum():
+            return
+        # Before the time t, fewer than t + k turns are due. Rounding may move a count by one.
+        time, every = place - len(self._shares) - 1, slice(None)
+        taken = np.ceil(time * self._shares - self._phases).astype(np.int64).clip(1) - 1
+        while (due := self._times(every, taken) < time).any():
+            taken += due
+        self._taken = taken
+        self.take(place - int(taken.sum()))
+
+    def _times(self, cluster: NDArray[Any] | slice, turn: NDArray[Any]) -> NDArray[np.float64]:
+        return np.asarray((turn + self._phases[cluster]) / self._shares[cluster])
 
 
 class Walk:
@@ -56,9 +73,17 @@ class Walk:
         self._order = np.empty_like(members.rows)
         self._epoch = np.full(len(weights), -1)
 
-    def take(self, count: int) -> Rows:
-        """Return the next ``count`` rows."""
-        live, turn = self._turns.take(count)
+    def batches(self, numbers: range, size: int) -> Rows:
+        """Return these batches of ``size`` rows, end to end. The numbers ascend."""
+        parts, together = [], max(_TURNS_AT_ONCE // (size * numbers.step), 1)
+        for at in range(0, len(numbers), together):
+            some = numbers[at : at + together]
+            self._turns.seek(some[0] * size)
+            turns = self._turns.take((some[-1] + 1 - some[0]) * size)
+            parts.append([each.reshape(-1, size)[:: some.step].ravel() for each in turns])
+        return self._rows(*map(np.concatenate, zip(*parts, strict=True)))
+
+    def _rows(self, live: NDArray[np.intp], turn: NDArray[np.int64]) -> Rows:
         cluster = self._live[live]
         step = turn * self._world_size + self._rank
         epoch, offset = np.divmod(step, self._members.sizes[cluster])
@@ -72,7 +97,9 @@ class Walk:
         self, cluster: NDArray[Any], epoch: NDArray[Any], offset: NDArray[Any]
     ) -> NDArray[Any]:
         """Shuffle each cluster once for every epoch that it enters, and keep its last order."""
-        since = epoch - self._epoch[cluster]
+        earliest = np.full(len(self._epoch), epoch.max())
+        np.minimum.at(earliest, cluster, epoch)
+        since = epoch - earliest[cluster]
         _, first, lap = np.unique(
             cluster * (since.max() + 1) + since, return_index=True, return_inverse=True
         )
@@ -87,7 +114,7 @@ class Walk:
         for at in np.flatnonzero(~small).tolist():
             own = slice(starts[at], starts[at] + sizes[at])
             rows = self._members.rows[own]
-            self._order[own] = rows[np.argsort(priorities(keys[at : at + 1], rows))]
+            self._order[own] = rows[ascending(priorities(keys[at : at + 1], rows))]
             shuffled[begins[at] : begins[at] + sizes[at]] = self._order[own]
 
         laps, within = np.repeat(np.flatnonzero(small), sizes[small]), ranks(sizes[small])
@@ -96,3 +123,15 @@ class Walk:
         shuffled[begins[laps] + within] = rows
         self._order[(starts[laps] + within)[is_last[laps]]] = rows[is_last[laps]]
         return np.asarray(shuffled[begins[lap] + offset])
+
+
+def ascending(words: NDArray[np.uint64]) -> NDArray[np.int64]:
+    """Return ``argsort(words)``. NumPy sorts values far faster, so each carries its own place."""
+    low = np.uint64((1 << len(words).bit_length()) - 1)
+    packed = words & ~low
+    packed |= np.arange(len(words), dtype=np.uint64)
+    packed.sort()
+    tied = np.flatnonzero((packed[1:] ^ packed[:-1]) <= low)
+    order, tied = (packed & low).view(np.int64), np.union1d(tied, tied + 1)
+    order[tied] = order[tied][np.argsort(words[order[tied]])]
+    return order

@@ -1,4 +1,5 @@
 import itertools
+import multiprocessing
 import sys
 import threading
 import time
@@ -10,10 +11,22 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
+import xarray as xr
+from dask.callbacks import Callback
 from scipy import sparse
 
-from dask_sampling import SamplingError, Strata, iter_batches
-from dask_sampling.batches import iterate
+from dask_sampling import (
+    SamplingError,
+    Source,
+    Strata,
+    balanced_indices,
+    iter_batches,
+    open_array,
+    range_array,
+    window_view,
+)
+from dask_sampling.datasets.mappings import Members
+from tests.arrays import assert_same, positional, windows_of
 
 LABELS = np.random.default_rng(0).permutation(np.repeat([0, 1, 2], [500, 88, 12]))
 ROWS = np.arange(600)
@@ -28,8 +41,13 @@ def positions(labels=LABELS, batch_size=10, n_batches=30, rng=0, **options):
 @pytest.fixture
 def stretches(monkeypatch):
     """The number of distinct rows in each read that is planned."""
-    sizes, take = [], iterate.take
-    monkeypatch.setattr(iterate, "take", lambda x, rows: sizes.append(len(rows)) or take(x, rows))
+    sizes, take = [], Members.take
+
+    def counted(members, rows, **options):
+        sizes.append(len(rows))
+        return take(members, rows, **options)
+
+    monkeypatch.setattr(Members, "take", counted)
     return sizes
 
 
@@ -117,6 +135,11 @@ def test_without_a_count_it_goes_on_past_the_data():
 def test_many_batches_share_one_read(stretches):
     positions(n_batches=300)
     assert len(stretches) == 3
+
+
+def test_a_stretch_that_would_decode_every_chunk_anyway_is_a_full_one(path, stretches):
+    list(iter_batches(path, LABELS, 10, n_batches=300))
+    assert len(stretches) == 2
 
 
 @pytest.mark.parametrize("kind", ["numbers", "objects", "sparse"])
@@ -222,8 +245,18 @@ def test_a_format_whose_library_is_absent_names_the_extra(monkeypatch):
         ({"n_batches": -1}, "n_batches must be"),
         ({"world_size": 2}, "needs a seed"),
         ({"rank": 2, "world_size": 2, "rng": 0}, "rank must be less"),
-        ({"format": "torch"}, "format must be"),
-        ({"labels": LABELS[1:]}, r"599 labels, but darr has shape \(600, 4\)"),
+        ({"format": "jax"}, "format must be"),
+        ({"batch_size": 10**11}, "at most 100,000,000 rows"),
+        ({"darr": range_array(600, row_shape=(10**6,)), "batch_size": 10**4}, "64 GiB"),
+        ({"start_batch": -1}, "start_batch must be"),
+        ({"start_batch": 10**20}, "past the last"),
+        ({"start_batch": 30, "n_batches": 5}, "pass n_batches=35"),
+        ({"labels": balanced_indices(LABELS), "rng": 0}, "already drawn"),
+        ({"labels": balanced_indices(LABELS[1:])}, "599 labels"),
+        ({"darr": {}}, "empty"),
+        ({"darr": {"x": DATA, "y": ROWS[1:]}}, "'y' has length 599"),
+        ({"axis": 1}, "would fit axis=0"),
+        ({"labels": LABELS[1:]}, "599 labels, but axis 0 of the array has length 600"),
         ({"labels": np.eye(3)[LABELS]}, "one-hot"),
         ({"exclude": [0, 1, 2]}, "no row is eligible"),
         ({"clusters": [7]}, "label 7"),
@@ -245,3 +278,223 @@ def test_arrow_holds_rows_of_no_values():
     ((rows, _),) = iter_batches(DATA[:, :0], LABELS, 3, n_batches=1, format="arrow")
     assert rows.storage.to_pylist() == [[], [], []]
     assert rows.type.shape == [0]
+
+
+@pytest.mark.parametrize("strategy", ["equal", "blend", {0: 1, 1: 1e-9, 2: 7}])
+@pytest.mark.parametrize("start", [1, 37, 100])
+def test_a_resumed_loop_gives_the_rest(strategy, start):
+    options = {"n_batches": 100, "strategy": strategy, "rank": 1, "world_size": 3}
+    rest = positions(start_batch=start, **options)
+    assert rest.tolist() == positions(**options)[start:].tolist()
+
+
+def test_batches_that_are_passed_over_are_neither_read_nor_walked(stretches):
+    far = 10**12
+    found = positions(start_batch=far, n_batches=far + 1)
+    assert stretches == [10]
+    assert np.array_equal(found, positions(start_batch=far - 7, n_batches=far + 1)[7:])
+
+
+@pytest.mark.parametrize("size", [7, 20, 10**11])
+def test_a_selection_is_one_pass_in_its_order(path, size):
+    drawn = balanced_indices(LABELS, per_cluster=20, oversample=True, order="shuffle", rng=0)
+    rows, labels = zip(*iter_batches(path, drawn, size), strict=True)
+    assert [len(each) for each in rows] == [len(range(60)[at:][:size]) for at in range(0, 60, size)]
+    assert_same(np.concatenate(rows), DATA[drawn])
+    assert_same(np.concatenate(labels), drawn.labels)
+
+
+def test_ranks_take_the_batches_of_a_selection_in_turn():
+    def batches(drawn, **options):
+        return [rows.tolist() for rows, _ in iter_batches(ROWS, drawn, 10, **options)]
+
+    drawn = balanced_indices(LABELS, 65, rng=0)
+    every = batches(drawn)
+    for rank in range(3):
+        assert batches(drawn, rank=rank, world_size=3) == every[rank::3]
+        assert batches(drawn, rank=rank, world_size=3, start_batch=2) == every[rank::3][2:]
+    assert batches(drawn, n_batches=2) == every[:2]
+    assert batches(drawn, n_batches=99) == every
+    assert batches(balanced_indices(LABELS, 0)) == []
+
+
+def test_a_selection_that_fits_is_read_at_once(stretches):
+    list(iter_batches(DATA, balanced_indices(LABELS, 300, rng=0), 10))
+    assert stretches == [300]
+
+
+def test_arrays_and_tables_of_a_mapping_ride_along(path):
+    table = pd.DataFrame({"id": ROWS, "kind": pd.Categorical(LABELS)}, index=ROWS.astype(str))
+    data = {"x": path, "row": range_array(600), "half": da.arange(600, chunks=70) / 2, "obs": table}
+    batches = iter_batches(data, LABELS, 10, n_batches=60, rng=0)
+    for (rows, labels), at in zip(batches, positions(n_batches=60), strict=True):
+        assert list(rows) == list(data)
+        assert_same(rows["x"], DATA[at])
+        assert_same(rows["row"], at)
+        assert_same(rows["half"], at / 2)
+        assert_same(labels, LABELS[at])
+        pd.testing.assert_frame_equal(rows["obs"], table.iloc[at])
+
+
+def test_a_mapping_may_hold_only_tables():
+    batches = iter_batches({"id": pd.Series(ROWS)}, LABELS, 10, n_batches=60, rng=0)
+    assert np.array_equal([rows["id"] for rows, _ in batches], positions(n_batches=60))
+
+
+def test_a_mapping_is_given_in_any_format():
+    data, at = {"x": DATA, "obs": pd.DataFrame({"id": ROWS, "n": "a"})}, positions(n_batches=1)[0]
+    records = [(row, "a") for row in at.tolist()]
+    assert first_batch(data, "list")[0] == {"x": DATA[at].tolist(), "obs": records}
+    assert first_batch(data, "arrow")[0]["obs"].field("id").to_pylist() == at.tolist()
+    assert [each.index.tolist() for each in first_batch(data, "pandas")[0].values()] == [[*at]] * 2
+    assert first_batch({"id": data["obs"]["id"]}, "list")[0] == {"id": at.tolist()}
+
+
+def test_the_arrays_of_a_mapping_are_read_in_one_graph(path, stretches):
+    graphs = []
+    with Callback(start=graphs.append):
+        list(iter_batches({"x": path, "y": open_array(path) + 1}, LABELS, 10, n_batches=30))
+    assert len(graphs) == len(stretches) == 2
+
+
+def test_a_cluster_reads_a_mapping(path, cluster):
+    rows, _ = next(iter_batches({"x": path, "row": range_array(600)}, LABELS, 10))
+    assert_same(rows["x"], DATA[rows["row"]])
+
+
+def test_an_open_file_stands_for_its_one_array(path):
+    with h5py.File(path) as file:
+        assert_same(first_batch(file, "numpy")[0], DATA[positions(n_batches=1)[0]])
+
+
+CUBE, COVER = positional((3, 20, 30)), LABELS.reshape(20, 30)
+
+
+def test_pixels_and_patches_come_along_the_first_axis():
+    at = positions(n_batches=40)
+    options = {"n_batches": 40, "rng": 0}
+    pixels, labels = zip(*iter_batches(CUBE, COVER, 10, axis=(1, 2), **options), strict=True)
+    assert_same(np.array(pixels), CUBE.reshape(3, -1).T[at])
+    assert_same(np.array(labels), LABELS[at])
+    batches = iter_batches(window_view(CUBE, 4, axis=(1, 2)), COVER, 10, axis=(0, 1), **options)
+    expected = windows_of(CUBE, (4, 4), (1, 2), (2, 2)).reshape(600, 3, 4, 4)
+    assert_same(np.array([rows for rows, _ in batches]), expected[at])
+    assert_same(next(iter_batches(DATA.T, LABELS, 10, axis=1, rng=0))[0], DATA[at[0]])
+
+
+@pytest.mark.parametrize("draw", [lambda cover: cover, Strata, balanced_indices])
+def test_the_dimensions_of_a_raster_match_by_name(draw):
+    cover = xr.DataArray(COVER, dims=("y", "x"))
+    data = xr.Dataset({"bands": (("band", "y", "x"), CUBE), "cover": cover.T})
+    rows, labels = next(iter_batches(data, draw(cover.T), 50))
+    assert_same(rows["cover"], labels)
+    assert_same(LABELS[CUBE[0].ravel().searchsorted(rows["bands"][:, 0])], labels)
+
+
+class Counted(Source):
+    shape, dtype, chunks = (600, 100), np.dtype("i8"), (1, 100)
+
+    def __init__(self):
+        self.reads = np.zeros(600, int)
+
+    def token(self):
+        return "counted"
+
+    def read(self, rows):
+        self.reads[rows] += 1
+        return np.repeat(ROWS[rows, None], 100, axis=1)
+
+
+@pytest.mark.parametrize(("room", "kept"), [(11, []), (99, [2]), (105, [1, 2]), (650, [0, 1, 2])])
+def test_the_rarest_clusters_that_fit_are_read_once(room, kept):
+    source = Counted()
+    with dask.config.set({"array.chunk-size": room * 816}):
+        batches = [rows for rows, _ in iter_batches(source, LABELS, 50, n_batches=50, rng=0)]
+    assert np.array_equal(np.array(batches)[..., 7], positions(batch_size=50, n_batches=50))
+    assert [label for label in range(3) if source.reads[label == LABELS].max() == 1] == kept
+
+
+def test_kept_rows_make_room_for_longer_stretches(stretches):
+    with dask.config.set({"array.chunk-size": 110 * 816}):
+        list(iter_batches(Counted(), LABELS, 6, n_batches=300, rng=0))
+    assert max(stretches) <= 56
+    assert len(stretches) < 1800 / 56 / 2
+
+
+def test_a_stretch_is_cut_short_where_rows_stop_repeating(stretches):
+    counts = {0: 2000, 1: 500}
+    drawn = balanced_indices(np.minimum(ROWS, 1), per_cluster=counts, oversample=True, rng=0)
+    with dask.config.set({"array.chunk-size": 100 * 800}):
+        batches = [rows[:, 0] for rows, _ in iter_batches(Counted(), drawn, 7)]
+    assert_same(np.concatenate(batches), drawn.indices)
+    assert max(stretches) <= 50
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        sparse.csr_matrix,
+        sparse.csc_array,
+        lambda block: np.ma.masked_equal(block % 7, 0),
+        lambda block: block.astype(">f4"),
+        lambda block: block.astype(str).astype(object),
+    ],
+)
+def test_kept_rows_come_back_as_they_were_read(wrap):
+    data, whole = da.from_array(DATA, chunks=(300, 4)).map_blocks(wrap, meta=wrap(DATA)), wrap(DATA)
+    batches = iter_batches(data, LABELS, 10, n_batches=60, rng=0)
+    for (rows, _), at in zip(batches, positions(n_batches=60), strict=True):
+        assert (type(rows), rows.dtype) == (type(whole), whole.dtype)
+        found, expected = (x.toarray() if sparse.issparse(x) else x for x in (rows, whole[at]))
+        assert found.tolist() == expected.tolist()
+
+
+def test_changing_a_batch_in_place_does_not_reach_kept_rows(tmp_path):
+    with h5py.File(tmp_path / "ragged.h5", "w") as file:
+        ragged = file.create_dataset("x", (2,), h5py.vlen_dtype("i8"))
+        ragged[0], ragged[1] = [0] * 20, [1] * 21
+    for data in (np.array([[0], [1]]), tmp_path / "ragged.h5"):
+        with dask.config.set({"array.chunk-size": 600}):
+            for rows, labels in iter_batches(data, [0, 1], 2, n_batches=9):
+                assert [row[0] for row in rows] == labels.tolist()
+                rows[0] += 5
+
+
+def in_a_fork(work):
+    context = multiprocessing.get_context("fork")
+    ours, theirs = context.Pipe()
+    child = context.Process(target=lambda: theirs.send(work()), daemon=True)
+    child.start()
+    try:
+        assert ours.poll(30), "the child hangs"
+        return ours.recv()
+    finally:
+        child.kill()
+
+
+forks = pytest.mark.skipif(sys.platform != "linux", reason="forking is safe only on Linux")
+
+
+@forks
+@pytest.mark.parametrize("has_client", [False, True])
+def test_a_child_that_is_forked_after_a_compute_gets_batches(path, has_client, request):
+    if has_client:
+        request.getfixturevalue("cluster")
+    labels, data = da.from_array(LABELS, chunks=100), {"x": path, "y": da.arange(600).cumsum(0)}
+    labels.sum().compute()
+    found = in_a_fork(lambda: list(iter_batches(data, labels, 10, n_batches=30, rng=0)))
+    assert_same(np.array([rows["x"] for rows, _ in found]), DATA[positions()])
+
+
+@forks
+def test_batches_that_were_begun_before_a_fork_say_so():
+    batches = iter_batches(DATA, LABELS, 10)
+    next(batches)
+
+    def message():
+        with pytest.raises(SamplingError) as caught:
+            list(itertools.islice(batches, 5))
+        return str(caught.value)
+
+    assert "before this process was forked" in in_a_fork(message)
+    batches.close()

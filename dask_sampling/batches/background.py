@@ -1,0 +1,99 @@
+"""Computes arrays beside the caller's loop, in a way that can be stopped and survives a fork."""
+
+from __future__ import annotations
+
+import contextvars
+import multiprocessing
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import dask
+import dask.array as da
+import dask.threaded
+from dask.base import get_scheduler
+from dask.local import get_sync
+from dask.system import CPU_COUNT
+
+from dask_sampling.errors import ArgumentError
+
+Result = TypeVar("Result")
+
+_IMPORTED_IN = os.getpid()
+
+
+@contextmanager
+def live_scheduler() -> Iterator[None]:
+    """Compute on new threads in a forked process, whose inherited pools and clients would hang."""
+    is_child = multiprocessing.parent_process() is not None
+    is_forked = os.getpid() != _IMPORTED_IN or (
+        is_child and multiprocessing.get_start_method() == "fork"
+    )
+    if not is_forked or get_scheduler() is get_sync:
+        yield
+        return
+    with _new_pool() as pool, dask.config.set(scheduler="threads", pool=pool):
+        yield
+
+
+def _new_pool() -> ThreadPoolExecutor:
+    n_threads = dask.config.get("num_workers", None) or CPU_COUNT
+    return ThreadPoolExecutor(n_threads, "dask-sampling-batches")
+
+
+class Background:
+    """Runs on whichever scheduler is current when it is made."""
+
+    def __init__(self) -> None:
+        with live_scheduler():
+            self._scheduler: Any = get_scheduler() or dask.threaded.get
+        self._context, self._process = contextvars.copy_context(), os.getpid()
+        self._thread = ThreadPoolExecutor(1, "dask-sampling-batches")
+        # Unlike dask's shared pool, one of its own can be shut down in mid-graph.
+        self._pool = _new_pool()
+        self._closed = threading.Event()
+
+    def start(
+        self, arrays: Sequence[da.Array], then: Callable[[Sequence[Any]], Result]
+    ) -> Future[Result]:
+        """Compute arrays in one graph, and pass their values on."""
+        return self._thread.submit(self._context.run, lambda: then(self._compute(arrays)))
+
+    def result(self, future: Future[Result]) -> Result:
+        if os.getpid() != self._process:
+            raise ArgumentError(
+                "These batches were begun before this process was forked, and their reading stayed "
+                "behind. Call iter_batches in the process that loops over them."
+            )
+        return future.result()
+
+    def close(self) -> None:
+        """Start no further task, and wait for those that are running in this process."""
+        self._closed.set()
+        self._pool.shutdown(cancel_futures=True)
+        self._thread.shutdown(cancel_futures=True)
+
+    def _compute(self, arrays: Sequence[da.Array]) -> Sequence[Any]:
+        if not arrays:
+            return []
+        client = getattr(self._scheduler, "__self__", None)
+        if hasattr(client, "cancel"):
+            return self._on_cluster(client, arrays)
+        scheduler = self._pool if self._scheduler is dask.threaded.get else self._scheduler
+        if len(arrays) == 1:  # A sample's own compute() saves a copy.
+            return [arrays[0].compute(scheduler=scheduler)]
+        return list(dask.compute(*arrays, scheduler=scheduler))
+
+    def _on_cluster(self, client: Any, arrays: Sequence[da.Array]) -> Sequence[Any]:
+        futures = client.compute(list(arrays))
+        for future in futures:
+            done = threading.Event()
+            future.add_done_callback(lambda _, done=done: done.set())
+            while not done.wait(0.05):
+                if self._closed.is_set():
+                    client.cancel(futures)
+                    raise CancelledError
+        return [future.result() for future in futures]

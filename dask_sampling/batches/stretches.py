@@ -1,0 +1,155 @@
+"""Reads many batches at a time, one such stretch ahead of the loop."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Generator, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from dask_sampling.batches.background import Background, live_scheduler
+from dask_sampling.batches.keep import Held, Keep, row_bytes
+from dask_sampling.batches.schedule import Run
+from dask_sampling.choose.draw import Rows
+from dask_sampling.datasets.mappings import Member, Members
+from dask_sampling.formats.source import ArraySource
+from dask_sampling.graph.dask_compat import block_bytes
+from dask_sampling.graph.sharing import unit_along
+from dask_sampling.plan.request import Ints
+
+#: A batch's arrays and tables by name, and its rows.
+Batch = tuple[dict[Any, Any], Rows]
+
+# A short first stretch lets the loop start soon, and tells the size of a row.
+_FIRST_BATCHES = 2
+_GROWTH = 16
+_MOST_ROWS = 1 << 18
+# Kept rows and new ones are put together in this many pieces of a stretch.
+_PIECES = 32
+
+
+@dataclass(frozen=True)
+class _Stretch:
+    """The rows of consecutive batches, where each is in ``held``, and how many were read."""
+
+    drawn: Rows
+    held: Held
+    places: Ints
+    n_read: int
+
+
+class _Pace:
+    """How many batches the next stretch aims for, and how many new rows are ``fitting``."""
+
+    def __init__(self, arrays: Members, run: Run, room: int) -> None:
+        members, self._size, self._room = arrays.by_name.values(), run.batch_size, room
+        self._n_chunks = _n_chunks(max(members, key=_expected_bytes)) if members else math.inf
+        self.fitting = max(room // max(sum(map(_expected_bytes, members)), 1), self._size)
+        self.count = self._batches_of(self.fitting)
+        if not run.is_drawn or any(each.content.dtype.hasobject for each in members):
+            self.count = min(self.count, _FIRST_BATCHES)
+
+    def follow(self, stretch: _Stretch) -> None:
+        if stretch.n_read:
+            self.fitting = max(self._room // row_bytes(stretch.held.parts[-1]), self._size)
+        # Rows that repeat or are kept take no room, so a stretch may be that much longer.
+        full = self.fitting * len(stretch.places) // max(stretch.n_read, 1)
+        grown = len(stretch.places) * _GROWTH
+        # With more rows than there are chunks, a short stretch would cost as much as a full one.
+        self.count = self._batches_of(full if grown > self._n_chunks else min(grown, full))
+
+    def _batches_of(self, rows: int) -> int:
+        return max(min(rows, _MOST_ROWS) // self._size, 1)
+
+
+def read_batches(members: Members, run: Run) -> Generator[Batch, None, None]:
+    """Yield the batches of a run."""
+    arrays, room, size = _arrays(members), block_bytes(), run.batch_size
+    # Two stretches are held at once: the one in use, and the one being read.
+    keep, pace, left = Keep(run.sizes, run.laps, room), _Pace(arrays, run, room // 2), run.numbers
+    with closing(Background()) as background:
+
+        def start() -> Future[_Stretch] | None:
+            if not left:
+                return None
+            drawn = run.rows_of(left[: pace.count])
+            return _start(background, arrays, keep, drawn, pace.fitting, size)
+
+        ahead = start()
+        while ahead is not None:
+            stretch = background.result(ahead)
+            left = left[math.ceil(len(stretch.places) / size) :]
+            pace.follow(stretch)
+            ahead = start()
+            yield from _cut(members, stretch, size, max(pace.fitting // size // _PIECES, 1))
+
+
+def _start(
+    background: Background, arrays: Members, keep: Keep, drawn: Rows, fitting: int, size: int
+) -> Future[_Stretch]:
+    """Begin to read the longest run of batches that needs no more than ``fitting`` new rows."""
+    distinct, first, inverse = np.unique(drawn.rows, return_index=True, return_inverse=True)
+    places = keep.find(distinct)
+    is_new = places < 0
+    if is_new.sum() > fitting:
+        stop = np.partition(first[is_new], fitting)[fitting] // size * size
+        drawn, inverse = _within(drawn, slice(stop)), inverse[:stop]
+        is_new &= first < stop
+    new = drawn[first[is_new]]
+    places[is_new] = np.arange(len(new.rows)) + len(keep.held)
+    with live_scheduler():
+        lazy = arrays.take(new.rows, first=True) if len(new.rows) else {}
+
+    def stretch(values: Sequence[Any]) -> _Stretch:
+        read = dict(zip(lazy, values, strict=True))
+        held = keep.held.plus(read, len(new.rows))
+        keep.offer(new, read)
+        return _Stretch(drawn, held, places[inverse], len(new.rows))
+
+    return background.start(list(lazy.values()), stretch)
+
+
+def _cut(members: Members, stretch: _Stretch, size: int, together: int) -> Iterator[Batch]:
+    for start in range(0, len(stretch.places), size * together):
+        blocks, places = stretch.held.together(stretch.places[start : start + size * together])
+        for at in range(0, len(places), size):
+            drawn = _within(stretch.drawn, slice(start + at, start + at + size))
+            values = {
+                name: each.content.take(drawn.rows)
+                if each.is_table
+                else blocks[name][places[at : at + size]]
+                for name, each in members.by_name.items()
+            }
+            yield values, drawn
+
+
+def _within(drawn: Rows, part: slice) -> Rows:
+    return Rows(drawn.rows[part], drawn.cluster[part])
+
+
+def _arrays(members: Members) -> Members:
+    return Members({name: each for name, each in members.by_name.items() if not each.is_table})
+
+
+def dense_row_bytes(members: Members) -> int:
+    """Return the size of a row of the dense arrays. That of a sparse one is only a guess."""
+    return sum(
+        _expected_bytes(each)
+        for each in _arrays(members).by_name.values()
+        if isinstance(each.content.empty((0,) * len(each.content.shape)), np.ndarray)
+    )
+
+
+def _expected_bytes(member: Member) -> int:
+    source: ArraySource = member.content
+    return source.nbytes(tuple(1 if at in member.axes else n for at, n in enumerate(source.shape)))
+
+
+def _n_chunks(member: Member) -> float:
+    """Return how many chunks the rows lie in, if those are decoded whole."""
+    unit = unit_along(member.content, member.axes)
+    return math.prod(member.sampled.shape) / math.prod(unit) if unit else math.inf
