@@ -1,22 +1,37 @@
-"""Balanced training batches, beside a map-style dataset that reads each row with h5py."""
+"""Balanced training batches: of rows, with little memory, and of patches."""
 
 from __future__ import annotations
 
 import itertools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
+from typing import Any
 
+import dask
 import h5py
 import numpy as np
+import tensorstore
 
+from benchmarks.arrays import (
+    BANDS,
+    open_tensorstore,
+    standard,
+    standard_cube,
+    stored,
+    stored_cube,
+    warm,
+)
 from benchmarks.bench_choosing import skewed_labels
 from benchmarks.harness import OURS, Section, Settings, race, ratio, standard_values
-from dask_sampling import iter_batches, open_array
+from benchmarks.reading import require_equal
+from dask_sampling import Selection, Strata, iter_batches, open_array, window_view
 
 BATCH_SIZE = 256
 N_CLUSTERS = 300
 SLAB = 100_000
+SIDE, PATCHES_A_BATCH = 32, 64
 LAYOUTS = {
     "contiguous": {},
     "gzip + shuffle, chunks (1000, 100)": {
@@ -30,6 +45,10 @@ Batches = Iterator[tuple[np.ndarray, np.ndarray]]
 
 
 def run(settings: Settings) -> list[Section]:
+    return [beside_h5py(settings), with_little_memory(settings), patches(settings)]
+
+
+def beside_h5py(settings: Settings) -> Section:
     n_rows = settings.pick(5_000_000, quick=4000)
     labels = skewed_labels(n_rows, N_CLUSTERS)
     rows = []
@@ -45,19 +64,17 @@ def run(settings: Settings) -> list[Section]:
         rates, waits = measure(path, labels, n_batches, rounds=settings.pick(2, quick=1))
         ours, peer = rates[OURS], rates["h5py"]
         rows.append([layout, f"{ours:,.0f}", f"{peer:,.0f}", ratio(ours / peer), f"{waits:.2f} s"])
-    return [
-        Section(
-            "Training batches",
-            f"Rows per second at batch size {BATCH_SIZE} from {n_rows:,} × 100 float32 in HDF5, "
-            f"equally from {N_CLUSTERS} skewed clusters, over 2,000 batches "
-            "(h5py: 500, and 10 on gzip). "
-            "The time of `iter_batches` includes opening the file and indexing the labels. The "
-            "peer makes one `dset[row]` call for each row, with a 256 MiB chunk cache, and is "
-            "handed its row numbers for free.",
-            ["layout", OURS, "h5py, row by row", "speed-up", "wait for our first batch"],
-            rows,
-        )
-    ]
+    return Section(
+        "Training batches",
+        f"Rows per second at batch size {BATCH_SIZE} from {n_rows:,} × 100 float32 in HDF5, "
+        f"equally from {N_CLUSTERS} skewed clusters, over 2,000 batches "
+        "(h5py: 500, and 10 on gzip). "
+        "The time of `iter_batches` includes opening the file and indexing the labels. The "
+        "peer makes one `dset[row]` call for each row, with a 256 MiB chunk cache, and is "
+        "handed its row numbers for free.",
+        ["layout", OURS, "h5py, row by row", "speed-up", "wait for our first batch"],
+        rows,
+    )
 
 
 def write(path: Path, labels: np.ndarray, options: dict) -> None:
@@ -116,3 +133,143 @@ def row_by_row(path: Path, labels: np.ndarray, batches: np.ndarray) -> Batches:
         dataset = file["x"]
         for batch in batches:
             yield np.array([dataset[row] for row in batch.tolist()]), labels[batch]
+
+
+def walked_rows(strata: Strata, size: int, count: int, seed: int) -> np.ndarray:
+    """Return the flat positions of a walk's batches."""
+    positions = np.arange(np.prod(strata.shape)).reshape(strata.shape)
+    axis = tuple(range(positions.ndim))
+    batches = iter_batches(positions, strata, size, n_batches=count, axis=axis, rng=seed)
+    return np.concatenate([rows for rows, _ in batches])
+
+
+def with_little_memory(settings: Settings) -> Section:
+    path, values = stored(settings, "hdf5-gzip"), standard(settings)
+    ahead, size, passes = settings.pick((10_000, 250, 10), quick=(500, 250, 2))
+    labels, seeds = skewed_labels(len(values), N_CLUSTERS), itertools.count(step=passes)
+    darr, strata, count = open_array(path, "x"), Strata(labels), passes * ahead // size
+
+    def draws(seed: int) -> Iterator[Selection]:
+        options = {"strategy": "equal", "oversample": True, "order": "shuffle"}
+        for each in range(seed, seed + passes):
+            yield strata.draw(ahead, share_chunks=darr, rng=each, **options)
+
+    def check(name: str, seed: int, batches: list) -> None:
+        is_walk = name == "the walk"
+        at = walked_rows(strata, size, count, seed) if is_walk else np.concatenate([*draws(seed)])
+        rows, classes = map(np.concatenate, zip(*batches, strict=True))
+        require_equal(name, rows, values[at])
+        require_equal(name, classes, labels[at])
+
+    contestants = {
+        "the walk": lambda seed: list(iter_batches(darr, strata, size, n_batches=count, rng=seed)),
+        "passes over draws with `share_chunks`": lambda seed: [
+            batch for drawn in draws(seed) for batch in iter_batches(darr, drawn, size)
+        ],
+    }
+    warm(path)
+    with dask.config.set({"array.chunk-size": 2 * ahead * values[0].nbytes}):
+        seconds = race(
+            contestants, fresh_input=seeds.__next__, check=check, rounds=settings.pick(3, quick=1)
+        )
+    return Section(
+        "Batches with little memory",
+        f"{passes * ahead:,} rows of the standard gzip array, equally from {N_CLUSTERS} skewed "
+        f"clusters, with room for {ahead:,} rows ahead. Each pass is a new draw of as many, and "
+        "its time includes drawing. The labels are indexed already.",
+        ["order", "rows a second", "speed-up"],
+        [
+            [name, f"{passes * ahead / taken:,.0f}", ratio(seconds["the walk"] / taken)]
+            for name, taken in seconds.items()
+        ],
+    )
+
+
+def patches(settings: Settings) -> Section:
+    cube, count = standard_cube(settings), settings.pick(200, quick=2)
+    path, side = stored_cube(settings, cube, (BANDS, 128, 128)), cube.shape[1] - SIDE
+    cover = np.pad(skewed_labels(side * side, 10).reshape(side, side) + 1, (0, SIDE))
+    strata, seeds = Strata(cover, exclude=0), itertools.count()
+
+    def ours(given: tuple[int, np.ndarray]) -> Iterator[np.ndarray]:
+        view = window_view(open_array(path), SIDE, axis=(1, 2), before=0)
+        batches = iter_batches(
+            view, strata, PATCHES_A_BATCH, n_batches=count, axis=(0, 1), rng=given[0]
+        )
+        return (rows for rows, _ in batches)
+
+    # Each batch is copied to one place and dropped, as a loop would send it to its device.
+    received = np.empty((count, PATCHES_A_BATCH, BANDS, SIDE, SIDE), cube.dtype)
+
+    def loop(loader: Callable[[Any], Iterator[np.ndarray]], given: Any) -> np.ndarray:
+        for place, rows in zip(received, loader(given), strict=True):
+            place[...] = rows
+        return received
+
+    def fresh() -> tuple[int, np.ndarray]:
+        flat = walked_rows(strata, PATCHES_A_BATCH, count, seed := next(seeds))
+        return seed, np.column_stack(np.unravel_index(flat, cover.shape))
+
+    def check(name: str, given: tuple[int, np.ndarray], batches: np.ndarray) -> None:
+        for rows, corners in zip(batches, np.split(given[1], count), strict=True):
+            expected = [cube[:, y : y + SIDE, x : x + SIDE] for y, x in corners.tolist()]
+            require_equal(name, rows, np.stack(expected))
+
+    # We hold two stretches of 2,048 patches, or 64 MiB each, and no class is small enough to keep.
+    rooms = {
+        "as many patches at once as we": [(2048, 0)],
+        "as much memory as our two stretches": [(4096, 0), (2048, 64)],
+        "twice that memory": [(8192, 0)],
+    }
+    peers = {
+        (room, f"{ahead:,} at once, {cache} MiB of cache{', mmap' * mapped}"): partial(
+            with_tensorstore, path, ahead, cache, mapped
+        )
+        for room, tried in rooms.items()
+        for ahead, cache in tried
+        for mapped in (False, True)
+    }
+
+    def fastest(room: str, seconds: Mapping[Any, float]) -> Any:
+        return min((key for key in seconds if key[0] == room), key=seconds.__getitem__)
+
+    warm(path)
+    seconds = race(
+        {key: partial(loop, loader) for key, loader in {OURS: ours, **peers}.items()},
+        before_each=lambda: received.fill(np.nan),
+        fresh_input=fresh,
+        check=check,
+        rounds=settings.pick(3, quick=1),
+        keeps=lambda key, first: key == OURS or key == fastest(key[0], first),
+    )
+    total, own = count * PATCHES_A_BATCH, seconds[OURS]
+    return Section(
+        "Batches of patches",
+        f"Patches a second, over {count} batches of {PATCHES_A_BATCH} patches of {SIDE} × {SIDE} × "
+        f"{BANDS} from the Zarr cube, equally from 10 classes that are indexed already. "
+        "TensorStore is handed the same places for free.",
+        ["TensorStore has", "setting", OURS, "TensorStore", "speed-up"],
+        [
+            [*key, f"{total / own:,.0f}", f"{total / seconds[key]:,.0f}", ratio(seconds[key] / own)]
+            for key in (fastest(room, seconds) for room in rooms)
+        ],
+    )
+
+
+def with_tensorstore(
+    path: Path, ahead: int, cache: int, mapped: bool, given: tuple[int, np.ndarray]
+) -> Iterator[np.ndarray]:
+    context = {
+        "cache_pool": {"total_bytes_limit": cache << 20},
+        "file_io_mode": {"mode": "memmap" if mapped else "default"},
+    }
+    store = open_tensorstore(path, {"context": context, "recheck_cached_data": False})
+    corners = given[1].tolist()
+    for start in range(0, len(corners), ahead):
+        with tensorstore.Batch() as together:
+            reads = [
+                store[:, y : y + SIDE, x : x + SIDE].read(batch=together)
+                for y, x in corners[start : start + ahead]
+            ]
+        for at in range(0, len(reads), PATCHES_A_BATCH):
+            yield np.stack([read.result() for read in reads[at : at + PATCHES_A_BATCH]])
