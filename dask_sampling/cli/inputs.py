@@ -17,7 +17,7 @@ from dask_sampling.formats.agreement import as_text, match_names, read_whole
 from dask_sampling.formats.anndata import obs_of, split_path
 from dask_sampling.formats.hierarchy import inside_wrapper, matrix_of
 from dask_sampling.formats.node import Node
-from dask_sampling.formats.opening import files_named, open_source
+from dask_sampling.formats.opening import files_named, open_source, warn_of_disagreement
 from dask_sampling.formats.registry import UnknownFormat, open_tree
 from dask_sampling.formats.source import ArraySource
 from dask_sampling.graph.open import wrap_source
@@ -107,6 +107,7 @@ class Inputs:
         """Return a label for each of ``rows``: in memory, or as a dask array if very many."""
         labels: Any
         if sources := sources_to_stream(self.label_files, self._wanted):
+            warn_of_disagreement(sources)
             labels = da.concatenate([wrap_source(source) for source in sources])
         else:
             labels = read_combined(self.label_files, self._wanted, self.encoding)

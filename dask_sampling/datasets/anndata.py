@@ -114,7 +114,7 @@ def _subset_object(adata: Any, rows: Any, columns: Any) -> Any:
     genes = pick_genes(columns, np.asarray(adata.var_names))
     view = adata[positions, slice(None) if columns is None else genes]
     if not adata.isbacked:
-        small = view.copy()
+        small = view.copy().to_memory()
         small.uns = without_record(small.uns)
         return small
     given = {name: getattr(view, name).copy() for name in (OBS, VAR, *_MAPPINGS)}

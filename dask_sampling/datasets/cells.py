@@ -173,8 +173,8 @@ class Cells:
         columns = {}
         for name in shared((table.columns for table in tables), outer=False) if is_whole else ():
             own = zip(tables, genes.places, strict=True)
-            if column := _if_alike(Column.read(each.columns[name])[at] for each, at in own):
-                columns[name] = column
+            if column := _if_alike(Column.undecoded(each.columns[name])[at] for each, at in own):
+                columns[name] = column.decoded()
         return rows_of(Table(Column(genes.names), common_index_name(tables), columns), genes.kept)
 
     def _name_what_is_left_out(self, unjoined: list[str], obs: Table[Column]) -> None:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from dask_sampling.datasets.tables import Column, Table, in_memory, is_plain, open_table, read_table
-from dask_sampling.errors import FormatError, StorageError
+from dask_sampling.errors import FormatError, MissingExtraError, StorageError
 from dask_sampling.formats import anndata
 from dask_sampling.formats.anndata import OBS, UNS, ColumnArrays, StoredTable
 from dask_sampling.formats.memory import InMemory
@@ -25,6 +26,8 @@ Part = ArraySource | Table[ColumnArrays]
 
 _MOST_NAMES = 100_000
 _DEEPEST = 64
+_ESSENTIAL = (anndata.MATRIX, OBS, anndata.VAR, "obsm", "layers")
+_UNDECODABLE = (FormatError, MissingExtraError)
 
 
 @dataclass
@@ -35,7 +38,7 @@ class Parts:
     aligned: dict[str, Part] = field(default_factory=dict)
     #: In memory: arrays, sparse matrices, columns, tables, ``None``, and dicts of those.
     uns: dict[str, Any] = field(default_factory=dict)
-    #: The paths of what has an unknown encoding.
+    #: The paths of what cannot be decoded.
     left_out: list[str] = field(default_factory=list)
     _uns_files: list[Location] = field(default_factory=list)
 
@@ -66,6 +69,8 @@ class Parts:
 
     def checked(self) -> Parts:
         """Number genes that have no names, and raise unless every part fits its tables."""
+        if "raw/X" not in self.aligned:  # anndata cannot read the rest of raw without it.
+            self.aligned = {at: each for at, each in self.aligned.items() if at[:4] != "raw/"}
         for matrix, table in anndata.TABLE_OF_GENES.items():
             source = self.aligned.get(matrix)
             if table not in self.aligned and (source or matrix == anndata.MATRIX):
@@ -91,10 +96,7 @@ class Parts:
         if path == UNS or anndata.is_nothing(node):
             return
         if anndata.axes_of(path):
-            if (part := _part_at(node, parent)) is None:
-                self.left_out.append(path)
-            else:
-                self.aligned[path] = part
+            self._add_part(path, node, parent)
         elif not anndata.holds_aligned(path):
             self.left_out += [path] if node.is_array or node.names(1) else []
         elif node.is_array:  # Before anndata 0.7, obsm is one compound array.
@@ -104,6 +106,16 @@ class Parts:
             for name, child in _children(node):
                 self._add(f"{path}/{name}", child, node)
 
+    def _add_part(self, path: str, node: Node, parent: Node) -> None:
+        part = None
+        # A dense X can be saved where SciPy is missing, without the graphs beside it.
+        with suppress(*() if anndata.keys_of(path)[0] in _ESSENTIAL else _UNDECODABLE):
+            part = _part_at(node, parent)
+        if part is None:
+            self.left_out.append(path)
+        else:
+            self.aligned[path] = part
+
     def _unstructured(self, node: Node, parent: Node, depth: int) -> Any:
         """Read a member of ``uns``. Raise ``FormatError`` for one that cannot be."""
         if anndata.is_nothing(node):
@@ -111,7 +123,7 @@ class Parts:
         if node.is_array or anndata.sparse_format(node):
             source = source_of_node(node)
             self._uns_files += source.locations()
-            return _values_of(source, is_marked=bool(anndata.encoding_of(node)))
+            return _values_of(source, anndata.encoding_of(node))
         if (table := _part_at(node, parent)) and isinstance(table, Table):
             self._uns_files += _files(table)
             return read_table(table)
@@ -128,13 +140,12 @@ class Parts:
         found = {}
         for name, node in _children(group):
             # anndata moves these to obsp as it reads an old file.
-            is_graph = depth == 1 and anndata.is_old_graph(node)
-            if is_graph and len((graph := source_of_node(node)).shape) == 2:
-                self.aligned[f"obsp/{name}"] = graph
+            if depth == 1 and anndata.is_old_graph(node):
+                self._add_part(f"obsp/{name}", node, group)
                 continue
             try:
                 found[name] = self._unstructured(node, group, depth + 1)
-            except FormatError:
+            except _UNDECODABLE:
                 self.left_out.append(node.path)
         return found
 
@@ -151,15 +162,15 @@ def _part_at(node: Node, parent: Node) -> Part | None:
     return None if table is None else open_table(table)
 
 
-def _values_of(source: ArraySource, *, is_marked: bool) -> Any:
+def _values_of(source: ArraySource, encoding: str) -> Any:
     stored: Any = source.read_box(whole(source.shape))
-    if source.sparse:
+    if source.sparse or (encoding == "array" and stored.dtype.kind == "S"):
         return stored
     values = in_memory(stored)
     if not is_plain(values):
         raise FormatError("It holds objects that are not text.")
     # Before anndata 0.7, a string is an array of one.
-    is_string = not is_marked and stored.dtype.kind == "S" and stored.shape == (1,)
+    is_string = not encoding and stored.dtype.kind == "S" and stored.shape == (1,)
     return values.reshape(()) if is_string else values
 
 

@@ -32,8 +32,16 @@ class Column:
     @classmethod
     def read(cls, stored: ColumnArrays, rows: Ints | None = None) -> Column:
         """Read some rows, or all."""
+        return cls.undecoded(stored, rows).decoded()
+
+    def decoded(self) -> Column:
+        return replace(self, values=in_memory(self.values))
+
+    @classmethod
+    def undecoded(cls, stored: ColumnArrays, rows: Ints | None = None) -> Column:
+        """Read values as they are stored, which is enough to compare them."""
         values = _read(stored.values, rows)
-        values = in_memory(values if stored.field is None else values[stored.field])
+        values = values if stored.field is None else values[stored.field]
         if stored.mask is not None:
             return cls(values, mask=_read(stored.mask, rows) != 0, na_value=stored.na_value)
         if stored.categories is None:
@@ -63,7 +71,10 @@ class Column:
         """Make objects categorical if some are missing, as anndata does to write them."""
         if self.values.dtype != object or is_plain(self.values):
             return self
-        names = sorted(set(self.values[~is_missing(self.values)].tolist()), key=_natural)
+        present = self.values[~is_missing(self.values)].tolist()
+        if not all(map(np.isscalar, present)):
+            return self  # The writer refuses it.
+        names = sorted(set(present), key=_natural)
         is_text = any(isinstance(name, str) for name in names)
         categories = np.array(names, object if is_text or not names else None)
         return Column(places_of(self.values, categories), categories)
@@ -214,7 +225,9 @@ def same(one: Any, other: Any) -> bool:
     if isinstance(one, dict):
         return one.keys() == other.keys() and all(same(one[key], other[key]) for key in one)
     if isinstance(one, Column):
-        return same(one.labels(), other.labels())
+        pair = one.labels(), other.labels()
+        # One file may hold as bytes what another has as text.
+        return same(*pair) or same(*map(in_memory, pair))
     if one is None or one.shape != other.shape:
         return one is None
     if not isinstance(one, np.ndarray):

@@ -256,8 +256,9 @@ def is_nothing(node: Node) -> bool:
 
 def is_old_graph(node: Node) -> bool:
     """Tell the matrices that ``uns`` held before there was ``obsp``."""
-    is_matrix = node.is_array or sparse_format(node) is not None
-    return is_matrix and node.path.endswith(("neighbors/distances", "neighbors/connectivities"))
+    if not node.path.endswith(("neighbors/distances", "neighbors/connectivities")):
+        return False
+    return len(node.leaf().shape) == 2 if node.is_array else sparse_format(node) is not None
 
 
 def is_marked_as_text(attributes: Mapping[str, Any]) -> bool:

@@ -80,7 +80,7 @@ def open_source(
             if isinstance(entry, Location) and isinstance(item, Node) and node:
                 arrays.append(_Described(array, Description.of(node, item, array.shape, axis)))
             else:
-                arrays.append(_Described(array, _describe_handle(entry, array, axis)))
+                arrays.append(_Described(array, _described_by_file(entry, array, axis)))
     return _joined(arrays, axis)
 
 
@@ -183,8 +183,17 @@ def _array_in(
     return item, node
 
 
-def _describe_handle(entry: object, source: ArraySource, axis: int) -> Description:
-    """Describe a caller's own array or group from its file, if a path leads there."""
+def warn_of_disagreement(sources: Sequence[ArraySource]) -> None:
+    """Warn if arrays that are joined elsewhere, as labels are, say other things of themselves."""
+    if len(sources) > 1:
+        first, *others = (_described_by_file(source, source, 0) for source in sources)
+        agreement = Agreement(first)
+        for other in others:
+            agreement.check(other)
+
+
+def _described_by_file(entry: object, source: ArraySource, axis: int) -> Description:
+    """Describe an array that is already open from its file, if a path leads there."""
     stored = source.indptr if isinstance(source, SparseSource) else source
     if not isinstance(stored, StoredSource):
         return Description(name_of(entry))

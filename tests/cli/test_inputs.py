@@ -116,3 +116,12 @@ def test_a_refusing_server_is_answered_with_the_storage_option(run, data, http_s
     http_server.fault = lambda request: 403
     shown = run("info", http_server.url("big.h5"), status=1).stderr
     assert "Check the credentials in --storage-option or" in shown
+
+
+def test_streamed_labels_whose_codes_mean_other_things_are_pointed_out(run, monkeypatch):
+    monkeypatch.setattr("dask_sampling.labels.read._MOST_LABELS_HELD", 1)
+    for name, meanings in (("1.nc", "oak fir"), ("2.nc", "fir oak")):
+        with h5py.File(name, "w") as file:
+            file["x"], file["kind"] = np.arange(4), np.arange(4) % 2
+            file["kind"].attrs["flag_meanings"] = meanings
+    assert "flag_meanings 'oak fir'" in run("sample ?.nc -d x -c kind --dry-run").stderr

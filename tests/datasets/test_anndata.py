@@ -80,6 +80,25 @@ def test_an_open_anndata_gives_the_same(kind, layout):
     assert_saves(data, whole, [4, 0])
 
 
+def test_a_store_of_zarr_3_gives_the_same():
+    cells = full_cells()
+    del cells.uns["ranks"]  # Zarr 3 has no settled form for records.
+    with anndata.settings.override(zarr_write_format=3):
+        whole = written(cells, "a.zarr")
+    assert_same_cells(subset("a.zarr", ROWS), whole[ROWS].copy())
+
+
+def test_dense_cells_are_saved_without_scipy_and_their_graphs_are_named(monkeypatch):
+    cells = full_cells(layout="dense")
+    del cells.layers["by_gene"]
+    cells.write_h5ad("a.h5ad")
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "scipy.sparse", None)
+        with pytest.warns(UserWarning, match="Not copied: obsp/near, raw/X, uns/graph"):
+            save_sample("out.h5ad", "a.h5ad", draw(12))
+    assert_same(anndata.read_h5ad("out.h5ad").X, cells.X[draw(12)])
+
+
 def test_a_url_is_read(http_server):
     whole = written(full_cells(), "a.h5ad")
     assert_same_cells(subset(http_server.url("a.h5ad"), ROWS), whole[ROWS].copy())

@@ -226,3 +226,13 @@ def test_swapped_dimensions_and_other_enumerations_are_pointed_out():
             file["kind"] = np.array([0, 1], h5py.enum_dtype(codes))
     with pytest.warns(UserWarning, match="enumeration"):
         open_array("?.h5")
+
+
+@pytest.mark.parametrize("layout", [{}, {"chunks": (30,), "compression": "gzip"}])
+def test_scattered_strings_are_those_of_h5py_even_where_none_was_written(layout):
+    with h5py.File("x.h5", "w") as file:
+        names = file.create_dataset("x", (500,), h5py.string_dtype(), **layout)
+        names[:300] = [f"{row}é" * (row % 7) for row in range(300)]
+        expected = names[...]
+    rows = [499, 0, 103, 104, 103, 299]
+    assert take("x.h5", rows).compute().tolist() == expected[rows].tolist()
