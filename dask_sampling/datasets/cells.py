@@ -96,18 +96,14 @@ class Cells:
         if not present or has_tables or not set(axes) <= {OBS, *self.genes}:
             return None
         if axes == (OBS, OBS) and rows is not None:
-            columns = [
-                np.where(self._owners(rows) == at, rows - start, -1)
-                for at, start in enumerate(self._starts)
-            ]
+            owners, starts = self._owners(rows), enumerate(self._starts)
+            columns = [np.where(owners == file, rows - start, -1) for file, start in starts]
             return join_matrices(sources, self.lengths, columns, sparse=len(sources) > 1)
         if len(axes) == 2:
             genes = self.genes[axes[1]]
             return join_matrices(sources, self.lengths, genes.places, genes.kept)
-        if (
-            len(present) == len(sources)
-            and len({(s.shape[1:], s.dtype, s.sparse) for s in present}) == 1
-        ):
+        kinds = {source and (source.shape[1:], source.dtype, source.sparse) for source in sources}
+        if len(kinds) == 1:
             return present[0] if len(present) == 1 else Joined(present)
         return self._embedding(sources, present)
 
@@ -150,10 +146,8 @@ class Cells:
         own_rows = np.split(rows[order], owners[order].searchsorted(range(1, len(self.files))))
         tables = []
         for file, start, own in zip(self.files, self._starts, own_rows, strict=True):
-            obs = file.table(OBS)
-            table = (
-                file.table(path) if path in file.aligned else Table(obs.index, obs.index_name, {})
-            )
+            is_own = path in file.aligned
+            table = file.table(path) if is_own else replace(file.table(OBS), columns={})
             tables.append(read_table(table, own - start))
         return rows_of(join_tables(tables, outer=self.join == "outer"), inverted(order))
 
@@ -185,10 +179,8 @@ class Cells:
         if unjoined and self.join != "inner":
             outer = Argument("join", "outer", wording='join="outer"')
             remedy = () if self.join else (" To fill in what some lack, pass ", outer, ".")
-            text = (
-                f"Not copied: {', '.join(sorted(unjoined))}. The files do not all have them alike."
-            )
-            warn(Message(text, *remedy))
+            names = ", ".join(sorted(unjoined))
+            warn(Message(f"Not copied: {names}. The files do not all have them alike.", *remedy))
 
 
 def _loaded(source: Any) -> Any:
@@ -255,11 +247,8 @@ def require_same_cells(selection: Selection, names: np.ndarray) -> None:
     indexed = axis.taken(selection.indices).coords
     for row, drawn, name in zip(selection, indexed, names, strict=True):
         # A suffix is how anndata makes names unique.
-        if (
-            isinstance(drawn, str)
-            and drawn != name
-            and not drawn.startswith((f"{name}-", f"{name}_"))
-        ):
+        suffixed = f"{name}-", f"{name}_"
+        if isinstance(drawn, str) and drawn != name and not drawn.startswith(suffixed):
             raise ArgumentError(
                 f"Cell {row} is called {name!r}, but its label was that of {drawn!r}, so cells "
                 "would be mislabelled. Line the labels up with reindex or, if only their names "

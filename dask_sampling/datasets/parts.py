@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from dask_sampling.datasets.tables import Column, Table, in_memory, is_plain, open_table, read_table
-from dask_sampling.errors import FormatError, MissingExtraError, StorageError
+from dask_sampling.errors import FormatError, MissingExtraError, StorageError, warn
 from dask_sampling.formats import anndata
 from dask_sampling.formats.anndata import OBS, UNS, ColumnArrays, StoredTable
 from dask_sampling.formats.memory import InMemory
@@ -45,11 +45,16 @@ class Parts:
     @classmethod
     def of(cls, root: Node) -> Parts:
         parts = cls(str(root))
-        # Before anndata 0.7, raw is "raw.X" and so on.
-        for name in root.names(_MOST_NAMES):
+        if not (names := root.names(_MOST_NAMES)):
+            warn(
+                f"{root} cannot be listed, so only its X, obs and var are copied. For the rest, "
+                "call zarr.consolidate_metadata on it."
+            )
+        for name in names or (anndata.MATRIX, OBS, anndata.VAR):
             if node := root.child(name):
+                # Before anndata 0.7, raw is "raw.X" and so on.
                 parts._add(name.replace("raw.", "raw/"), node, root)
-        if uns := root.child(UNS):
+        if UNS in names and (uns := root.child(UNS)):
             parts.uns = parts._unstructured(uns, root, 0) or {}
             # Then it also held the categories of obs and var.
             for table in filter(None, (anndata.obs_of(root), anndata.var_of(root))):
@@ -70,7 +75,7 @@ class Parts:
     def checked(self) -> Parts:
         """Number genes that have no names, and raise unless every part fits its tables."""
         if "raw/X" not in self.aligned:  # anndata cannot read the rest of raw without it.
-            self.aligned = {at: each for at, each in self.aligned.items() if at[:4] != "raw/"}
+            self.aligned = {at: p for at, p in self.aligned.items() if not at.startswith("raw/")}
         for matrix, table in anndata.TABLE_OF_GENES.items():
             source = self.aligned.get(matrix)
             if table not in self.aligned and (source or matrix == anndata.MATRIX):

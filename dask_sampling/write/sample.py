@@ -41,7 +41,7 @@ from dask_sampling.write.sinks import SINKS, write_array
 class Sampled:
     """What a sample is saved from: an array, or for a ``.h5ad`` output all of ``cells``."""
 
-    #: The array whose rows are chosen: ``X``, or for cells without one their names.
+    #: The array whose rows are chosen: ``X``, or for cells without one their numbers.
     source: ArraySource
     dimensions: Dimensions
     axis: Any
@@ -70,10 +70,8 @@ class Sampled:
             cells = _open_cells(found, group, columns, join, is_whole=is_whole)
             require_first_axis(axis)
             source = _main(cells, path, is_whole=is_whole)
-            dimensions = Dimensions.of(None, source.shape)
-            return cls(
-                source, dimensions, axis, cells if is_whole else None, [*files, *cells.locations()]
-            )
+            dimensions, files = Dimensions.of(None, source.shape), [*files, *cells.locations()]
+            return cls(source, dimensions, axis, cells if is_whole else None, files)
         source = open_source(found, dataset, axis=joined_along) if files else source_of(data)
         return cls(source, dimensions_of(data, source), axis, None, [*files, *source.locations()])
 
@@ -138,9 +136,8 @@ class SampleWriter:
 
     def check(self, data: Sampled, other_inputs: Iterable[Location] = ()) -> None:
         """Refuse a target that may not be written, such as one of the data's files or of these."""
-        self.destination.check(
-            {each.digest(): each for each in (*data.files, *other_inputs)}.values()
-        )
+        distinct = {each.digest(): each for each in (*data.files, *other_inputs)}
+        self.destination.check(distinct.values())
 
     def save(
         self,
@@ -156,9 +153,8 @@ class SampleWriter:
         with self.destination.draft() as path, closing(SINKS[self.suffix](path)) as sink:
             if data.cells:
                 parts = data.cells.sample(rows.indices, selection)
-                write_cells(
-                    sink, parts | {UNS: parts[UNS] | {RECORD: record}}, rows.indices, advance
-                )
+                parts[UNS][RECORD] = record
+                write_cells(sink, parts, rows.indices, advance)
             else:
                 write_rows(sink, "rows", rows, advance)
                 for name, values in {"shape": np.array(rows.shape, np.int64), **record}.items():

@@ -104,6 +104,14 @@ def test_a_url_is_read(http_server):
     assert_same_cells(subset(http_server.url("a.h5ad"), ROWS), whole[ROWS].copy())
 
 
+def test_a_store_that_cannot_be_listed_gives_what_has_a_known_name(http_server, tmp_path):
+    whole = written(full_cells(), "a.zarr")
+    (tmp_path / "a.zarr" / ".zmetadata").unlink()
+    with pytest.warns(UserWarning, match="cannot be listed"):
+        found = subset(http_server.url("a.zarr"), ROWS)
+    assert_same_cells(found, anndata.AnnData(whole.X, whole.obs, whole.var)[ROWS].copy())
+
+
 def test_cells_are_read_on_a_cluster(cluster):
     parts = [
         written(full_cells(genes=each, prefix=each[0]), f"{each}.h5ad") for each in ("ab", "bc")
