@@ -7,9 +7,13 @@ import importlib
 import os
 import sys
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from types import FrameType, ModuleType
+from types import ModuleType
+from typing import Any
+
+_shown: defaultdict[str, dict[Any, Any]] = defaultdict(dict)
 
 
 class SamplingError(Exception):
@@ -153,8 +157,9 @@ def list_nearest(wanted: object, candidates: Iterable[object], *, limit: int = 1
 def warn(message: str) -> None:
     """Issue a ``UserWarning`` that points at the caller's own line."""
     package = os.path.dirname(__file__) + os.sep
-    frame: FrameType | None = sys._getframe()
-    level = 1
-    while frame is not None and frame.f_code.co_filename.startswith(package):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, UserWarning, stacklevel=level)
+    frame = sys._getframe()
+    while frame.f_back and frame.f_code.co_filename.startswith(package):
+        frame = frame.f_back
+    file, module = frame.f_code.co_filename, frame.f_globals.get("__name__", "<unknown>")
+    # warnings.warn would note what it has shown among the caller's globals, which may be in use.
+    warnings.warn_explicit(message, UserWarning, file, frame.f_lineno, module, _shown[file])

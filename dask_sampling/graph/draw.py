@@ -220,11 +220,6 @@ def not_drawn(labels: Any) -> Any:
     return labels
 
 
-def labels_shape(labels: Any) -> tuple[int, ...]:
-    """Return the shape that a draw from ``labels`` sees, without reading or drawing."""
-    return labels.shape if isinstance(labels, Strata | Selection) else shape_of(labels, "labels")
-
-
 def labels_dimensions(labels: Any) -> Dimensions:
     """Return what labels, a ``Strata`` or a ``Selection`` say of their axes, without reading."""
     if isinstance(labels, Selection):

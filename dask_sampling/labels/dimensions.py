@@ -8,14 +8,6 @@ from typing import Any
 from dask_sampling.choose.agreement import Clash, check_agreement
 from dask_sampling.choose.dimensions import Dimensions, is_data_array
 from dask_sampling.errors import ArgumentError
-from dask_sampling.formats.source import ArraySource
-
-__all__ = ["Dimensions", "dimensions_of", "in_order", "is_data_array", "require_aligned"]
-
-
-def dimensions_of(darr: Any, source: ArraySource) -> Dimensions | None:
-    """Return the dimensions of a ``DataArray``, or those that a view of one has kept."""
-    return Dimensions.of(darr, source.shape) if is_data_array(darr) else source.dimensions
 
 
 def require_aligned(array: Any, role: str, reference: Any, reference_role: str) -> None:
