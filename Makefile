@@ -5,19 +5,23 @@ BIN := $(VENV)/bin
 CONDA := $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))))
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
 PARALLEL := --numprocesses auto --maxprocesses 4 --dist loadfile
+# pip installs PyTorch, as it heeds the machine's own choice of build, which uv does not.
+# Another VENV does without, and then runs only the tests that need none.
+TORCH ?= $(if $(filter .venv,$(VENV)),torch==2.13.0 torchdata==0.11.0)
 
 .PHONY: demo test test-lowest test-oldest-xarray lint docs bench bench-quick notebooks wheel-check seaweedfs
 
 demo: $(VENV)/.package
 	$(BIN)/dask-sampling demo
 
-test: $(VENV)/.development seaweedfs
+test: $(VENV)/.development $(if $(TORCH),$(VENV)/.torch) seaweedfs
 	$(BIN)/pytest $(PARALLEL) $(ARGS)
 
 test-lowest: seaweedfs | $(BIN)/uv
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv-lowest
 	$(BIN)/uv pip install --quiet --compile-bytecode --python .venv-lowest --group test \
-		--resolution lowest-direct --all-extras --requirements pyproject.toml --editable .
+		--resolution lowest-direct --extra all --requirements pyproject.toml --editable .
+	$(if $(TORCH),$(BIN)/python -m pip --python .venv-lowest install --quiet $(TORCH))
 	.venv-lowest/bin/pytest $(PARALLEL) $(ARGS)
 
 # Its private classes are read, so the oldest xarray is tested beside the newest.
@@ -26,7 +30,7 @@ test-oldest-xarray: $(VENV)/.development
 		"$$(grep -o 'xarray>=[0-9.]*' pyproject.toml)"
 	PYTHONPATH=.tools/xarray $(BIN)/pytest tests/graph/test_xarray.py
 
-lint: $(VENV)/.development
+lint: $(VENV)/.development $(if $(TORCH),$(VENV)/.torch)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -66,4 +70,8 @@ $(VENV)/.package: pyproject.toml | $(BIN)/uv
 
 $(VENV)/.development: pyproject.toml | $(BIN)/uv
 	$(INSTALL) --editable '.[all]' --group test --group lint --group docs
+	touch $@
+
+$(VENV)/.torch: | $(VENV)/.development
+	$(BIN)/python -m pip install --quiet $(TORCH)
 	touch $@

@@ -160,9 +160,9 @@ def ours(job: Job, seed: int) -> Batches:
 def scdataset_entries(job: Job) -> list[Entry]:
     whole = job.n_batches
     settings = {
-        BALANCED: [(1, whole // 8, 2), (1, whole // 2, 2), (1, whole, 0)],
-        IN_BLOCKS: [(256, 64, 0), (256, 64, 2)],
-        SHUFFLED: [(256, 64, 0), (256, 64, 2)],
+        BALANCED: [(1, whole // 2, 2), (1, whole, 0)],
+        IN_BLOCKS: [(1024, 64, 0), (1024, 64, 2)],
+        SHUFFLED: [(1024, 64, 0), (1024, 64, 2)],
     }
     return [
         Entry(

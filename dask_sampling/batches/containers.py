@@ -16,7 +16,7 @@ from dask_sampling.formats.opening import is_instance
 from dask_sampling.plan.answers import is_sparse
 from dask_sampling.plan.request import Ints
 
-Format = Literal["numpy", "arrow", "pandas", "list"]
+Format = Literal["numpy", "arrow", "pandas", "list", "torch"]
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,14 @@ def converter(format: Format) -> Converter:
             lambda rows, _: _arrow_column(pa, _dense(rows)),
             lambda labels, _: _arrow_labels(pa, labels),
         )
-    raise ArgumentError(f'format must be "numpy", "arrow", "pandas" or "list", not {format!r}.')
+    if format == "torch":
+        torch = import_extra("torch", extra="torch", purpose='format="torch"')
+        return Converter(
+            lambda rows, _: _to_torch(torch, _dense(rows)), lambda codes, _: torch.from_numpy(codes)
+        )
+    raise ArgumentError(
+        f'format must be "numpy", "torch", "arrow", "pandas" or "list", not {format!r}.'
+    )
 
 
 def _dense(rows: Any) -> NDArray[Any]:
@@ -58,6 +65,23 @@ def _dense(rows: Any) -> NDArray[Any]:
         rows = rows.toarray()
     array: NDArray[Any] = np.asanyarray(rows)
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def _to_torch(torch: Any, values: NDArray[Any]) -> Any:
+    """Return a tensor, a dict of them for records, or a list of what is not numbers."""
+    if values.dtype.names:
+        return {name: _to_torch(torch, values[name].copy()) for name in values.dtype.names}
+    if np.ma.is_masked(values):
+        raise ArgumentError(
+            "A tensor cannot hold masked values. Fill them first, as with dask.array.ma.filled."
+        )
+    if values.dtype.kind not in "biufc":
+        return values.tolist()
+    try:
+        # The dtype is named anew, as PyTorch knows only one of C's two 64-bit unsigned types.
+        return torch.from_numpy(np.require(np.asarray(values), None, "W").view(values.dtype.str))
+    except TypeError as error:
+        raise ArgumentError(f"PyTorch has no {values.dtype}. Cast the array first.") from error
 
 
 def _to_pandas(pd: Any, rows: Any, positions: Ints) -> Any:

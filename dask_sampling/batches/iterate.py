@@ -1,4 +1,4 @@
-"""``iter_batches``, and its checked arguments."""
+"""``iter_batches``, and the checked arguments that it shares with the PyTorch dataset."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from dask_sampling.batches.background import live_scheduler
@@ -14,12 +15,13 @@ from dask_sampling.batches.containers import Format, converter
 from dask_sampling.batches.schedule import Endless, OnePass, Ranks
 from dask_sampling.batches.stretches import dense_row_bytes, read_batches
 from dask_sampling.choose.allocation import Strategy, whole_number
+from dask_sampling.choose.coding import positions_in
 from dask_sampling.choose.draw import DrawOptions
 from dask_sampling.choose.priority import Seed
 from dask_sampling.choose.selection import Selection
 from dask_sampling.choose.walk import FARTHEST
 from dask_sampling.datasets.mappings import Member, Members
-from dask_sampling.errors import ArgumentError
+from dask_sampling.errors import ArgumentError, ArgumentTypeError
 from dask_sampling.formats.opening import is_instance
 from dask_sampling.graph.alignment import Matched, dimensions_of, match_labels
 from dask_sampling.graph.draw import as_strata
@@ -71,7 +73,8 @@ def iter_batches(
     clusters, exclude, where
         As for `balanced_indices`.
     format
-        ``"numpy"``, ``"arrow"``, ``"pandas"`` or ``"list"``.
+        ``"numpy"``, ``"torch"``, ``"arrow"``, ``"pandas"`` or ``"list"``. With ``"torch"``, a label
+        is its position among all the sorted labels, before ``where``, ``exclude`` or ``clusters``.
     rank, world_size
         This process's place among several. With the same ``rng``, ranks get different rows of a
         cluster until it runs out. They take the batches of a `Selection` in turn.
@@ -162,6 +165,16 @@ class Batches:
         """How many batches it takes to hold each eligible or selected row once."""
         return -(-self.schedule.n_rows // self.size)
 
+    def classes(self) -> NDArray[Any]:
+        """Return all the labels that the draw saw, sorted."""
+        try:
+            return np.sort(self.schedule.seen)
+        except TypeError as error:
+            raise ArgumentTypeError(
+                f"The labels cannot be numbered, as those that where leaves out cannot be put in "
+                f"order with the rest ({error}). Convert them to one type, such as str."
+            ) from error
+
     def run(self, numbers: range, ranks: Ranks) -> Generator[tuple[Any, Any], None, None]:
         """Return an iterator over some of a rank's batches."""
         last = FARTHEST // (self.size * ranks.world_size)
@@ -171,6 +184,8 @@ class Batches:
                 "Lower start_batch or the epoch."
             )
         labels = self.schedule.clusters
+        if self.format == "torch":
+            labels = positions_in(self.classes(), labels).astype(np.int64)
         return self._converted(numbers, ranks, labels)
 
     def _converted(

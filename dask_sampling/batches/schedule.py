@@ -61,6 +61,7 @@ class Endless:
     members: Members
     weights: NDArray[Any]
     seed: int
+    seen: NDArray[Any]
 
     @classmethod
     def of(cls, strata: Strata, options: DrawOptions) -> Endless:
@@ -70,7 +71,7 @@ class Endless:
         if not weights.any():
             raise ArgumentError(f"There are no batches: {NOTHING_ELIGIBLE}")
         clusters = natural_dtype(census.clusters)
-        return cls(clusters, strata._members, weights, options.seed)
+        return cls(clusters, strata._members, weights, options.seed, census.seen)
 
     @property
     def sizes(self) -> NDArray[np.int64]:
@@ -98,11 +99,13 @@ class OnePass:
     sizes: NDArray[np.int64]
     drawn: Rows
     seed: int
+    seen: NDArray[Any]
 
     @classmethod
     def of(cls, selection: Selection) -> OnePass:
         drawn = Rows(selection.indices, selection._cluster)
-        return cls(selection.clusters, selection.sizes, drawn, selection.seed)
+        seen = selection.clusters if selection._seen is None else selection._seen
+        return cls(selection.clusters, selection.sizes, drawn, selection.seed, seen)
 
     @property
     def n_rows(self) -> int:

@@ -87,6 +87,8 @@ class Tally:
     values: NDArray[Any]
     sizes: NDArray[np.int64]
     missing: int
+    #: Distinct labels, in no order, among which are all that ``where`` leaves no row of.
+    left_out: NDArray[Any]
 
 
 @dataclass(frozen=True)
@@ -98,6 +100,8 @@ class Census:
     shape: tuple[int, ...]
     names: Names
     excluded: Names
+    #: All the distinct labels, before ``where`` and ``exclude``, in no order.
+    seen: NDArray[Any]
     dimensions: Dimensions | None = None
 
     def chosen(self, clusters: object) -> NDArray[np.intp]:
@@ -128,8 +132,9 @@ def take_census(blocks: Blocks, exclude: object, dimensions: Dimensions) -> Cens
     _warn_if_not_clusters(tally, blocks.shape)
     kept = ~Names(tally.values).among(unwanted)
     clusters, excluded = tally.values[kept], Names(tally.values[~kept])
+    sizes, seen = tally.sizes[kept], _distinct([tally.values, tally.left_out])
     return Census(
-        clusters, tally.sizes[kept], blocks.shape, Names(clusters), excluded, dimensions.detached()
+        clusters, sizes, blocks.shape, Names(clusters), excluded, seen, dimensions.detached()
     )
 
 
@@ -143,7 +148,7 @@ def count_labels(blocks: Blocks, argument: str) -> Tally:
             f"{argument} mixes values that cannot be put in order ({error}). "
             "Convert them to one type, such as str."
         ) from error
-    return Tally(tally.values[order], tally.sizes[order], tally.missing)
+    return Tally(tally.values[order], tally.sizes[order], tally.missing, tally.left_out)
 
 
 def _tally(block: Block) -> Tally:
@@ -165,18 +170,38 @@ def _tally(block: Block) -> Tally:
             f"The labels look continuous: {len(values):,} distinct values among "
             f"{block.codes.size:,} rows. {_BIN_THEM}"
         )
-    return Tally(values, sizes[~absent], int(counts[width] + sizes[absent].sum()))
+    missing = int(counts[width] + sizes[absent].sum())
+    return Tally(values, sizes[~absent], missing, _left_out(block, counts))
+
+
+def _left_out(block: Block, counts: NDArray[np.int64]) -> NDArray[Any]:
+    """Return the block's labels that only rows outside ``where`` have."""
+    uncounted, occurs = counts[:-2] == 0, np.zeros(len(counts), bool)
+    if counts[-1] and uncounted.any():
+        occurs[block.unmasked_codes] = True
+    values = block.values[uncounted & occurs[:-2]]
+    return np.asarray(values[~is_missing(values)])
+
+
+def _distinct(parts: list[NDArray[Any]]) -> NDArray[Any]:
+    """Join arrays that each hold a label once."""
+    filled = [part for part in parts if len(part)] or parts[:1]
+    if len(filled) == 1:
+        return filled[0]
+    coded = encode(np.concatenate(filled))
+    return np.asarray(coded.values[np.unique(coded.codes)])
 
 
 def _merge(tallies: list[Tally]) -> Tally:
     if not tallies:
-        return Tally(np.empty(0, np.int64), np.empty(0, np.int64), 0)
+        return Tally(np.empty(0, np.int64), np.empty(0, np.int64), 0, np.empty(0, np.int64))
     filled = [tally for tally in tallies if len(tally.values)] or tallies[:1]
     coded = encode(np.concatenate([tally.values for tally in filled]))
     sizes = np.zeros(len(coded.values), np.int64)
     np.add.at(sizes, coded.codes, np.concatenate([tally.sizes for tally in filled]))
     used = sizes > 0
-    return Tally(coded.values[used], sizes[used], sum(tally.missing for tally in tallies))
+    missing, left_out = sum(each.missing for each in tallies), [each.left_out for each in tallies]
+    return Tally(coded.values[used], sizes[used], missing, _distinct(left_out))
 
 
 def _warn_if_not_clusters(tally: Tally, shape: tuple[int, ...]) -> None:

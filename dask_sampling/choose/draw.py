@@ -310,6 +310,7 @@ class Scope:
             shape=self.census.shape,
             _cluster=drawn.cluster[order],
             chunk_shape=chunk_shape,
+            _seen=self.census.seen,
             _dimensions=dimensions and dimensions.remembered_at(drawn.rows),
         )
 

@@ -71,6 +71,8 @@ class Selection:
     _cluster: NDArray[np.intp]
     chunk_shape: tuple[int, ...] | None = None
     _dimensions: Dimensions | None = None
+    #: All the labels that the draw saw, in no order. Their sorted positions number the classes.
+    _seen: NDArray[Any] | None = None
 
     def __post_init__(self) -> None:
         for array in (self.indices, self.clusters, self.sizes):
