@@ -12,6 +12,7 @@ import numpy as np
 from dask_sampling.errors import ArgumentError, ArgumentTypeError
 from dask_sampling.formats.source import Leaf
 from dask_sampling.plan.grid import Grid
+from dask_sampling.plan.limits import check_declared
 from dask_sampling.plan.request import Ints, Request, Shape, run_bounds
 from dask_sampling.storage.extents import batches
 from dask_sampling.storage.reader import current_meter
@@ -80,6 +81,7 @@ class CustomSource(Leaf):
         chunks = tuple(max(length, 1) for length in (*chunks[:1], *shape[1:]))
         self.grid = Grid(shape, chunks, blocks=(1, *chunks[1:]))
         self.dtype = self._dtype()
+        check_declared(self._class, shape, chunks, itemsize=1)
         self.reason = f"{self._class}.read decodes"
         for method in ("token", "read"):
             if not callable(getattr(source, method)):

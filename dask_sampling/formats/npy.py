@@ -5,7 +5,6 @@ from __future__ import annotations
 import io
 import math
 import os
-import tokenize
 from contextlib import AbstractContextManager, nullcontext
 from typing import IO, Any
 
@@ -18,6 +17,7 @@ from dask_sampling.formats.memory import source_of_numpy
 from dask_sampling.formats.node import LoneArray, Node
 from dask_sampling.formats.source import ArraySource
 from dask_sampling.formats.stored import Address
+from dask_sampling.plan.limits import check_declared
 from dask_sampling.plan.request import Shape
 from dask_sampling.storage.reader import Reader
 from dask_sampling.storage.stream import ReaderStream
@@ -48,13 +48,15 @@ def read_header(stream: IO[bytes] | io.RawIOBase, reader: Reader, address: Addre
         shape, fortran, dtype = _parse_header(stream)
     except SamplingError:
         raise
-    except (ValueError, TypeError, SyntaxError, EOFError, tokenize.TokenError) as error:
+    except Exception as error:
+        # NumPy passes on whatever Python's parser and its own dtypes raise.
         raise FormatError(f"{address} has a corrupt or truncated .npy header: {error}") from error
     if dtype.hasobject:
         raise FormatError(
             f"{address} holds Python objects, and reading it would need unpickling, which can run "
             "any code. If you trust it, load it with NumPy and save it as numbers or strings."
         )
+    check_declared(str(address), shape, (1,) * len(shape), dtype.itemsize)
     if stream.tell() + math.prod(shape) * dtype.itemsize > address.version.size:
         raise reader.truncated(address.key)
     return FlatArray(address.key, stream.tell(), shape, dtype, fortran)
@@ -64,11 +66,15 @@ def _parse_header(stream: IO[bytes] | io.RawIOBase) -> tuple[Shape, bool, np.dty
     version = npy_format.read_magic(stream)
     if version == (1, 0):
         return npy_format.read_array_header_1_0(stream, _MAX_HEADER)
+    if version not in ((2, 0), (3, 0)):
+        raise ValueError(f"unknown version {version}")
+    # NumPy would read as much as the header declares, and only then refuse it.
+    length = int.from_bytes(stream.read(4) or b"", "little")
+    text = stream.read(min(length, _MAX_HEADER)) or b""
+    if len(text) != length:
+        raise ValueError(f"it declares {length} bytes")
     if version == (3, 0):
         # NumPy has no public reader for 3.0, which is 2.0 in UTF-8: escape it into 2.0.
-        length = min(int.from_bytes(stream.read(4) or b"", "little"), _MAX_HEADER)
-        text = (stream.read(length) or b"").decode().encode("ascii", "backslashreplace")
-        stream = io.BytesIO(len(text).to_bytes(4, "little") + text)
-    elif version != (2, 0):
-        raise ValueError(f"unknown version {version}")
-    return npy_format.read_array_header_2_0(stream, _MAX_HEADER)
+        text = text.decode().encode("ascii", "backslashreplace")
+    header = io.BytesIO(len(text).to_bytes(4, "little") + text)
+    return npy_format.read_array_header_2_0(header, _MAX_HEADER)

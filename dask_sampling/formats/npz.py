@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -73,8 +74,12 @@ class NpzNode(Node):
 def _open_member(archive: ArchiveReader, name: str) -> StoredSource:
     address = Address.seen_by(archive, name, f"{name}.npy")
     if archive.is_stored(address.key):
-        stream = ReaderStream(archive, address.key)
-        return FlatSource.of(address, read_header(stream, archive, address))
+        array = read_header(ReaderStream(archive, address.key), archive, address)
+        size = array.offset + math.prod(array.shape) * array.dtype.itemsize
+        # A header that does not account for its whole member is most likely damaged.
+        if size <= _STEP_BYTES or size != address.version.size:
+            archive.verify(address.key)
+        return FlatSource.of(address, array)
     with _inflating(archive, address) as inflated:
         array = read_header(inflated, archive, address)
     whole = tuple(max(length, 1) for length in array.shape)

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import math
+import numbers
 import uuid
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 import dask.array as da
+import numpy as np
 from dask.array.core import Array, normalize_chunks
+from dask.utils import parse_bytes
 
 from dask_sampling.choose.allocation import whole_number
 from dask_sampling.errors import ArgumentError
@@ -20,6 +23,7 @@ from dask_sampling.graph.dask_compat import Deferred, block_bytes, from_classic
 from dask_sampling.graph.general import Chunks, computed_parts, wrap_view
 from dask_sampling.plan.answers import Block
 from dask_sampling.plan.grid import even_blocks
+from dask_sampling.plan.limits import check_blocks
 from dask_sampling.plan.request import Box, Shape
 
 
@@ -115,17 +119,43 @@ def _is_auto(chunks: Any) -> bool:
 
 def _blocks(source: ArraySource, chunks: Any) -> Chunks:
     if _is_auto(chunks):
-        rows, *others = _auto_block(source)
+        block = _auto_block(source)
+        check_blocks(source.shape, block)
+        rows, *others = block
         return (source.row_blocks(rows), *map(even_blocks, source.shape[1:], others))
     try:
+        check_blocks(source.shape, _asked_block(source, chunks))
         blocks: Chunks = normalize_chunks(
             chunks, source.shape, dtype=source.dtype, previous_chunks=source.chunks
         )
+    except ArgumentError:
+        raise
     except (ValueError, TypeError, NotImplementedError, ZeroDivisionError) as error:
         raise ArgumentError(
             f"chunks={chunks!r} does not fit shape {source.shape}: {error}"
         ) from error
     return blocks
+
+
+def _asked_block(source: ArraySource, chunks: Any) -> Shape:
+    """Return about the largest block that ``chunks`` can mean, without listing any."""
+    axes = range(len(source.shape))
+    if isinstance(chunks, dict):
+        chunks = [chunks.get(axis) for axis in axes]
+    elif not isinstance(chunks, tuple | list | np.ndarray):
+        chunks = [chunks] * len(axes)
+    block = [max(length, 1) for length in source.shape]
+    if len(chunks) != len(axes):
+        return tuple(block)
+    for axis, asked in enumerate(chunks):
+        if isinstance(asked, numbers.Real) and float(asked) >= 1:
+            block[axis] = int(min(float(asked), block[axis]))
+    free = [axis for axis in axes if isinstance(chunks[axis], str)]
+    for axis in free:
+        limit = block_bytes() if _is_auto(chunks[axis]) else parse_bytes(chunks[axis])
+        others = tuple(1 if at in free else block[at] for at in axes)
+        block[axis] = max(source.chunks[axis], limit // max(1, source.nbytes(others)))
+    return tuple(block)
 
 
 def _auto_block(source: ArraySource) -> Shape:

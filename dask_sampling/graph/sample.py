@@ -47,6 +47,7 @@ from dask_sampling.graph.tasks import (
 from dask_sampling.plan.answers import gather
 from dask_sampling.plan.grid import even_blocks
 from dask_sampling.plan.indices import Indices, PackedRequest
+from dask_sampling.plan.limits import check_sample
 from dask_sampling.plan.request import Ints, Request
 from dask_sampling.plan.tasks import Route, Share, TaskLimits, block_rows, deal
 
@@ -209,6 +210,9 @@ def _tiles(source: ArraySource, request: Request, max_bytes: int) -> Chunks:
 def _batches(
     source: ArraySource, request: Request, tiles: Chunks, rows: int
 ) -> tuple[list[Batch], Ints | None]:
+    if len(request):
+        blocks = -(-len(request) // rows) * math.prod(map(len, tiles))
+        check_sample(source.nbytes(tuple(map(max, tiles))), blocks)
     ordered, inverse, leading = request, None, request.positions[0]
     if len(request) > rows and (leading[1:] < leading[:-1]).any():
         ordered, inverse = request.distinct()

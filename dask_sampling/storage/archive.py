@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import struct
+import threading
 import zipfile
 import zlib
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from itertools import islice
 
+import deflate
 import numpy as np
 
 from dask_sampling.errors import FormatError, StorageError
@@ -18,8 +21,33 @@ from dask_sampling.storage.reader import Bytes, Ranges, Reader, Version
 from dask_sampling.storage.stream import ReaderStream
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
-_ENCRYPTED = 0x01
-_directories: IndexCache[dict[str, zipfile.ZipInfo]] = IndexCache(8)
+_MAGIC = b"PK\x03\x04"
+_ENCRYPTED, _UTF8 = 0x01, 0x800
+_SUM_BYTES = 1 << 20
+
+
+@dataclass
+class _Checksum:
+    """The CRC of a stored member's bytes before ``end``, and how many this process has read."""
+
+    end: int = 0
+    value: int = 0
+    read: int = 0
+    lock: threading.Lock = field(default_factory=threading.Lock)
+
+    def extend(self, start: int, content: Bytes) -> None:
+        if start <= self.end < start + len(content):
+            value = deflate.crc32(content[self.end - start :].data, self.value)
+            self.value, self.end = value, start + len(content)
+
+
+@dataclass(frozen=True)
+class _Directory:
+    members: dict[str, zipfile.ZipInfo]
+    checksums: dict[str, _Checksum] = field(default_factory=dict)
+
+
+_directories: IndexCache[_Directory] = IndexCache(8)
 
 
 class ArchiveReader(Reader):
@@ -32,7 +60,8 @@ class ArchiveReader(Reader):
         self.outer = outer
         self.gap, self.batch_bytes = outer.gap, outer.batch_bytes
         self._version = outer.require("")
-        self.members = _directories.get((location.digest(), self._version), self._list)
+        directory = _directories.get((location.digest(), self._version), self._list)
+        self.members, self._checksums = directory.members, directory.checksums
         self._data_starts: dict[str, int] = {}
         self._last_inflated: dict[str, bytes] = {}
 
@@ -61,6 +90,8 @@ class ArchiveReader(Reader):
         if all(map(self.is_stored, keys)):
             starts = np.array(self.data_starts(keys))[member_of] + ranges.start
             self.outer.read_into(Ranges([""], np.zeros_like(starts), starts, ranges.size), out)
+            if len(keys) == 1:
+                self._count(keys[0], ranges, out)
             return
         for piece in ranges.pieces(out):
             piece.room[:] = memoryview(self._inflated(piece.key))[piece.start : piece.end]
@@ -83,25 +114,66 @@ class ArchiveReader(Reader):
         member = self.members[key]
         return member.compress_type == zipfile.ZIP_STORED and not member.flag_bits & _ENCRYPTED
 
+    def verify(self, key: str) -> None:
+        """Raise unless a stored member has its checksum. A process reads it for that only once."""
+        member, checksum = self.members[key], self._checksums.setdefault(key, _Checksum())
+        with checksum.lock:
+            step = self.batch_bytes if self.location.remote else _SUM_BYTES
+            for start in range(checksum.end, member.file_size, step):
+                content = np.empty(min(step, member.file_size - start), np.uint8)
+                at = self.data_starts([key])[0] + start
+                self.outer.read_into(Ranges.one("", at, len(content)), content)
+                checksum.extend(start, content)
+        if checksum.value != member.CRC:
+            raise self._corrupt(key, "its zip checksum does not match")
+
+    def _count(self, key: str, ranges: Ranges, content: Bytes) -> None:
+        """Verify a member once as much has been read as it holds, which at most doubles the cost.
+
+        What is read from its start onward is summed on the way, and need not be read again.
+        """
+        checksum = self._checksums.setdefault(key, _Checksum())
+        with checksum.lock:
+            checksum.read += len(content)
+            if (np.diff(ranges.start) == ranges.size[:-1]).all():
+                checksum.extend(int(ranges.start[0]), content)
+        if checksum.read >= self.members[key].file_size:
+            self.verify(key)
+
     def data_starts(self, keys: Sequence[str]) -> list[int]:
         """Return where each member's bytes begin, which only its own header tells."""
         new = [key for key in dict.fromkeys(keys) if key not in self._data_starts]
-        offsets = [self.members[key].header_offset for key in new]
-        headers = Extents.within(self.outer, "", offsets, [_LOCAL_HEADER.size] * len(new))
-        for key, offset, header in zip(new, offsets, headers.payloads(), strict=True):
-            magic, name_size, extra_size = _LOCAL_HEADER.unpack(header)
-            if magic != b"PK\x03\x04":
-                raise self._corrupt(key, "its zip header is missing")
+        offsets = [self._header_offset(key) for key in new]
+        names = [_stored_name(self.members[key]) for key in new]
+        sizes = [_LOCAL_HEADER.size + len(name) for name in names]
+        headers = Extents.within(self.outer, "", offsets, sizes).payloads()
+        for key, offset, name, header in zip(new, offsets, names, headers, strict=True):
+            magic, name_size, extra_size = _LOCAL_HEADER.unpack_from(header)
+            # A damaged name in the directory can be that of another chunk.
+            if (magic, name_size, header[_LOCAL_HEADER.size :]) != (_MAGIC, len(name), name):
+                raise self._corrupt(key, "its zip header is missing, or is another member's")
             self._data_starts[key] = offset + _LOCAL_HEADER.size + name_size + extra_size
         return [self._data_starts[key] for key in keys]
 
-    def _list(self) -> dict[str, zipfile.ZipInfo]:
+    def _header_offset(self, key: str) -> int:
+        member = self.members[key]
+        is_inside = 0 <= member.header_offset < self._version.size - member.compress_size
+        if not is_inside or (self.is_stored(key) and member.compress_size != member.file_size):
+            raise self._corrupt(key, "its place or size in the zip directory is wrong")
+        return member.header_offset
+
+    def _list(self) -> _Directory:
         stream = ReaderStream(self.outer)
         try:
             with zipfile.ZipFile(stream) as archive:
                 # Of two members with one name the later wins, as it does in zarr.
-                return {info.filename: info for info in archive.infolist() if not info.is_dir()}
-        except (zipfile.BadZipFile, NotImplementedError, OSError, ValueError) as error:
+                files = (info for info in archive.infolist() if not info.is_dir())
+                members = {info.filename: info for info in files}
+            if any(info.file_size >= 2**62 for info in members.values()):
+                raise ValueError("a member declares an impossible size")
+            return _Directory(members)
+        except Exception as error:
+            # zipfile passes on whatever its own parsing raises.
             raise stream.failure or FormatError(
                 f"{self.location.name()} is a truncated, corrupt or unfinished zip file ({error}). "
                 "Close it if it is still being written, or copy it again."
@@ -122,9 +194,10 @@ class ArchiveReader(Reader):
             else:
                 with zipfile.ZipFile(ReaderStream(self.outer)) as archive:
                     content = archive.read(member)
-        except StorageError:
+        except (StorageError, MemoryError):
             raise
-        except (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError) as error:
+        except Exception as error:
+            # zipfile and each of its codecs have errors of their own.
             raise self._corrupt(key, str(error)) from error
         if len(content) != member.file_size or zlib.crc32(content) != member.CRC:
             raise self._corrupt(key, "its zip checksum does not match")
@@ -132,3 +205,7 @@ class ArchiveReader(Reader):
 
     def _corrupt(self, key: str, cause: str) -> StorageError:
         return StorageError(f"{self.location.name(key)} is corrupt or unreadable: {cause}.")
+
+
+def _stored_name(member: zipfile.ZipInfo) -> bytes:
+    return member.orig_filename.encode("utf-8" if member.flag_bits & _UTF8 else "cp437")

@@ -30,7 +30,7 @@ from dask_sampling.storage.decoders import (
     kinds_of,
     read_by_kind,
 )
-from dask_sampling.storage.extents import Extents, batches, gather
+from dask_sampling.storage.extents import Extents, Fetched, batches, gather
 from dask_sampling.storage.reader import Bytes
 
 _CBYTES = slice(12, 16)
@@ -106,6 +106,8 @@ def _decoder(header: Header, heads: Bytes) -> Decoder:
     special = more_flags >> 4 & 7
     if version > 5 or header.raw[30] or more_flags & 0x8E:
         raise NotOnAllowList  # variable-length blocks, big-endian writers, lazy chunks
+    if version <= 2 and flags & LONG == LONG or header.size == SHORT_HEADER and flags & _OLD_DELTA:
+        raise NotOnAllowList  # Blosc1 has neither, and Blosc2 would obey what damage has set
     if special == _REPEATED:
         return _Repeated()
     if special:
@@ -166,12 +168,17 @@ class Header:
             header[2] &= ~_SHUFFLE
         return Header(bytes(header))
 
+    @property
+    def streams(self) -> int:
+        """Into how many streams a block is split. A short last block never is."""
+        typesize = max(self.raw[3], 1)
+        # Old Blosc1 split none of these, and set no flag.
+        unflagged = self.size == SHORT_HEADER and (typesize > 16 or self.blocksize < 128 * typesize)
+        return 1 if unflagged or self.raw[2] & _UNSPLIT else typesize
+
     def rebuilt(self, nbytes: int, cbytes: int) -> bytes:
         header = bytearray(self.raw[: self.size])
-        typesize = max(self.raw[3], 1)
-        # A short last block is never split into streams. Nor are these, and old Blosc1 set no flag.
-        unflagged = self.size == SHORT_HEADER and (typesize > 16 or self.blocksize < 128 * typesize)
-        if nbytes < self.blocksize or unflagged:
+        if nbytes < self.blocksize or self.streams == 1:
             header[2] |= _UNSPLIT
         _SIZES.pack_into(header, 4, nbytes, min(nbytes, self.blocksize), cbytes)
         return bytes(header)
@@ -267,6 +274,7 @@ class PlainBlocks:
             low, high = groups[batch.start].start, groups[batch.stop - 1].stop
             headroom = self.header.size + 4 * (high - low)
             fetched = blocks[low:high].fetch(headroom=headroom)
+            self._require_whole(blocks[low:high], fetched, sizes[low:high])
             for group in groups[batch]:
                 base = int(offsets[group.start])
                 if len(scratch) < offsets[group.stop] - base:
@@ -281,6 +289,17 @@ class PlainBlocks:
                     except (ValueError, RuntimeError) as error:
                         raise blocks.corrupt(start, error) from error
                 yield group, base, scratch
+
+    def _require_whole(self, blocks: Extents, fetched: Fetched, sizes: Ints) -> None:
+        """Refuse a block whose streams overrun it: what follows it here did not in its chunk."""
+        at, end = fetched.position.copy(), fetched.position + blocks.size
+        lengths = np.ndarray(len(fetched.buffer) - 3, "<i4", fetched.buffer, strides=(1,))
+        for stream in range(self.header.streams):
+            length = lengths[np.minimum(at, len(lengths) - 1)].astype(np.int64)
+            # A negative length stands for a run of one byte, and a flag follows it.
+            step = 4 + np.where(length < 0, 1, length)
+            at += step * (sizes == self.header.blocksize) if stream else step
+        blocks.require(at <= end, "a block is cut short")
 
     def _calls(self, sizes: Ints, group: slice) -> Iterator[tuple[int, int]]:
         """Cut a group after each short block, as only the last block of a chunk may be short."""

@@ -16,6 +16,8 @@ import google_crc32c
 import numpy as np
 import zstandard
 
+from dask_sampling.errors import FormatError
+from dask_sampling.plan.limits import MOST_DECODED_BYTES
 from dask_sampling.plan.request import Ints, run_bounds
 from dask_sampling.storage.decoders import Decoder, NotOnAllowList, Runs
 from dask_sampling.storage.extents import Extents, Fetched, gather
@@ -24,6 +26,8 @@ from dask_sampling.storage.reader import Bytes
 CHECKSUM_BYTES = 4
 # Zstandard decodes a block of this size at a time, so smaller chunks cannot stop early.
 _ZSTD_BLOCK = 1 << 17
+# Its writer cuts the input into blocks at multiples of this, but may split those further.
+_ZSTD_SPLIT = 1 << 13
 # So much of small chunks is decoded in one call, into a buffer that stays in cache.
 _ZSTD_BATCH = 1 << 20
 # Up to this many runs are quicker to copy one by one than through NumPy.
@@ -36,12 +40,20 @@ class StreamDecoder(ABC):
 
     #: What the library raises for damaged data.
     failures: ClassVar[tuple[type[Exception], ...]]
+    #: The most bytes that one stored byte can decode to.
+    best_ratio: ClassVar[int] = MOST_DECODED_BYTES
 
     @abstractmethod
     def decode(self, payload: memoryview, nbytes: int, needed: int) -> Any:
         """Return a buffer of at least the first ``needed`` of a chunk's ``nbytes``."""
 
     def read(self, chunks: Extents, nbytes: int, runs: Runs) -> Bytes:
+        if nbytes > MOST_DECODED_BYTES:
+            raise FormatError(
+                f"{chunks.reader.location.name()} declares compressed chunks of {nbytes:,} bytes, "
+                "and the limit is 64 GiB. Unless it is corrupt, write it again in smaller chunks."
+            )
+        chunks.require(chunks.size >= nbytes // self.best_ratio, f"it cannot hold {nbytes} bytes")
         out = runs.empty()
         for batch, place, own_runs in runs.by_batch(chunks.size, chunks.reader.batch_bytes):
             stored = chunks[batch]
@@ -78,6 +90,7 @@ class Inflate(StreamDecoder):
 
     gzip: bool = False
     failures = (deflate.DeflateError, zlib.error, ValueError)
+    best_ratio = 1032
 
     def decode(self, payload: memoryview, nbytes: int, needed: int) -> Any:
         decoded = (deflate.gzip_decompress if self.gzip else deflate.zlib_decompress)(
@@ -94,6 +107,7 @@ class Zstd(StreamDecoder):
     """Zstandard: small chunks in batches, large ones only as far as needed."""
 
     failures = (zstandard.ZstdError, ValueError)
+    best_ratio = _ZSTD_BLOCK // 4
 
     def decode(self, payload: memoryview, nbytes: int, needed: int) -> Any:
         frame = zstandard.get_frame_parameters(payload)
@@ -104,13 +118,11 @@ class Zstd(StreamDecoder):
             require_size(frame.content_size, nbytes)
         # A checksum is verified only at the end, and so is a size that the frame does not declare.
         if declared and not frame.has_checksum and needed <= nbytes - _ZSTD_BLOCK:
-            decoded = _decompressor().stream_reader(payload, read_size=len(payload)).read(needed)
-            require_size(len(decoded), needed)
-        else:
-            decoded = _decompressor().decompress(payload, max_output_size=nbytes)
-            if len(decoded) < nbytes and not declared:
-                raise NotOnAllowList
-            require_size(len(decoded), nbytes)
+            return _decode_start(payload, nbytes, needed)
+        decoded = _decompressor().decompress(payload, max_output_size=nbytes)
+        if len(decoded) < nbytes and not declared:
+            raise NotOnAllowList
+        require_size(len(decoded), nbytes)
         return decoded
 
     def read_batch(self, chunks: Extents, fetched: Fetched, nbytes: int, runs: Runs) -> None:
@@ -120,6 +132,41 @@ class Zstd(StreamDecoder):
             with suppress(*self.failures):
                 return _decode_together(fetched.end_to_end(chunks.size), chunks.size, nbytes, runs)
         return super().read_batch(chunks, fetched, nbytes, runs)
+
+
+def _decode_start(frame: memoryview, nbytes: int, needed: int) -> Bytes:
+    """Decode whole blocks, as far as is needed and then until one ends where writers end them.
+
+    Damage that changes a block's length shifts all later rows. Zstandard sees that only at the
+    frame's end, where this then goes on to.
+    """
+    blocks: Any = _ZstdBlocks(frame, likely_end=len(frame) * needed // nbytes)
+    stream, out, size = _decompressor().stream_reader(blocks), np.empty(nbytes + 1, np.uint8), 0
+    while size < needed or size % _ZSTD_SPLIT:
+        if not (count := stream.readinto1(out[size:].data)):
+            require_size(size, nbytes)
+            break
+        size += count
+    return out
+
+
+@dataclass
+class _ZstdBlocks:
+    """A frame as a file, which gives its blocks up to ``likely_end``, and then one at a time."""
+
+    frame: memoryview
+    likely_end: int
+    position: int = 0
+
+    def read(self, size: int) -> memoryview:
+        frame, start = self.frame, self.position
+        end = start or zstandard.frame_header_size(frame)
+        last = min(max(end, self.likely_end), len(frame) - 3)
+        while end <= last:
+            header = frame[end] | frame[end + 1] << 8 | frame[end + 2] << 16
+            end += 4 if header & 6 == 2 else 3 + (header >> 3)  # a run stores one byte
+        self.position = end
+        return frame[start:end]
 
 
 def _decode_together(frames: Bytes, sizes: Ints, nbytes: int, runs: Runs) -> None:

@@ -129,7 +129,7 @@ def read_index(reader: Reader, key: str, header: FrameHeader) -> tuple[BatchFile
         lengths = np.array(listed or [], np.int64)
         if (places < 0).any():
             raise ValueError("a batch has no place")
-    except (*_DAMAGE, AttributeError, OverflowError) as error:
+    except (*_DAMAGE, AttributeError, OverflowError, MemoryError) as error:
         raise StorageError(
             f"{reader.location.name(key)} has a corrupt index of batches: {error}. "
             "Copy or write it again."
@@ -191,8 +191,14 @@ def pick_items(
     for place in places:
         for _ in range(place - passed):
             skip()
-        yield unpacker.unpack()
-        passed = place + 1
+        item, passed = unpacker.unpack(), place + 1
+        if place == places[-1]:
+            # Damage that shifts the items shows only in where the last of them ends.
+            for _ in range(count - passed):
+                skip()
+            if unpacker.tell() != len(payload):
+                raise ValueError("its block does not end with its last item")
+        yield item
 
 
 def _require_count(found: int, count: int) -> None:

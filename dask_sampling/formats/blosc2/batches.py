@@ -78,6 +78,8 @@ class Batches:
         file, lengths = read_index(reader, address.key, header)
         if lengths is not None and per_block is not None:
             counts = -(-lengths // per_block)
+            if counts.sum(dtype=float) > header.cbytes:
+                raise StorageError(f"{address} has a corrupt list of lengths. Write it again.")
             before = concatenated_ranges(np.zeros_like(counts), counts) * per_block
             sizes = np.minimum(np.repeat(lengths, counts) - before, per_block)
         else:

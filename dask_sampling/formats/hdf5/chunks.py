@@ -11,6 +11,7 @@ import numpy as np
 from dask_sampling.formats.hdf5.files import H5PY_FAILURES, open_file
 from dask_sampling.formats.hdf5.index import PLACE, BTree, ChunkTable
 from dask_sampling.plan.layout import ChunkLayout
+from dask_sampling.plan.limits import MOST_DECODED_BYTES
 from dask_sampling.plan.request import Ints, Shape
 from dask_sampling.storage.cache import IndexCache
 from dask_sampling.storage.codecs import Inflate, Verified, Zstd, fletcher32_holds
@@ -125,9 +126,8 @@ class Hdf5Chunks:
         if places is not None:
             chunks = Extents.within(self.reader, "", places["start"], places["size"])
             end = self.reader.pinned[""].size
-            chunks.require(
-                (chunks.start >= 0) & (chunks.size <= end - chunks.start), "it ends early"
-            )
+            inside = (chunks.start >= 0) & (chunks.size >= 0) & (chunks.size <= end - chunks.start)
+            chunks.require(inside, "it ends early")
             return self._decode(chunks, places, runs)
         out = runs.empty()
         sizes = np.full(len(cells), self.storage.layout.nbytes)
@@ -152,8 +152,10 @@ class Hdf5Chunks:
     def _fetch_through_h5py(self, cells: Ints) -> tuple[Extents, np.ndarray]:
         layout = self.storage.layout
         places, contents = np.zeros(len(cells), PLACE), []
+        if layout.nbytes > MOST_DECODED_BYTES:
+            raise NotOnAllowList
         # Given a buffer, h5py cannot allocate the garbage size of a chunk that was never written.
-        room = bytearray(layout.nbytes + layout.nbytes // 8 + 1024)
+        room = np.empty(layout.nbytes + layout.nbytes // 8 + 1024, np.uint8)
         with open_file(self.reader) as file:
             try:
                 dataset = file[self.storage.dataset].id

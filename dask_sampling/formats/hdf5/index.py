@@ -13,6 +13,7 @@ from dataclasses import dataclass
 import h5py
 import numpy as np
 
+from dask_sampling.errors import StorageError
 from dask_sampling.plan.request import Ints, Shape, grid_shape
 from dask_sampling.storage.decoders import NotOnAllowList
 from dask_sampling.storage.extents import Extents, gather
@@ -45,12 +46,16 @@ class BTree:
         if self.root is None:
             return places
         wanted = _sortable(cells * self.chunks)
-        nodes, above = np.array([self.root]), 256
+        nodes, above, passed = np.array([self.root]), 256, []
         while len(nodes):
             level, entries = self._read_nodes(reader, nodes)
             keys = _sortable(entries["offset"][:, :-1])
-            if level >= above or not len(keys) or (keys[1:] <= keys[:-1]).any():
+            is_ordered = (keys[1:] > keys[:-1]).all()
+            if level == 0 and not is_ordered:
+                raise _corrupt(reader)
+            if level >= above or not len(keys) or not is_ordered:
                 raise NotOnAllowList
+            passed.append(entries)
             slot = keys.searchsorted(wanted, side="right") - 1
             if level == 0:
                 found = keys[slot] == wanted
@@ -60,7 +65,17 @@ class BTree:
                 places["skipped"][found] = leaves["skipped"]
                 break
             nodes, above = entries["child"][np.unique(slot[slot >= 0])], level
+        # Keys have no checksum, and a damaged one would pass for a chunk that was never written.
+        if not places["size"].all() and not self._are_sound(passed, above_leaves=level > 0):
+            raise _corrupt(reader)
         return places
+
+    def _are_sound(self, levels: list[np.ndarray], *, above_leaves: bool) -> bool:
+        """Tell whether all keys lie on the grid, and those of the last level are of chunks."""
+        if any((entries["offset"][:, :-1] % self.chunks).any() for entries in levels):
+            return False
+        last = levels[-1]
+        return above_leaves or bool(last["size"].all() and not last["offset"][:, -1].any())
 
     def _read_nodes(self, reader: Reader, nodes: Ints) -> tuple[int, np.ndarray]:
         """Return the level of these nodes, and their entries end to end."""
@@ -86,6 +101,12 @@ class BTree:
         # Selecting opaque items is many times faster than selecting structs.
         entries = stored[:, _NODE_HEAD.itemsize :].view(f"V{entry.itemsize}")
         return level, entries[np.arange(_NODE_ENTRIES) < heads["used"][:, None]].view(entry)
+
+
+def _corrupt(reader: Reader) -> StorageError:
+    return StorageError(
+        f"{reader.location.name()} has a corrupt index of chunks. Copy or write it again."
+    )
 
 
 def _sortable(offsets: np.ndarray) -> np.ndarray:

@@ -21,6 +21,7 @@ from dask_sampling.formats.fallback import Slicer, nominal_chunks
 from dask_sampling.formats.stored import Address, StoredSource
 from dask_sampling.formats.zarr.chunks import Encoding, Json, ZarrChunks, codec_names, encoding_of
 from dask_sampling.plan.grid import Grid
+from dask_sampling.plan.limits import check_declared
 from dask_sampling.plan.request import Request, Shape
 from dask_sampling.storage.decoders import NotOnAllowList
 from dask_sampling.storage.reader import Reader
@@ -43,6 +44,8 @@ class ZarrSource(StoredSource):
             document["dimension_separator"] = "/"
         array = _zarr_array(reader, address, document)
         shape, dtype, chunks = array.shape, np.dtype(array.dtype), chunks_of(array)
+        for declared in _declared_chunks(array):
+            check_declared(str(address), shape, declared, dtype.itemsize)
         encoding = encoding_of(document, dtype) if shape else "zarr reads a scalar"
         if isinstance(encoding, str):
             return cls(address, Grid(shape, chunks), dtype, encoding, document, None, b"")
@@ -88,6 +91,13 @@ def chunks_of(array: zarr.Array[Any]) -> Shape:
         return nominal_chunks(array.shape, np.dtype(array.dtype))
 
 
+def _declared_chunks(array: zarr.Array[Any]) -> list[Shape]:
+    try:
+        return [array.chunks, array.shards or array.chunks]
+    except NotImplementedError:
+        return [chunks_of(array)]
+
+
 def _zarr_array(reader: Reader, address: Address, document: Json) -> zarr.Array[Any]:
     try:
         return zarr.Array.from_dict(StorePath(ReaderStore(reader), address.dataset), dict(document))
@@ -102,7 +112,8 @@ def _has_undeclared_folders(reader: Reader, path: str, document: Json) -> bool:
     """Detect an old nested store, whose chunks zarr misses and reads as fill values."""
     if document.get("zarr_format") != 2 or document.get("dimension_separator"):
         return False
-    flat_keys_have_dots = len(document.get("shape") or ()) > 1
+    shape = document.get("shape")
+    flat_keys_have_dots = isinstance(shape, list | tuple) and len(shape) > 1
     return flat_keys_have_dots and any(name.isdigit() for name in reader.names(path, 8))
 
 

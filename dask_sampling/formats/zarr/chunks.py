@@ -74,7 +74,7 @@ def encoding_of(document: Json, dtype: np.dtype) -> Encoding | str:
         return (_format_2 if document["zarr_format"] == 2 else _format_3)(document, dtype)
     except NotOnAllowList as refusal:
         return f"zarr decodes {refusal}"
-    except (KeyError, TypeError):
+    except (LookupError, TypeError, AttributeError, ZeroDivisionError):
         return "zarr decodes metadata of an unfamiliar form"
 
 
