@@ -31,6 +31,8 @@ class Seen:
     path: str
     query: str
     headers: dict[str, str]
+    #: The path and the query, as they were sent.
+    target: str
 
 
 class HttpServer(ThreadingHTTPServer):
@@ -57,6 +59,10 @@ class HttpServer(ThreadingHTTPServer):
         #: How bodies are sent: ``None``, "chunked" (with no length) or "gzip".
         self.encoding = None
         self.retry_after = None
+        #: The most bytes that it sends for a range.
+        self.longest = None
+        #: Gives the status and the headers of a request's redirect, or ``None``.
+        self.redirect: Callable[[Seen], tuple[int, dict[str, str]] | None] = lambda request: None
         self.delay = 0.0
         self.lock = threading.Lock()
         self.closing = threading.Event()
@@ -104,6 +110,8 @@ class _Handler(BaseHTTPRequestHandler):
         fault, path = server.fault(request), server.folder / request.path
         if isinstance(fault, int):
             self._send(fault, {"Retry-After": server.retry_after})
+        elif redirect := server.redirect(request):
+            self._send(*redirect)
         elif fault in ("reset", "stall"):
             server.closing.wait(10 if fault == "stall" else 0)
             self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
@@ -120,7 +128,7 @@ class _Handler(BaseHTTPRequestHandler):
         with self.server.lock:
             number = len(self.server.requests) + 1
             path = unquote(path).lstrip("/")
-            request = Seen(number, self.command, path, query, dict(self.headers))
+            request = Seen(number, self.command, path, query, dict(self.headers), self.path)
             self.server.requests.append(request)
         return request
 
@@ -148,6 +156,8 @@ class _Handler(BaseHTTPRequestHandler):
             if ranged and start >= size:
                 self._send(416, {"Content-Range": f"bytes */{size}"})
                 return
+            if ranged and server.longest:
+                stop = min(stop, start + server.longest)
             start += fault == "shifted"
             file.seek(start)
             body = file.read(stop - start) if packed is None else packed[start:stop]

@@ -12,6 +12,9 @@ from dask_sampling.storage.reader import Reader
 
 def connect(location: Location) -> Reader:
     """Return a new reader, to be used by one task."""
+    if location.opener is not None:
+        reader: Reader = location.opener(location)
+        return reader
     if location.archive:
         return ArchiveReader(location, connect(replace(location, archive=False)))
     if location.remote:

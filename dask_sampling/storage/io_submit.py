@@ -2,7 +2,8 @@
 
 A loop of short reads spends half its time in Python, and threads that run one only fight for the
 GIL. A submitted batch holds no GIL, so they run side by side. Where the call is missing or refused,
-``read_batch`` reads nothing, and its caller reads range by range.
+``read_batch`` reads nothing, and its caller reads range by range. A sandbox may kill the process
+instead of refusing, so ``DASK_SAMPLING_IO_SUBMIT=0`` in the environment keeps it from being tried.
 """
 
 from __future__ import annotations
@@ -47,7 +48,7 @@ if hasattr(os, "register_at_fork"):
 def read_batch(descriptors: Ints, starts: Ints, sizes: Ints, places: Ints, out: Bytes) -> Ints:
     """Read ranges to their places in ``out``; return how much of each arrived."""
     counts = np.zeros(len(starts), np.int64)
-    numbers = _call_numbers()
+    numbers = None if os.environ.get("DASK_SAMPLING_IO_SUBMIT") == "0" else _call_numbers()
     context = _take_context(numbers) if numbers else None
     if numbers is None or context is None:
         return counts

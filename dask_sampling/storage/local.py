@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
+from typing import cast
 
 import numpy as np
 
@@ -25,6 +26,8 @@ _CLOCK_TICK_NS = 11_000_000
 # So few ranges are quicker one by one.
 _FEW = 12
 _RANGES_A_PROBE = 128
+#: When a file was modified, and when its status changed.
+_Times = tuple[int, int]
 
 
 class LocalReader(Reader):
@@ -84,11 +87,13 @@ class LocalReader(Reader):
         try:
             with open(self._path(key), "rb", buffering=0) as file:
                 content, status = file.readall(), os.fstat(file.fileno())
-        except (*_ABSENT, IsADirectoryError):
+        except _ABSENT:
             return None
         except (OSError, ValueError) as error:
+            if os.path.isdir(self._path(key)):  # Windows calls that a lack of permission
+                return None
             raise self._unreadable(key, error) from error
-        self.pin(key, _version_of(status))
+        self._pin_open(key, status)
         self.meter.bytes_read += len(content)
         return content
 
@@ -101,7 +106,7 @@ class LocalReader(Reader):
                 descriptors.append(os.open(self._path(key), _READ_ONLY))
             yield descriptors
             # Checked afterwards, so that a write during the reads shows too.
-            versions = [_version_of(os.fstat(descriptor)) for descriptor in descriptors]
+            statuses = [os.fstat(descriptor) for descriptor in descriptors]
         except _ABSENT:
             raise self.missing(key) from None
         except (OSError, OverflowError) as error:
@@ -109,8 +114,20 @@ class LocalReader(Reader):
         finally:
             for descriptor in descriptors:
                 os.close(descriptor)
-        for key, version in zip(keys, versions, strict=True):
-            self.pin(key, version)
+        for key, status in zip(keys, statuses, strict=True):
+            self._pin_open(key, status)
+
+    def _pin_open(self, key: str, status: os.stat_result) -> None:
+        """Pin the version of a file that has been read, as ``stat`` tells it."""
+        opened = _version_of(status)
+        if opened == self.pinned.get(key):
+            return
+        # On Windows, stat and fstat give different change times for one unchanged file.
+        named = self._version(key)
+        if named is None:
+            self.pin(key, opened)
+        elif (named.size, cast(_Times, named.tag)[0]) != (status.st_size, status.st_mtime_ns):
+            raise self.changed(key)
 
     def _unreadable(self, key: str, error: Exception) -> StorageError:
         cause = getattr(error, "strerror", None) or error

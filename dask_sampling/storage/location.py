@@ -5,15 +5,16 @@ from __future__ import annotations
 import hashlib
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
+from urllib.parse import unquote
 
 from dask_sampling.errors import ArgumentTypeError
 
 _SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+(://|::)")
-_LOCAL_SCHEME = re.compile(r"^(file|local)://")
+_FILE_URL = re.compile(r"file:(?://localhost(?=/)|//|(?=/))", re.IGNORECASE)
 # The "::" of an IPv6 address joins no links.
 _CHAIN = re.compile(r"::(?=[A-Za-z][A-Za-z0-9+.-]+(?:://|::))")
 # fsspec takes a last link that has no protocol for a local path.
@@ -43,6 +44,23 @@ def credentials_in(url: str) -> Iterator[str]:
             yield parameter.partition("=")[2] or parameter
 
 
+def _without_local_scheme(text: str) -> str:
+    """Return the path that a ``file://`` URL names, and any other text as it is."""
+    if not (scheme := _FILE_URL.match(text)):
+        return text.removeprefix("local://")
+    literal = text[scheme.end() :]
+    if literal.startswith("/") and os.path.splitdrive(literal[1:])[0]:
+        literal = literal[1:]  # /C:/folder
+    path = unquote(literal, errors="surrogateescape")
+    # fsspec writes such URLs without escaping, so a percent sign may also be just that.
+    return literal if _missing_parts(literal) < _missing_parts(path) else path
+
+
+def _missing_parts(path: str) -> int:
+    parent = os.path.dirname(path)
+    return 0 if parent == path or os.path.lexists(path) else 1 + _missing_parts(parent)
+
+
 @dataclass(frozen=True, repr=False)
 class Location:
     """An absolute path or a URL. Keys name the objects below it, and ``""`` names itself.
@@ -53,6 +71,8 @@ class Location:
     url: str
     options: Mapping[str, Any] = field(default_factory=dict, compare=False)
     archive: bool = False
+    #: Makes the reader of a caller's own store, for which the URL is only a name.
+    opener: Callable[[Location], Any] | None = field(default=None, compare=False)
 
     @classmethod
     def of(
@@ -62,7 +82,7 @@ class Location:
             raise ArgumentTypeError(
                 f"storage_options must be a dict, not a {type(options).__name__}."
             )
-        text = _LOCAL_SCHEME.sub("", os.fsdecode(source))
+        text = _without_local_scheme(os.fsdecode(source))
         if _SCHEME.match(text):
             return cls(text, dict(options or {}))
         # Not abspath: it would drop "link/..", which the system resolves to another folder.
@@ -83,8 +103,13 @@ class Location:
         """Return the real path on this machine, that of ``zip://a.npy::b.zip`` included."""
         if not self.remote:
             return os.path.realpath(self.url)
-        last = Location.of(re.sub("^(file|local):(//)?", "", _ANY_LINK.split(self.url)[-1]))
+        last = Location.of(re.sub("^(file|local):(?!//)", "", _ANY_LINK.split(self.url)[-1]))
         return None if last.remote else last.local_path()
+
+    def unchained(self) -> tuple[str, str]:
+        """Return the first link of a chain, and the rest, which is empty if there is no chain."""
+        first, *rest = _ANY_LINK.split(self.url, maxsplit=1)
+        return first, "".join(rest)
 
     def name(self, key: str = "") -> str:
         """Return the address of ``key`` for people to read, without credentials."""

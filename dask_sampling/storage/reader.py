@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Self
+from typing import IO, Self
 
 import numpy as np
 import numpy.typing as npt
@@ -180,6 +180,11 @@ class Reader(ABC):
         if out.size:
             self.read_into(Ranges.one(key, start, out.size), out)
         return out.tobytes()
+
+    def download(self, key: str, file: IO[bytes]) -> None:
+        """Write all of a pinned object to an empty file."""
+        for start in range(0, self.pinned[key].size, self.batch_bytes):
+            file.write(self.read(key, start, self.batch_bytes))
 
     def changed(self, key: str) -> FileChanged:
         return FileChanged(

@@ -1,5 +1,7 @@
 """Reads from a real S3 server."""
 
+from dataclasses import replace
+
 import dask.array as da
 import pytest
 import s3fs
@@ -97,3 +99,28 @@ def test_the_s3_client_retries_a_bounded_number_of_times(http_server, tmp_path):
             take(darr, [5]).compute()
         assert sum("/c/" in request.path for request in http_server.requests) == attempts
     assert http_server.requests[0].headers["x-amz-request-payer"] == "requester"
+
+
+def test_a_url_that_names_a_version_reads_that_version(s3, tmp_path):
+    bucket = replace(s3, root=f"versions-{s3.root.rpartition('/')[2]}")
+    bucket.fs.mkdir(bucket.root)
+    bucket.fs.make_bucket_versioned(bucket.root)
+    url = bucket.upload(write(tmp_path, "hdf5-gzip"))
+    first = bucket.fs.call_s3("head_object", Bucket=bucket.root, Key="hdf5-gzip")["VersionId"]
+    bucket.upload(write(tmp_path, "hdf5-gzip", -VALUES))
+    assert_same(sample(url, s3.options), -VALUES[ROWS])
+    assert_same(sample(f"{url}?versionId={first}", s3.options), VALUES[ROWS])
+    assert_same(sample(f"simplecache::{url}?versionId={first}", {"s3": s3.options}), VALUES[ROWS])
+    folder = bucket.upload(write(tmp_path, "zarr"))
+    for bad in (f"{url}?versionId={'0' * 32}", f"{url}?versionId=", f"{folder}?versionId={first}"):
+        with pytest.raises(FileNotFoundError, match="Check the versionId"):
+            open_array(bad, storage_options=s3.options)
+
+
+def test_a_server_that_ignores_the_version_is_refused(http_server, tmp_path):
+    (tmp_path / "bucket").mkdir()
+    write(tmp_path / "bucket", "npy")
+    options = {"key": S3_KEY, "secret": S3_SECRET, "endpoint_url": http_server.url()}
+    with pytest.raises(OSError, match="not sent in the version"):
+        open_array("s3://bucket/npy?versionId=abc", storage_options=options)
+    assert_same(sample("s3://bucket/npy?versionId=null", options), VALUES[ROWS])

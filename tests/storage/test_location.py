@@ -1,5 +1,7 @@
+import numpy as np
 import pytest
 
+from dask_sampling import open_array
 from dask_sampling.storage.location import Location
 
 
@@ -20,3 +22,18 @@ def test_a_chain_that_ends_on_this_machine_has_a_local_path(tmp_path, monkeypatc
 @pytest.mark.parametrize("url", ["s3://b/a", "zip://x::s3://b/a", "http://[::1]:80/a"])
 def test_any_other_url_has_none(url):
     assert Location.of(url).local_path() is None
+
+
+@pytest.mark.parametrize("name", ["my data", "é#?", "100%", "a%20b", "[1]"])
+@pytest.mark.parametrize("start", ["file://", "file://localhost", "FILE:", "simplecache::file://"])
+def test_a_file_url_is_unquoted(name, start, tmp_path):
+    for other, value in [("a b", 0), (name, 1)]:
+        np.save(tmp_path / f"{other}.npy", [value])
+    url = (tmp_path / f"{name}.npy").as_uri().replace("file://", start)
+    assert open_array(url).compute().tolist() == [1]
+
+
+def test_a_file_url_that_was_never_quoted_names_what_exists(tmp_path):
+    (tmp_path / "a%20b").mkdir()
+    assert Location.of(f"file://{tmp_path}/a%20b/new").url == f"{tmp_path}/a%20b/new"
+    assert Location.of(f"file://{tmp_path}/c%20d/new").url == f"{tmp_path}/c d/new"

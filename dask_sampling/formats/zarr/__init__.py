@@ -11,13 +11,16 @@ from itertools import islice
 from typing import Any
 
 import zarr
-from zarr.storage import FsspecStore, LocalStore, ZipStore
+from zarr.abc.store import Store
+from zarr.storage import FsspecStore, LocalStore, StorePath, ZipStore
 
 from dask_sampling.errors import FormatError, MissingFileError, StorageError
 from dask_sampling.formats.fallback import HandleSource
 from dask_sampling.formats.node import Node
 from dask_sampling.formats.source import ArraySource
+from dask_sampling.formats.unfinished import refuse_unfinished
 from dask_sampling.formats.zarr.array import ZarrSource, chunks_of, refuse_pickle
+from dask_sampling.formats.zarr.store import StoreReader, StoreSource, location_of_store
 from dask_sampling.storage.connect import connect
 from dask_sampling.storage.location import Location, key_in
 from dask_sampling.storage.reader import FileChanged, Reader
@@ -28,16 +31,33 @@ _NO_CHILDREN = {*_DOCUMENTS, ".zattrs", ".zmetadata"}
 
 
 def open_root(reader: Reader) -> AbstractContextManager[Node]:
-    if (root := ZarrNode.at(reader, "")) is None:
-        name = reader.location.name()
-        raise MissingFileError(f"{name} does not exist, or is empty. Check the path.")
-    return nullcontext(root)
+    return nullcontext(_node_at(reader, ""))
 
 
 def adopt(item: object) -> Node | ArraySource | None:
+    if isinstance(item, Store):
+        return _node_in_store(item, "")
+    if isinstance(item, StorePath):
+        return _node_in_store(item.store, item.path)
     if isinstance(item, zarr.Group):
         return ZarrHandleNode(item)
     return source_of_array(item) if isinstance(item, zarr.Array) else None
+
+
+def _node_at(reader: Reader, path: str) -> ZarrNode:
+    node = ZarrNode.at(reader, path)
+    if node is None or not node.key:
+        refuse_unfinished(reader)
+    if node is None:
+        name = reader.location.name(path)
+        raise MissingFileError(f"{name} does not exist, or is empty. Check the path.")
+    return node
+
+
+def _node_in_store(store: Store, path: str) -> ZarrNode:
+    if _is_being_zipped(store):
+        raise StorageError(f"{store} is open for writing. Close it first.")
+    return _node_at(connect(_location_of(store) or location_of_store(store)), path)
 
 
 class ZarrNode(Node):
@@ -73,7 +93,8 @@ class ZarrNode(Node):
         return _read_json(self.reader, key_in(self.path, ".zattrs")) or {}
 
     def source(self) -> ZarrSource:
-        return ZarrSource.of(self.reader, self.path, self.key, self.document)
+        kind = StoreSource if isinstance(self.reader, StoreReader) else ZarrSource
+        return kind.of(self.reader, self.path, self.key, self.document)
 
     def child(self, path: str) -> Node | None:
         if self.is_array or ".." in path.replace("\\", "/").split("/"):
@@ -177,7 +198,9 @@ def _location_of(store: object) -> Location | None:
         protocols = (
             {filesystem.protocol} if isinstance(filesystem.protocol, str) else filesystem.protocol
         )
-        if not filesystem.storage_args and {"file", "http", "s3", "gs", "abfs"} & set(protocols):
+        if "file" in protocols:
+            return Location.of(store.path)
+        if not filesystem.storage_args and {"http", "s3", "gs", "abfs"} & set(protocols):
             options = {k: v for k, v in filesystem.storage_options.items() if k != "asynchronous"}
             return Location.of(filesystem.unstrip_protocol(store.path), options)
     return None

@@ -7,20 +7,20 @@ import weakref
 from dataclasses import replace
 from urllib.parse import urlsplit
 
+from dask_sampling.storage.archive import ArchiveReader
 from dask_sampling.storage.cache import IndexCache
+from dask_sampling.storage.local import LocalReader
 from dask_sampling.storage.location import Location
 from dask_sampling.storage.reader import Reader
+from dask_sampling.storage.remote.chains import MemberReader, split_chain
+from dask_sampling.storage.remote.copies import CACHES, CopyReader
 from dask_sampling.storage.remote.failures import retried
-from dask_sampling.storage.remote.filesystems import FsspecReader
+from dask_sampling.storage.remote.filesystems import FsspecReader, require_protocols
 from dask_sampling.storage.remote.ranged import RangeReader
-from dask_sampling.storage.remote.transports import HttpTransport, S3Transport, Transport
+from dask_sampling.storage.remote.transports import S3Transport, Transport
 
-_TRANSPORTS: dict[str, type[HttpTransport | S3Transport]] = {
-    "http": HttpTransport,
-    "https": HttpTransport,
-    "s3": S3Transport,
-    "s3a": S3Transport,
-}
+# A compressed member is unpacked in memory. fsspec unpacks a larger one anew for every range.
+_LARGEST_UNPACKED = 256 << 20
 
 _alive: weakref.WeakSet[Transport] = weakref.WeakSet()
 _inherited: list[Transport] = []
@@ -32,20 +32,42 @@ _transports: IndexCache[Transport] = IndexCache(16)
 
 
 def connect_remote(location: Location) -> Reader:
-    """Return a new reader of a URL. It sends no request yet."""
+    """Return a new reader of a URL."""
     return retried(location, lambda: _reader(location), verb="opened")
 
 
 def _reader(location: Location) -> Reader:
-    protocols = location.protocols
-    kind = _TRANSPORTS.get(protocols[0]) if len(protocols) == 1 else None
-    if kind is None:
+    if not location.remote:
+        return LocalReader(location)
+    protocol = location.protocols[0]
+    if protocol in (*CACHES, "zip") and location.unchained()[1]:
+        return _chained(location)
+    if protocol not in ("http", "https", "s3", "s3a") or len(location.protocols) > 1:
         return FsspecReader(location)
+    server = replace(location, url=f"{protocol}://{urlsplit(location.url).netloc}")
+    return RangeReader(location, _transports.get(server.digest(), lambda: _transport(location)))
 
-    def build() -> Transport:
-        transport = kind(location)
-        _alive.add(transport)
-        return transport
 
-    server = replace(location, url=f"{protocols[0]}://{urlsplit(location.url).netloc}")
-    return RangeReader(location, _transports.get(server.digest(), build))
+def _chained(location: Location) -> Reader:
+    """Put a cache or a zip file on the reader of the rest of a chain, which knows its versions."""
+    link, rest = split_chain(location)
+    if link.protocol in CACHES:
+        return CopyReader(location, link, _reader(rest))
+    archive = ArchiveReader(replace(rest, archive=True), _reader(rest))
+    member = archive.members.get(link.path)
+    if member and member.file_size > _LARGEST_UNPACKED and not archive.is_stored(link.path):
+        return FsspecReader(location)
+    return MemberReader(location, archive, link.path)
+
+
+def _transport(location: Location) -> Transport:
+    require_protocols(location)
+    transport: Transport
+    if location.protocols[0].startswith("s3"):
+        transport = S3Transport(location)
+    else:
+        from dask_sampling.storage.remote.http import HttpTransport
+
+        transport = HttpTransport(location)
+    _alive.add(transport)
+    return transport

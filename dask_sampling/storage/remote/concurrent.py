@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import weakref
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -72,12 +72,17 @@ class ConcurrentReader(Reader):
         """Make a request for each key or piece. The first to fail for good stops the rest."""
         if not items:
             return []
-        future = asyncio.run_coroutine_threadsafe(self._all(request, items), get_loop())
+        try:
+            return self._run(self._all(request, items))
+        finally:
+            self.gap = self.link.gap()
+
+    def _run(self, work: Coroutine[Any, Any, Result]) -> Result:
+        future = asyncio.run_coroutine_threadsafe(work, get_loop())
         try:
             return future.result()
         finally:
             future.cancel()  # after Ctrl-C
-            self.gap = self.link.gap()
 
     def listed(self, request: Callable[[str], Awaitable[list[str]]], key: str) -> list[str]:
         """Make a request for names. A refusal gives none, but an outage is an error."""

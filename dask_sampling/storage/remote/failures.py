@@ -9,6 +9,8 @@ import ssl
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from datetime import UTC
+from email.utils import parsedate_to_datetime
 from http.client import responses
 from typing import TypeVar
 from urllib.parse import quote, unquote
@@ -45,10 +47,27 @@ _SHORTEST = 4
 class BadStatus(Exception):
     """The server answered with an error."""
 
-    def __init__(self, status: int, detail: str = "", retry_after: str | None = None) -> None:
+    def __init__(
+        self, status: int, detail: str = "", retry_after: str | None = None, date: str | None = None
+    ) -> None:
         super().__init__(f"the server answered {status} {detail or responses.get(status, '')}")
         self.status = status
-        self.retry_after = float(retry_after) if retry_after and retry_after.isdecimal() else 0.0
+        self.retry_after = _seconds_to_wait(retry_after or "", date or "")
+
+
+def _seconds_to_wait(retry_after: str, date: str) -> float:
+    """Read seconds or a date. A date is on the server's clock, which may differ from this one."""
+    if retry_after.strip().isdecimal():
+        return float(retry_after)
+    return max(0.0, (_timestamp(retry_after) or 0) - (_timestamp(date) or time.time()))
+
+
+def _timestamp(date: str) -> float | None:
+    try:
+        moment = parsedate_to_datetime(date)
+    except (ValueError, OverflowError):
+        return None
+    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
 
 
 class BadBody(Exception):
@@ -129,6 +148,13 @@ def is_absent(error: BaseException) -> bool:
 def is_unreachable(error: BaseException) -> bool:
     """Tell whether there is no server at all, as after a slip in the host or the port."""
     return _caused_by(error, ConnectionRefusedError, socket.gaierror)
+
+
+def is_disconnected(error: BaseException) -> bool:
+    """Tell whether a file system has lost its one connection, in paramiko's words too."""
+    if type(error) is OSError:
+        return str(error) == "Socket is closed"
+    return isinstance(error, EOFError | ConnectionError) or type(error).__name__ == "SSHException"
 
 
 def status_of(error: BaseException) -> int | None:

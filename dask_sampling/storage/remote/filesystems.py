@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import fsspec
@@ -12,9 +12,9 @@ from fsspec.asyn import AsyncFileSystem
 
 from dask_sampling.errors import ArgumentError, import_extra
 from dask_sampling.storage.location import Location
-from dask_sampling.storage.reader import Bytes, Piece, Ranges, Version
-from dask_sampling.storage.remote.concurrent import ConcurrentReader, Link, pieces_of
-from dask_sampling.storage.remote.failures import BadBody, is_absent, retried
+from dask_sampling.storage.reader import Version
+from dask_sampling.storage.remote.failures import BadBody, is_absent, is_disconnected, retried
+from dask_sampling.storage.remote.polled import PolledReader
 
 _EXTRAS = {
     "http": ("aiohttp", "http"),
@@ -34,6 +34,7 @@ def filesystem_of(location: Location) -> tuple[Any, str]:
 
     Its errors may hold secrets: call it through ``retried``.
     """
+    require_protocols(location)
     options = options_of(location)
     filesystem, path = retried(
         location, lambda: fsspec.url_to_fs(location.url, **options), verb="opened"
@@ -41,8 +42,18 @@ def filesystem_of(location: Location) -> tuple[Any, str]:
     return filesystem, path
 
 
-def options_of(location: Location) -> dict[str, Any]:
-    """Return the options for a location's file system, once it is known to be installed."""
+def matching(location: Location) -> list[str]:
+    """Return the URLs that a glob matches. They keep its host, and the other links of a chain."""
+    filesystem, pattern = filesystem_of(location)
+    paths = set(retried(location, lambda: filesystem.glob(pattern), verb="listed"))
+    before, found, after = location.url.partition(pattern.lstrip("/"))
+    if not found:
+        return [filesystem.unstrip_protocol(path) for path in paths]
+    return [f"{before}{path.lstrip('/')}{after}" for path in paths]
+
+
+def require_protocols(location: Location) -> None:
+    """Raise unless a file system is installed for every link of a URL."""
     for protocol in location.protocols:
         if protocol in _EXTRAS:
             module, extra = _EXTRAS[protocol]
@@ -52,6 +63,10 @@ def options_of(location: Location) -> dict[str, Any]:
                 f"{location.name()} has the protocol {protocol!r}, which fsspec does not know. "
                 "Check its spelling, or install the package that provides it."
             )
+
+
+def options_of(location: Location) -> dict[str, Any]:
+    """Return the options for a location's file system."""
     options = dict(location.options)
     # fsspec lets options be grouped under their protocol's name.
     own = options.get(location.protocols[0])
@@ -61,39 +76,17 @@ def options_of(location: Location) -> dict[str, Any]:
     # zarr's stores ask for an asynchronous file system, which would belong to zarr's event loop.
     options.pop("asynchronous", None)
     options.pop("loop", None)
-    return {**options, "use_listings_cache": False}
+    # SFTP caches no listing, and hands the options that it does not know to paramiko.
+    if location.protocols[0] not in ("sftp", "ssh"):
+        options["use_listings_cache"] = False
+    return options
 
 
-class FsspecReader(ConcurrentReader):
+class FsspecReader(PolledReader):
     def __init__(self, location: Location) -> None:
-        super().__init__(location, Link())
+        super().__init__(location)
         self._filesystem, self._root = filesystem_of(location)
         self._one_at_a_time = asyncio.Lock()
-        self._read_in_ranges: set[str] = set()
-
-    def versions(self, keys: Sequence[str]) -> list[Version | None]:
-        return self.each(self._version, keys)
-
-    def read_whole(self, keys: Sequence[str]) -> list[bytes | None]:
-        return self.each(self._whole, keys)
-
-    def read_into(self, ranges: Ranges, out: Bytes) -> None:
-        keys = set(ranges.used_keys())
-        self._require_all(keys - self.pinned.keys())
-        self._read_in_ranges |= keys
-        self.each(self._fetch, list(pieces_of(ranges, out)))
-
-    def names(self, key: str, limit: int) -> list[str]:
-        return self.listed(self._names, key)[:limit]
-
-    def confirm(self, keys: Iterable[str]) -> None:
-        self._require_all({*keys, *self._read_in_ranges})
-
-    def _require_all(self, keys: set[str]) -> None:
-        ordered = sorted(keys)
-        for key, version in zip(ordered, self.versions(ordered), strict=True):
-            if version is None:
-                raise self.missing(key)
 
     async def _version(self, key: str) -> Version | None:
         began = time.perf_counter()
@@ -118,21 +111,9 @@ class FsspecReader(ConcurrentReader):
             raise BadBody(f"the store gave {len(content)} of {version.size} bytes")
         return bytes(content)
 
-    async def _fetch(self, piece: Piece) -> None:
-        key, content = piece.key, b""
-        fits = piece.end <= self.pinned[key].size
-        if fits:
-            # By name: for some file systems the second argument is a version.
-            content = await self._unless_absent("cat_file", key, start=piece.start, end=piece.end)
-        self.meter.bytes_read += len(content or b"")
-        if content is not None and len(content) == len(piece.room):
-            piece.room[:] = content
-        elif await self._version(key) is None:
-            raise self.missing(key)
-        elif fits:
-            raise BadBody(f"the store gave {len(content or b'')} bytes for {len(piece.room)}")
-        else:
-            raise self.truncated(key)
+    async def _range(self, key: str, start: int, end: int) -> Any:
+        # By name: for some file systems the second argument is a version.
+        return await self._unless_absent("cat_file", key, start=start, end=end)
 
     async def _names(self, key: str) -> list[str]:
         folder = self._path(key).strip("/")
@@ -156,7 +137,19 @@ class FsspecReader(ConcurrentReader):
             return await getattr(filesystem, f"_{method}")(path, **arguments)
         # A blocking file system may have a single connection, or a single file position.
         async with self._one_at_a_time:
-            return await asyncio.to_thread(getattr(filesystem, method), path, **arguments)
+            return await asyncio.to_thread(self._call_blocking, method, path, **arguments)
+
+    def _call_blocking(self, method: str, path: str, **arguments: Any) -> Any:
+        try:
+            return getattr(self._filesystem, method)(path, **arguments)
+        except Exception as error:
+            if not is_disconnected(error):
+                raise
+        # fsspec would go on handing out the instance whose connection is gone.
+        type(self._filesystem).clear_instance_cache()
+        self._filesystem, _ = filesystem_of(self.location)
+        type(self._filesystem).clear_instance_cache()  # nor may it give this one to another reader
+        return getattr(self._filesystem, method)(path, **arguments)
 
     def _path(self, key: str) -> str:
         root: str = self._root

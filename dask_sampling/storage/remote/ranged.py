@@ -8,16 +8,18 @@ from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from typing import IO
 
 from dask_sampling.storage.location import Location
 from dask_sampling.storage.reader import Bytes, Piece, Ranges, Version
 from dask_sampling.storage.remote.concurrent import ConcurrentReader, pieces_of
-from dask_sampling.storage.remote.failures import BadBody, BadStatus
+from dask_sampling.storage.remote.failures import BadBody
 from dask_sampling.storage.remote.transports import Answer, Transport
 
 #: How much of a file is fetched with its size. Its format and first headers are in there.
 HEAD_BYTES = 1 << 16
 _NOT_FOUND, _BEYOND_THE_END = 404, 416
+_BUSY = (429, 503)
 
 
 @dataclass
@@ -26,6 +28,10 @@ class _Wanted:
 
     pieces: list[Piece] = field(default_factory=list)
     filler: Piece | None = None
+
+
+def _room(size: int) -> memoryview:
+    return memoryview(bytearray(size))
 
 
 class RangeReader(ConcurrentReader):
@@ -66,6 +72,12 @@ class RangeReader(ConcurrentReader):
         self.each(fetch, [piece for own in unfilled for piece in own.pieces[ahead:]])
         self._file_was_read |= "" in wanted
 
+    def download(self, key: str, file: IO[bytes]) -> None:
+        if self.link.ignores_ranges:
+            self.each(partial(self._stream, file), [key])  # else each batch would start over
+        else:
+            super().download(key, file)
+
     def names(self, key: str, limit: int) -> list[str]:
         return self.listed(partial(self._transport.names, self.location.url, limit=limit), key)
 
@@ -80,7 +92,7 @@ class RangeReader(ConcurrentReader):
             self.link.latencies.append(time.perf_counter() - began)
             of_range = span is not None and answer.status in (206, _BEYOND_THE_END)
             if not of_range and answer.status not in (200, _NOT_FOUND):
-                raise BadStatus(answer.status, answer.detail, answer.headers.get("retry-after"))
+                raise answer.failure()
             if span is not None and answer.status == 206:
                 self.link.ignores_ranges = answer.size is None
             elif span is not None and answer.status == 200:
@@ -89,13 +101,15 @@ class RangeReader(ConcurrentReader):
 
     async def _version(self, key: str) -> Version | None:
         opening = not key and key not in self.pinned
+        if opening:
+            self._transport.forget(self.location.url)
         span = range(HEAD_BYTES if opening else 1)
         async with self._get(key, span) as answer:
             if answer.status == _NOT_FOUND:
                 return None
             if answer.status != _BEYOND_THE_END and answer.size is not None:
                 # Reading the body also frees the connection for the next request.
-                head = Piece(key, 0, memoryview(bytearray(min(len(span), answer.size))))
+                head = answer.part_of(Piece(key, 0, _room(min(len(span), answer.size))))
                 await self._fill(answer, [head])
                 version = self.pin(key, Version(answer.size, answer.tag))
                 if opening:
@@ -115,11 +129,13 @@ class RangeReader(ConcurrentReader):
         async with self._transport.get(self.location.url, key, span) as answer:
             if answer.status == _NOT_FOUND:
                 return None
+            if answer.status in _BUSY:
+                raise answer.failure()
             if answer.status == 206 and answer.size is not None:
                 size = min(len(span), answer.size)
                 start = answer.size - size if span.start < 0 else 0
                 if answer.start == start:
-                    piece = Piece(key, start, memoryview(bytearray(size)))
+                    piece = answer.part_of(Piece(key, start, _room(size)))
                     await self._fill(answer, [piece])
                     self._held[key] = piece
                     return self.pin(key, Version(answer.size, answer.tag))
@@ -135,16 +151,32 @@ class RangeReader(ConcurrentReader):
         self.pin(key, Version(len(content), answer.tag))
         return content
 
+    async def _stream(self, file: IO[bytes], key: str) -> None:
+        file.seek(0)
+        async with self._get(key, None) as answer:
+            if answer.status == _NOT_FOUND:
+                raise self.missing(key)
+            size = self.pinned[key].size
+            self.pin(key, Version(answer.size or size, answer.tag))
+            async for part in self._body(answer):
+                file.write(part)
+        if file.tell() != size:
+            raise BadBody(f"the server sent {file.tell()} of {size} bytes")
+
     async def _fetch(self, wanted: dict[str, _Wanted], piece: Piece) -> None:
         own = wanted[piece.key]
-        if own.filler is not None and own.filler is not piece:
-            return None
+        left: Piece | None = piece
+        while left is not None and (own.filler is None or own.filler is piece):
+            left = await self._ask(own, piece, left)
+
+    async def _ask(self, own: _Wanted, piece: Piece, left: Piece) -> Piece | None:
+        """Ask for what is left of a piece, and return what is left after that."""
         # A filler that tries again still owes the other pieces.
-        span = None if own.filler is piece else range(piece.start, piece.end)
+        span = None if own.filler is piece else range(left.start, left.end)
         async with self._get(piece.key, span) as answer:
             usable_range = answer.status == 206 and answer.size is not None
             if usable_range or answer.status in (200, _NOT_FOUND):
-                return await self._accept(answer, own, piece)
+                return await self._accept(answer, own, piece, left)
         if answer.status == _BEYOND_THE_END:
             # This raises if it has been replaced by a shorter one.
             version = await self._version(piece.key)
@@ -152,9 +184,11 @@ class RangeReader(ConcurrentReader):
                 raise self.truncated(piece.key)
         # The range is of a compressed body, or the server does not say what it is a range of.
         async with self._get(piece.key, None) as answer:
-            return await self._accept(answer, own, piece)
+            return await self._accept(answer, own, piece, left)
 
-    async def _accept(self, answer: Answer, own: _Wanted, piece: Piece) -> None:
+    async def _accept(
+        self, answer: Answer, own: _Wanted, piece: Piece, left: Piece
+    ) -> Piece | None:
         """Check an answer's version, and copy the piece from it, or every piece if it is whole."""
         key, size = piece.key, answer.size
         if answer.status == _NOT_FOUND:
@@ -165,11 +199,15 @@ class RangeReader(ConcurrentReader):
         if answer.status == 200 and own.filler is None:
             own.filler = piece
         if answer.status == 200 and own.filler is not piece:
-            return
-        pieces = own.pieces if own.filler is piece else [piece]
+            return None
+        pieces = own.pieces if own.filler is piece else [left]
         if max(wanted.end for wanted in pieces) > size:
             raise self.truncated(key)
-        await self._fill(answer, pieces)
+        if (sent := answer.part_of(left)) is left:
+            await self._fill(answer, pieces)
+            return None
+        await self._fill(answer, [sent])
+        return Piece(key, sent.end, left.room[len(sent.room) :])
 
     async def _fill(self, answer: Answer, pieces: list[Piece]) -> None:
         """Copy pieces out of a body as it streams by, and leave it after the last."""

@@ -1,32 +1,31 @@
-"""GET requests to HTTP servers and S3, through the sessions of fsspec's file systems.
+"""GET requests to S3, and what they share with those to HTTP servers.
 
-Their own methods hide the status and the headers, which tell what version of an object answered,
-and report some failures as "not found".
+Both borrow the sessions of fsspec's file systems, whose own methods hide the status and the headers
+that tell what version of an object answered, and report some failures as "not found".
 """
 
 from __future__ import annotations
 
-import html
 import re
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
-from urllib.parse import quote, unquote, urljoin, urlsplit
+from urllib.parse import unquote
 
 import fsspec
 
-from dask_sampling.storage.location import Location
+from dask_sampling.errors import MissingFileError, StorageError
+from dask_sampling.storage.location import Location, without_credentials
+from dask_sampling.storage.reader import Piece
 from dask_sampling.storage.remote.concurrent import IN_FLIGHT, Link
 from dask_sampling.storage.remote.failures import BadStatus
 from dask_sampling.storage.remote.filesystems import options_of
 
 CONNECT_SECONDS, SILENCE_SECONDS = 10, 30
-_CONTENT_RANGE = re.compile(r"bytes[ =]\s*(\d+)-\d+/(\d+)", re.IGNORECASE)
-_LINK = re.compile(r"""<a\s[^>]*?href=(["'])(.*?)\1""", re.IGNORECASE)
-_LONGEST_PAGE = 4 << 20
+_CONTENT_RANGE = re.compile(r"bytes[ =]\s*(\d+)-(\d+)/(\d+)", re.IGNORECASE)
 _PART_BYTES = 1 << 20
 _CLIENT_DEFAULTS = {
     "max_pool_connections": IN_FLIGHT,
@@ -37,7 +36,7 @@ _CLIENT_DEFAULTS = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass
 class Answer:
     """A response whose body has not been read."""
 
@@ -50,6 +49,12 @@ class Answer:
     encoded: bool = False
     #: The server's own words for an error.
     detail: str = ""
+    #: The first and the last byte of a partial body, and the object's size.
+    _range: re.Match[str] | None = field(init=False)
+
+    def __post_init__(self) -> None:
+        header = self.headers.get("content-range", "") if self.status == 206 else ""
+        self._range = _CONTENT_RANGE.match(header)
 
     @property
     def tag(self) -> str | None:
@@ -60,7 +65,7 @@ class Answer:
     @property
     def start(self) -> int:
         """Where in the object the body begins."""
-        return int(found[1]) if (found := self._range()) else 0
+        return int(self._range[1]) if self._range else 0
 
     @property
     def size(self) -> int | None:
@@ -68,13 +73,20 @@ class Answer:
         if self.encoded:
             return None
         if self.status == 206:
-            return int(found[2]) if (found := self._range()) else None
+            return int(self._range[3]) if self._range else None
         length = self.headers.get("content-length", "")
         return int(length) if length.isdecimal() else None
 
-    def _range(self) -> re.Match[str] | None:
-        header = self.headers.get("content-range", "") if self.status == 206 else ""
-        return _CONTENT_RANGE.match(header)
+    def part_of(self, piece: Piece) -> Piece:
+        """Return a piece, or its beginning if the server says that it sends no more of it."""
+        sent = int(self._range[2]) + 1 - piece.start if self._range else 0
+        if 0 < sent < len(piece.room):
+            return Piece(piece.key, piece.start, piece.room[:sent])
+        return piece
+
+    def failure(self) -> BadStatus:
+        headers = self.headers
+        return BadStatus(self.status, self.detail, headers.get("retry-after"), headers.get("date"))
 
 
 class Transport(ABC):
@@ -93,70 +105,13 @@ class Transport(ABC):
     async def names(self, url: str, key: str, limit: int) -> list[str]:
         """List the names directly below ``key``."""
 
+    def forget(self, url: str) -> None:  # noqa: B027
+        """Drop what has been learnt of a URL, which is being opened anew."""
+
 
 def range_header(span: range) -> str:
     """Spell a range. One that starts below 0 is the end of the object."""
     return f"bytes={span.start}" if span.start < 0 else f"bytes={span.start}-{span.stop - 1}"
-
-
-class HttpTransport(Transport):
-    def __init__(self, location: Location) -> None:
-        super().__init__(location)
-        options = options_of(location)
-        import aiohttp
-
-        async def get_client(**settings: Any) -> aiohttp.ClientSession:
-            pool = settings.pop("connector", None) or aiohttp.TCPConnector(limit=IN_FLIGHT)
-            return aiohttp.ClientSession(connector=pool, **settings)
-
-        options = {"get_client": get_client, **options, "skip_instance_cache": True}
-        self._filesystem = fsspec.filesystem("http", **options)
-        self._arguments: dict[str, Any] = dict(self._filesystem.kwargs)
-        headers = dict(self._arguments.pop("headers", None) or {})
-        # Ranges count the bytes as they are sent, so these must be the bytes as they are stored.
-        self._headers = {**headers, "Accept-Encoding": "identity"}
-        if "timeout" not in self._filesystem.client_kwargs:
-            # aiohttp's default would wait 5 minutes on a dead server, and cut off a slow one.
-            timeout = aiohttp.ClientTimeout(sock_connect=CONNECT_SECONDS, sock_read=SILENCE_SECONDS)
-            self._arguments.setdefault("timeout", timeout)
-        self._arguments["raise_for_status"] = False
-
-    @asynccontextmanager
-    async def get(self, url: str, key: str, span: range | None) -> AsyncIterator[Answer]:
-        session = await self._filesystem.set_session()
-        headers = self._headers if span is None else {**self._headers, "Range": range_header(span)}
-        address = self._filesystem.encode_url(_joined(url, key))
-        async with session.get(address, headers=headers, **self._arguments) as response:
-            found = response.headers
-            encoded = found.get("content-encoding", "").lower() in ("gzip", "deflate", "br", "zstd")
-            yield Answer(response.status, found, response.content.readany, encoded)
-
-    async def names(self, url: str, key: str, limit: int) -> list[str]:
-        """Read the links of the folder's index page."""
-        folder = f"{key}/"
-        async with self.get(url, folder, None) as answer:
-            if answer.status != 200:
-                raise BadStatus(answer.status)
-            page = bytearray()
-            is_page = "html" in answer.headers.get("content-type", "")
-            while is_page and len(page) < _LONGEST_PAGE and (part := await answer.read()):
-                page += part
-        base = urlsplit(_joined(url, folder)).path
-        names = set()
-        for _, link in _LINK.findall(page.decode(errors="replace")):
-            path = unquote(urlsplit(urljoin(base, html.unescape(link))).path)
-            parent, _, name = path.rstrip("/").rpartition("/")
-            if name and f"{parent}/" == unquote(base):
-                names.add(name)
-        return sorted(names)[:limit]
-
-
-def _joined(url: str, key: str) -> str:
-    """Add a key to the path of a URL, ahead of the query that may sign it."""
-    if not key:
-        return url
-    path, mark, query = url.partition("#")[0].partition("?")
-    return f"{path.rstrip('/')}/{quote(key.lstrip('/'))}{mark}{query}"
 
 
 class S3Transport(Transport):
@@ -164,7 +119,9 @@ class S3Transport(Transport):
         super().__init__(location)
         options = options_of(location)
         options["config_kwargs"] = {**_CLIENT_DEFAULTS, **(options.get("config_kwargs") or {})}
-        self._filesystem = fsspec.filesystem("s3", **{**options, "skip_instance_cache": True})
+        # Unless it is aware of versions, s3fs drops the one that a URL names.
+        options |= {"skip_instance_cache": True, "version_aware": True}
+        self._filesystem = fsspec.filesystem("s3", **options)
 
     @asynccontextmanager
     async def get(self, url: str, key: str, span: range | None) -> AsyncIterator[Answer]:
@@ -185,6 +142,12 @@ class S3Transport(Transport):
             response = error.response
         body = response.get("Body")
         try:
+            # "null" is the version of an object from before its bucket had versions.
+            if version and body is not None and response.get("VersionId", "null") != version:
+                raise StorageError(
+                    f"{without_credentials(url)} was not sent in the version that its URL names: "
+                    "the bucket keeps no versions. Leave out versionId to read the latest."
+                )
             yield _answer(response)
         finally:
             if body is not None:
@@ -209,7 +172,13 @@ class S3Transport(Transport):
 
     def _split(self, url: str, key: str) -> tuple[str, str, str | None]:
         bucket, path, version = self._filesystem.split_path(url)
-        return bucket, "/".join(part for part in (path.rstrip("/"), key) if part), version
+        if "?versionId=" in url and (key or not version):
+            raise MissingFileError(
+                f"{without_credentials(url)} does not exist in the version that its URL names. "
+                "Check the versionId, which names one object, and so never a Zarr folder."
+            )
+        path = "/".join(part for part in (path.rstrip("/"), key) if part)
+        return bucket, path, version and unquote(version)
 
     async def _call(self, method: str, bucket: str, arguments: dict[str, Any]) -> Any:
         filesystem = self._filesystem
