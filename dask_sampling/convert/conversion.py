@@ -20,6 +20,7 @@ from dask.callbacks import Callback
 from dask.task_spec import Task
 
 from dask_sampling.convert import elements, plan
+from dask_sampling.convert.attributes import strict
 from dask_sampling.convert.design import ConversionOptions, Design, design, strings_to_measure
 from dask_sampling.convert.inventory import FoundArray, Inventory, Origin, take_inventory
 from dask_sampling.convert.report import ConversionReport, CopiedArray, Note
@@ -62,18 +63,11 @@ def convert(
     # The usual file systems of these two take "X" and "x" for one name.
     fold_case = not target.location.remote and sys.platform in ("darwin", "win32")
     with origin.open() as top:
-        # Damaged members are skipped, but an unlistable top must not become an empty store.
-        top.names(sys.maxsize)
         found = take_inventory(top, zarr_format=options.zarr_format, fold_case=fold_case)
-    files = origin.files(array.contents.values for array in found.arrays)
+    files = origin.files(found)
     target.refuse_to_change(files.locations())
     designs = _design_arrays(found, options)
-    nodes = {
-        path: group_documents(options.zarr_format, attributes)
-        for path, attributes in found.groups.items()
-    }
-    nodes |= {each.array.path: each.documents for each in designs}
-    documents = store_documents(consolidated(nodes, _STAMP))
+    documents = _documents(found, designs, options.zarr_format)
 
     workspace = begin(target, _fingerprint(f"{origin} {files}", documents))
     tasks = list(in_tasks(part for each in designs for part in _copied_parts(each)))
@@ -115,6 +109,15 @@ def _design_arrays(found: Inventory, options: ConversionOptions) -> list[Design]
     return [
         design(array, measures[array.path], options, netcdf=found.netcdf) for array in found.arrays
     ]
+
+
+def _documents(found: Inventory, designs: Sequence[Design], zarr_format: int) -> dict[str, bytes]:
+    groups = {path: group_documents(zarr_format, own) for path, own in found.groups.items()}
+    nodes = consolidated(groups | {each.array.path: each.documents for each in designs}, _STAMP)
+    if found.netcdf and zarr_format == 3:
+        # TensorStore refuses an array whose own document has a NaN. xarray reads the root's copy.
+        nodes |= {each.array.path: strict(nodes[each.array.path]) for each in designs}
+    return store_documents(nodes, allow_nan=found.netcdf)
 
 
 def _measured_parts(array: FoundArray) -> Iterator[MeasuredPart]:

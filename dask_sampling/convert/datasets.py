@@ -10,7 +10,8 @@ import h5py
 import numpy as np
 
 from dask_sampling.convert import elements, plan
-from dask_sampling.errors import FormatError, StorageError
+from dask_sampling.convert.elements import Unconvertible
+from dask_sampling.errors import FormatError, MissingExtraError, StorageError
 from dask_sampling.formats.hdf5 import Hdf5Node
 from dask_sampling.formats.hdf5.files import OtherFiles
 from dask_sampling.formats.hdf5.index import ChunkTable
@@ -23,6 +24,21 @@ from dask_sampling.storage.decoders import NotOnAllowList
 from dask_sampling.write.zarr_metadata import Chunking
 
 _READ_BYTES = 16 << 20
+# So small a dataset is read at once, which costs less than describing it to a task.
+_AT_HAND_BYTES = 4 << 10
+# What netCDF reads past the end of a variable that was written without fill values.
+_NETCDF_FILLS = {
+    "i1": -127,
+    "i2": -32767,
+    "i4": -2147483647,
+    "i8": -9223372036854775806,
+    "u1": 255,
+    "u2": 65535,
+    "u4": 4294967295,
+    "u8": 18446744073709551614,
+    "f4": 9.969209968386869e36,
+    "f8": 9.969209968386869e36,
+}
 
 
 @dataclass(frozen=True)
@@ -38,13 +54,22 @@ class Gaps:
 
 
 @dataclass(frozen=True)
+class Padding:
+    """The shape to which a dataset is extended, and the item that lies beyond its own."""
+
+    shape: Shape
+    fill: np.ndarray
+
+
+@dataclass(frozen=True)
 class DatasetValues:
-    """The values of one array to be. A scalar's, or an empty dataset's, are at hand."""
+    """The values of one array to be. Those of a tiny dataset are at hand."""
 
     source: ArraySource | np.ndarray
     #: The way to a field of a compound type. A field that is an array adds its axes.
     fields: tuple[str, ...] = ()
     gaps: Gaps | None = None
+    padding: Padding | None = None
 
     @property
     def dtype(self) -> np.dtype:
@@ -52,7 +77,7 @@ class DatasetValues:
 
     @property
     def shape(self) -> Shape:
-        return (*self.source.shape, *self._sample().shape[1:])
+        return (*(self.padding or self.source).shape, *self._sample().shape[1:])
 
     @property
     def block(self) -> Shape:
@@ -76,10 +101,26 @@ class DatasetValues:
         source = self.source
         if not (isinstance(source, StoredSource) and source.address.location.remote):
             return [self] * len(boxes)
-        requests = [Request.of_box(box[: len(source.shape)]) for box in boxes]
-        return [replace(self, source=fitted) for fitted in source.for_tasks(requests)]
+        stored = [self._stored_part(box)[: len(source.shape)] for box in boxes]
+        fitted = iter(source.for_tasks([Request.of_box(box) for box in stored if _has_items(box)]))
+        return [replace(self, source=next(fitted)) if _has_items(box) else self for box in stored]
 
     def read(self, box: Box) -> np.ndarray:
+        stored = self._stored_part(box)
+        if self.padding is None or stored == box:
+            return self._read_stored(box)
+        out = np.empty(box_shape(box), self.dtype)
+        out[...] = self.pick(self.padding.fill)
+        if _has_items(stored):
+            out[within(stored, box)] = self._read_stored(stored)
+        return out
+
+    def _stored_part(self, box: Box) -> Box:
+        ends = self.source.shape
+        cut = [slice(min(at.start, n), min(at.stop, n)) for at, n in zip(box, ends, strict=False)]
+        return (*cut, *box[len(ends) :])
+
+    def _read_stored(self, box: Box) -> np.ndarray:
         source = self.source
         if isinstance(source, np.ndarray):
             return part_of(self.pick(source), box)
@@ -100,6 +141,10 @@ class DatasetValues:
 
     def _sample(self) -> np.ndarray:
         return self.pick(np.empty(0, self.source.dtype))
+
+
+def _has_items(box: Box) -> bool:
+    return 0 not in box_shape(box)
 
 
 @dataclass(frozen=True)
@@ -136,35 +181,78 @@ class Contents:
         return replace(self, values=values, chunks=chunks, fill=fill, written=written)
 
 
-def read_contents(node: Hdf5Node) -> Contents:
-    """Describe a dataset. One that cannot be read raises ``FormatError`` or an error of h5py."""
+def read_contents(node: Hdf5Node, shape: Shape) -> Contents:
+    """Describe a dataset, padded to ``shape``. Any error but ``Unconvertible`` means damage."""
     dataset = node.item
-    dtype = dataset.dtype
-    blank = elements.blank(dtype.base)
-    if dataset.shape is None or not dataset.size:
-        shape = (*(dataset.shape or (0,)), *dtype.shape)
-        values = DatasetValues(np.empty(shape, dtype.base))
-    elif not dataset.shape:
-        item = np.empty(dtype.shape, dtype.base)
-        item[()] = dataset[()]
-        values = DatasetValues(item)
-    else:
-        values = DatasetValues(node.leaf())
-        _require_other_files(dataset)
+    dtype = elements.numpy_dtype(dataset.id)
+    if not dtype.base.names and (refusal := elements.refusal(dtype.base)):
+        raise Unconvertible(refusal)
+    creation, blank = dataset.id.get_create_plist(), elements.blank(dtype.base)
     chunks = (*dataset.chunks, *dtype.shape) if dataset.chunks else None
-    fill = _fill(dataset, blank)
-    if fill is None:
-        return Contents(values, chunks, blank, None)
-    written = _written(dataset, len(values.shape))
-    if dtype.hasobject and written is not None and fill is not blank:
-        # HDF5 cannot make a string's fill value in a file that is open only for reading.
-        values = replace(values, gaps=Gaps(frozenset(map(tuple, written.tolist())), fill))
+    fill = _fill(dataset, creation, blank)
+    # HDF5 cannot make a string's fill value in a file that is open only for reading.
+    may_have_gaps = dtype.hasobject and fill is not blank
+    if not (dataset.shape and dataset.size) or (_is_tiny(dataset, creation) and not may_have_gaps):
+        values, written = DatasetValues(_at_hand(dataset)), None
+    else:
+        values = DatasetValues(_source(node, creation))
+        written = None if fill is None else _written(dataset, len(values.shape))
+        if may_have_gaps and fill is not None and written is not None:
+            values = replace(values, gaps=Gaps(frozenset(map(tuple, written.tolist())), fill))
+    fill = blank if fill is None else fill
+    if dataset.shape and shape != dataset.shape:
+        beyond = _beyond_the_end(creation, fill)
+        values = replace(values, padding=Padding((*shape, *dtype.shape), beyond))
+        written = written if elements.identical(beyond, fill) else None
     return Contents(values, chunks, fill, written)
 
 
-def _fill(dataset: h5py.Dataset, blank: np.ndarray) -> np.ndarray | None:
+def _is_tiny(dataset: h5py.Dataset, creation: h5py.h5p.PropDCID) -> bool:
+    is_small = dataset.size * item_bytes(dataset.dtype) <= _AT_HAND_BYTES
+    return is_small and _has_filters(creation) and not _lies_elsewhere(creation)
+
+
+def _at_hand(dataset: h5py.Dataset) -> np.ndarray:
+    dtype = dataset.dtype
+    shape = (0,) if dataset.shape is None else dataset.shape
+    values = np.empty((*shape, *dtype.shape), dtype.base)
+    if values.size:
+        values[()] = dataset[()]
+    return values
+
+
+def _source(node: Hdf5Node, creation: h5py.h5p.PropDCID) -> ArraySource:
+    if _lies_elsewhere(creation):
+        _require_other_files(node)
+    try:
+        return node.leaf()
+    except (FormatError, MissingExtraError) as error:
+        if _has_filters(creation):
+            raise
+        raise Unconvertible(str(error)) from error
+
+
+def _lies_elsewhere(creation: h5py.h5p.PropDCID) -> bool:
+    return bool(creation.get_layout() == h5py.h5d.VIRTUAL or creation.get_external_count())
+
+
+def _has_filters(creation: h5py.h5p.PropDCID) -> bool:
+    """Tell whether HDF5 has every filter that a dataset uses."""
+    numbers = (creation.get_filter(index)[0] for index in range(creation.get_nfilters()))
+    return all(map(h5py.h5z.filter_avail, numbers))
+
+
+def _beyond_the_end(creation: h5py.h5p.PropDCID, fill: np.ndarray) -> np.ndarray:
+    default = _NETCDF_FILLS.get(fill.dtype.str[1:])
+    if default is None or creation.get_fill_time() != h5py.h5d.FILL_TIME_NEVER:
+        return fill
+    return np.array(default, fill.dtype)
+
+
+def _fill(
+    dataset: h5py.Dataset, creation: h5py.h5p.PropDCID, blank: np.ndarray
+) -> np.ndarray | None:
     """Return the fill value, or ``None`` if only reading can tell it."""
-    creation = dataset.id.get_create_plist()
     if creation.fill_value_defined() != h5py.h5d.FILL_VALUE_USER_DEFINED:
         return blank
     # With fill time "never", reads give zeros whatever the fill value says.
@@ -179,8 +267,6 @@ def _fill(dataset: h5py.Dataset, blank: np.ndarray) -> np.ndarray | None:
 
 
 def _written(dataset: h5py.Dataset, ndim: int) -> Ints | None:
-    if not dataset.shape or not dataset.size:
-        return None
     nothing = np.empty((0, ndim), np.int64)
     if dataset.chunks is None:
         elsewhere = dataset.is_virtual or dataset.external
@@ -198,8 +284,10 @@ def _written(dataset: h5py.Dataset, ndim: int) -> Ints | None:
     return np.pad(cells, ((0, 0), (0, ndim - len(grid))))
 
 
-def _require_other_files(dataset: h5py.Dataset) -> None:
-    """Refuse a dataset whose values lie in files that are missing."""
+def _require_other_files(node: Hdf5Node) -> None:
+    dataset = node.item
+    if node.location.remote:
+        raise Unconvertible("its values are in other files, which a URL does not reach")
     if dataset.external:
         try:
             dataset[(0,) * dataset.ndim], dataset[(-1,) * dataset.ndim]
@@ -207,7 +295,7 @@ def _require_other_files(dataset: h5py.Dataset) -> None:
             raise
         except OSError as error:
             files = ", ".join(name for name, _, _ in dataset.external)
-            raise FormatError(f"its values are in {files}, which cannot be read") from error
+            raise Unconvertible(f"its values are in {files}, which cannot be read") from error
     # HDF5 would give fill values in place of a missing source.
     elif (others := OtherFiles.of(dataset, dataset.file.filename)) and others.missing:
-        raise FormatError(f"some of its values are in {others.missing[0]}, which is missing")
+        raise Unconvertible(f"some of its values are in {others.missing[0]}, which is missing")

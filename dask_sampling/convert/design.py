@@ -7,6 +7,7 @@ import operator
 import struct
 import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -16,6 +17,7 @@ import numpy as np
 from numcodecs.abc import Codec
 
 from dask_sampling.convert import elements, plan
+from dask_sampling.convert.attributes import FILL
 from dask_sampling.convert.inventory import FoundArray
 from dask_sampling.convert.report import Note
 from dask_sampling.errors import (
@@ -45,7 +47,7 @@ Sizes = Size | Mapping[str, Size] | None
 _WHOLE_AXIS = -1
 _FORMAT_3 = Argument("zarr_format", "3")
 _LOSSLESS = ("blosc", "zstd", "gzip", "crc32c", "zlib", "lz4", "bz2", "lzma")
-_FILL = "_FillValue"
+_MISSING = "missing_value"
 
 
 @dataclass(frozen=True)
@@ -259,7 +261,7 @@ def design(
     chunking = options.chunking(array.path, values.shape, dtype, itemsize, contents.chunks)
     unwritten = elements.converted(contents.fill, dtype)
     blank = elements.converted(elements.blank(values.dtype), dtype)
-    mask = _mask(array.attributes.get(_FILL), dtype)
+    mask = _mask(array.attributes.get(FILL), dtype)
     fill: np.ndarray | None = _plain_nan(unwritten)
     # xarray reads format 2's fill value as "missing", so it is set only where that is meant.
     unmeant = netcdf or dtype.kind == "V" or elements.identical(unwritten, blank)
@@ -285,7 +287,9 @@ def _reads_as_blank(dtype: np.dtype) -> bool:
 
 
 def _mask(attribute: Any, dtype: np.dtype) -> np.ndarray | None:
-    """Return the ``_FillValue`` attribute as an item of a numeric array, if it is one."""
+    """Return the ``_FillValue`` attribute as an item of the array, if it is one."""
+    if dtype.kind in "ST":
+        return _text_mask(attribute, dtype) if isinstance(attribute, str) else None
     if dtype.kind not in "biufc" or attribute is None:
         return None
     try:
@@ -296,6 +300,17 @@ def _mask(attribute: Any, dtype: np.dtype) -> np.ndarray | None:
     except (TypeError, ValueError, OverflowError):
         return None
     return mask if dtype.kind in "fc" or mask == number else None
+
+
+def _text_mask(text: str, dtype: np.dtype) -> np.ndarray | None:
+    if dtype.kind == "T":
+        return np.array(text, object)
+    # An attribute's bytes were read in the first of these encodings that took them.
+    for encoding in ("utf-8", "latin-1"):
+        with suppress(UnicodeEncodeError):
+            if len(encoded := text.encode(encoding)) <= dtype.itemsize:
+                return np.array(encoded, dtype)
+    return None
 
 
 def _plain_nan(fill: np.ndarray) -> np.ndarray:
@@ -311,12 +326,18 @@ def _attributes(
     array: FoundArray, form: ArrayFormat, mask: np.ndarray | None
 ) -> tuple[Json, list[str]]:
     attributes, changes = dict(array.attributes), []
-    if _FILL in attributes and form.zarr_format == 3:
-        if mask is None:
-            attributes[f"hdf5{_FILL}"] = attributes.pop(_FILL)
-            changes.append(f"xarray would refuse its {_FILL}, so that is named hdf5{_FILL}")
+    if FILL in attributes and form.zarr_format == 3:
+        if mask is not None and form.dtype.kind not in "ST":
+            attributes[FILL] = _xarray_fill(mask)
+        elif mask is not None and form.dtype.kind == "T":
+            # xarray refuses a _FillValue of text in format 3, but masks by this one as well.
+            fill, others = attributes.pop(FILL), attributes.get(_MISSING, [])
+            marks = [fill, *(mark for mark in np.ravel(others).tolist() if mark != fill)]
+            attributes[_MISSING] = marks if len(marks) > 1 else fill
+            changes.append(f"xarray would refuse its {FILL}, so that is named {_MISSING}")
         else:
-            attributes[_FILL] = _xarray_fill(mask)
+            attributes[f"hdf5{FILL}"] = attributes.pop(FILL)
+            changes.append(f"xarray would refuse its {FILL}, so that is named hdf5{FILL}")
     if members := _enum_members(array.contents.values.dtype):
         attributes.setdefault("hdf5_enum", members)
     return attributes, changes

@@ -16,6 +16,10 @@ from dask_sampling.write.zarr_metadata import TEXT
 Measures = Mapping[str | None, "StringSizes"]
 
 
+class Unconvertible(Exception):
+    """An object to skip: it is sound, but has no form in Zarr, or lacks a file or a filter."""
+
+
 @dataclass(frozen=True)
 class StringSizes:
     """What must be known of some byte strings to choose their type and their chunks."""
@@ -43,6 +47,14 @@ class StringSizes:
             max(self.longest, other.longest),
             self.are_utf8 and other.are_utf8,
         )
+
+
+def numpy_dtype(stored: h5py.h5d.DatasetID | h5py.h5a.AttrID) -> np.dtype:
+    try:
+        dtype: np.dtype = stored.dtype
+    except (TypeError, ValueError) as error:
+        raise Unconvertible(f"NumPy has no such type: {error}") from error
+    return dtype
 
 
 def refusal(dtype: np.dtype) -> str | None:

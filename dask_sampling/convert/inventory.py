@@ -2,35 +2,35 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 import posixpath
-import sys
 from collections import Counter, deque
-from collections.abc import Hashable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 
 import h5py
 
 from dask_sampling.convert import elements
-from dask_sampling.convert.attributes import (
-    NON_COORDINATE,
+from dask_sampling.convert.attributes import read_attributes
+from dask_sampling.convert.datasets import Contents, read_contents
+from dask_sampling.convert.dimensions import (
     DeclaredAxis,
     Dimensions,
-    declared_names,
-    is_bare_dimension,
+    Scales,
+    full_shape,
+    identity,
     is_netcdf,
-    read_attributes,
 )
-from dask_sampling.convert.datasets import Contents, DatasetValues, read_contents
+from dask_sampling.convert.elements import Unconvertible
+from dask_sampling.convert.names import StoredNames, safe_names, was_escaped
 from dask_sampling.convert.report import Note
 from dask_sampling.errors import (
+    Argument,
     ArgumentError,
     ArgumentTypeError,
     FormatError,
     Message,
-    MissingExtraError,
     StorageError,
     UnknownNameError,
     list_nearest,
@@ -44,14 +44,12 @@ from dask_sampling.formats.source import array_name
 from dask_sampling.storage.connect import connect
 from dask_sampling.storage.location import Location, key_in
 from dask_sampling.storage.reader import Version
-from dask_sampling.write.destination import OVERWRITE, UNFINISHED
-from dask_sampling.write.zarr_metadata import DOCUMENTS, Json
+from dask_sampling.write.destination import OVERWRITE
+from dask_sampling.write.zarr_metadata import Json
 
 _NAMES_LOOKED_AT = 2000
 # Links between groups can multiply the paths to an object without bound.
 _MOST_COPIES_OF_GROUP = 100
-_RESERVED = {*DOCUMENTS, UNFINISHED}
-_LONGEST_BYTES = 255
 
 
 @dataclass(frozen=True)
@@ -95,11 +93,11 @@ class Origin:
                 )
             yield top
 
-    def files(self, arrays: Iterable[DatasetValues]) -> SourceFiles:
+    def files(self, found: Inventory) -> SourceFiles:
         """Return this file, and those that links and virtual datasets lead to."""
         versions: dict[Location, Version] = {}
-        others = [self.location]
-        for source in (values.source for values in arrays):
+        others = [self.location, *map(Location, filter(None, found.files.values()))]
+        for source in (array.contents.values.source for array in found.arrays):
             if isinstance(source, Hdf5Source):
                 location = source.address.location
                 if location not in versions:
@@ -164,6 +162,8 @@ class Inventory:
     skipped: list[Note] = field(default_factory=list)
     changed: list[Note] = field(default_factory=list)
     stored_bytes: int = 0
+    #: The path of each local file that holds a dataset, by HDF5's number for it.
+    files: dict[Hashable, str | None] = field(default_factory=dict)
 
 
 def take_inventory(top: Hdf5Node, *, zarr_format: int, fold_case: bool) -> Inventory:
@@ -172,8 +172,8 @@ def take_inventory(top: Hdf5Node, *, zarr_format: int, fold_case: bool) -> Inven
     if not top.is_array:
         walk.group(top)
         return walk.found
-    with walk.skipping(f"/{top.path}"):
-        walk.dataset(top, "", Dimensions())
+    with walk.reading(f"/{top.path}"):
+        walk.dataset(top, "", Dimensions(), None)
     if not walk.found.arrays:
         raise FormatError(f"{top} cannot be converted: {walk.found.skipped[-1].reason}.")
     return walk.found
@@ -183,42 +183,53 @@ class _Walk:
     def __init__(self, top: Hdf5Node, zarr_format: int, fold_case: bool) -> None:
         self.found = Inventory(is_netcdf(top.item.file))
         self._top, self._zarr_format, self._fold_case = top, zarr_format, fold_case
+        self._names = StoredNames(top, netcdf=self.found.netcdf, fold_case=fold_case)
+        self._scales = Scales(self._path_of, netcdf=self.found.netcdf)
         self._paths: dict[Hashable, str] = {}
         self._copies: Counter[Hashable] = Counter()
 
     def group(self, top: Hdf5Node) -> None:
         """Add a group and all below it, shallow objects first."""
-        waiting = deque([(top, "", {_identity(top.item)})])
+        waiting: deque[tuple[Hdf5Node, str, set[Hashable]]] = deque([(top, "", set())])
         while waiting:
-            node, path, ancestors = waiting.popleft()
-            self.found.groups[path] = self._attributes(node)
-            dimensions = Dimensions()
-            for child, child_path in self._children(node, path):
-                with self.skipping(f"/{child.path}"):
-                    if child.is_array:
-                        self.dataset(child, child_path, dimensions)
-                    else:
-                        identity = self._admit(child, ancestors)
-                        waiting.append((child, child_path, ancestors | {identity}))
+            node, path, above = waiting.popleft()
+            with self.reading(f"/{node.path}"):
+                ancestors = above | {self._admit(node, above)}
+                self.found.groups[path] = self._attributes(node, node)
+                dimensions = Dimensions()
+                for name, stored in self._names.members(node).items():
+                    with self.reading(f"/{key_in(node.path, name)}"):
+                        child = self._child(node, name, stored)
+                        if child.is_array:
+                            self.dataset(child, key_in(path, stored), dimensions, node)
+                        else:
+                            waiting.append((child, key_in(path, stored), ancestors))
 
-    def dataset(self, node: Hdf5Node, path: str, dimensions: Dimensions) -> None:
-        contents, origin = read_contents(node), f"/{node.path}"
-        if node.item.shape is None:
+    def dataset(
+        self, node: Hdf5Node, path: str, dimensions: Dimensions, parent: Hdf5Node | None
+    ) -> None:
+        origin, shape = f"/{node.path}", node.item.shape
+        declared = self._scales.declared(node.item)
+        contents = read_contents(node, full_shape(declared, shape or ()))
+        if shape is None:
             self._change(origin, "it has no dataspace, and is stored with no elements")
-        declared = declared_names(node.item, self._path_of)
-        array = FoundArray(path, origin, contents, self._attributes(node), ())
+        array = FoundArray(path, origin, contents, self._attributes(node, parent), ())
         self._array(array, declared, dimensions)
         self.found.stored_bytes += node.item.id.get_storage_size()
+        if (number := node.item.id.fileno) not in self.found.files:
+            self.found.files[number] = path_of(node.item.file)
 
     @contextmanager
-    def skipping(self, origin: str) -> Iterator[None]:
-        """Record an object that cannot be read. A failure of the storage ends the conversion."""
+    def reading(self, origin: str) -> Iterator[None]:
+        """Record an object that cannot be converted. Damage ends the conversion."""
         try:
             yield
-        except (*H5PY_FAILURES, MissingExtraError) as error:
-            if isinstance(error, StorageError) and not isinstance(error, FormatError):
-                raise
+        except Unconvertible as error:
             self.found.skipped.append(Note(origin, str(error).rstrip(".")))
+        except H5PY_FAILURES as error:
+            if isinstance(error, StorageError):
+                raise
+            raise _damaged(self._top, origin, error) from error
 
     def _array(
         self, array: FoundArray, declared: list[DeclaredAxis | None], dimensions: Dimensions
@@ -230,7 +241,7 @@ class _Walk:
             self._split(array, declared)
             return
         if not dtype.names and (refusal := elements.refusal(dtype)):
-            raise FormatError(refusal)
+            raise Unconvertible(refusal)
         names = dimensions.name(declared, values.shape)
         for given, name in zip(declared, names, strict=False):
             if given and given.name != name:
@@ -243,119 +254,82 @@ class _Walk:
         dimensions, fields = Dimensions(), array.contents.values.dtype.names or ()
         for name, safe in safe_names(fields, fold_case=self._fold_case).items():
             origin, path = f"{array.origin}[{name!r}]", key_in(array.path, safe)
-            with self.skipping(origin):
+            with self.reading(origin):
                 part = FoundArray(path, origin, array.contents.field(name), {}, ())
                 self._array(part, declared, dimensions)
 
-    def _children(self, node: Hdf5Node, path: str) -> Iterator[tuple[Hdf5Node, str]]:
-        names: list[str] = []
-        with self.skipping(f"/{node.path}"):
-            names = node.names(sys.maxsize)
-        wanted = {name: name for name in names}
-        if self.found.netcdf:
-            wanted = {name: self._netcdf_name(node.item, name) for name in names}
-        safe = safe_names(filter(None, wanted.values()), fold_case=self._fold_case)
-        for name in filter(wanted.get, names):
-            origin, child = f"/{key_in(node.path, name)}", None
-            with self.skipping(origin):
-                if name.encode(errors="replace").decode() != name:
-                    raise FormatError("its name is no UTF-8")
-                child = node.child(name)
-                if child is None:
-                    raise FormatError(_why_no_child(node.item, name))
-            if isinstance(child, Hdf5Node):
-                if safe[wanted[name]] != wanted[name]:
-                    self._change(origin, f"its name is {safe[wanted[name]]!r} in the store")
-                yield child, key_in(path, safe[wanted[name]])
-
-    def _netcdf_name(self, group: h5py.Group, name: str) -> str:
-        """Return a member's name as netCDF shows it, which is empty for a mere placeholder."""
-
-        def is_placeholder(name: str) -> bool:
-            try:
-                return is_bare_dimension(group[name])
-            except H5PY_FAILURES:
-                return False
-
-        if is_placeholder(name):
-            return ""
-        short = name.removeprefix(NON_COORDINATE)
-        return short if short != name and is_placeholder(short) else name
+    def _child(self, group: Hdf5Node, name: str, stored: str) -> Hdf5Node:
+        if name.encode(errors="replace").decode() != name:
+            raise Unconvertible("its name is no UTF-8")
+        try:
+            child = group.child(name)
+        except FormatError as error:
+            if isinstance(group.item.get(name, getlink=True), h5py.HardLink):
+                raise
+            raise Unconvertible(str(error)) from error
+        if not isinstance(child, Hdf5Node):
+            raise Unconvertible(_why_no_child(group.item, name))
+        if was_escaped(name, stored):
+            self._change(f"/{child.path}", f"its name is {stored!r} in the store")
+        return child
 
     def _admit(self, group: Hdf5Node, ancestors: set[Hashable]) -> Hashable:
-        identity = _identity(group.item)
-        if identity in ancestors:
-            raise FormatError("it is a link to a group that contains it")
-        self._copies[identity] += 1
-        if self._copies[identity] > _MOST_COPIES_OF_GROUP:
-            raise FormatError(f"it is a link to a group copied {_MOST_COPIES_OF_GROUP} times")
-        return identity
+        key = identity(group.item)
+        if key in ancestors:
+            raise Unconvertible("it is a link to a group that contains it")
+        self._copies[key] += 1
+        if self._copies[key] > _MOST_COPIES_OF_GROUP:
+            raise Unconvertible(f"it is a link to a group copied {_MOST_COPIES_OF_GROUP} times")
+        return key
 
-    def _attributes(self, node: Hdf5Node) -> Json:
-        with self.skipping(f"the attributes of /{node.path}"):
-            read = read_attributes(node.item, netcdf=self.found.netcdf, path_of=self._path_of)
-            for name, reason in read.skipped.items():
-                self.found.skipped.append(Note(f"/{node.path}@{name}", reason))
-            for name, change in read.changed.items():
-                self._change(f"/{node.path}@{name}", change)
-            return read.values
-        return {}
+    def _attributes(self, node: Hdf5Node, group: Hdf5Node | None) -> Json:
+        """Read an object's attributes. Any names in them are of the members of ``group``."""
+        read = read_attributes(node.item, netcdf=self.found.netcdf, path_of=self._path_of)
+        for name, reason in read.skipped.items():
+            self.found.skipped.append(Note(f"/{node.path}@{name}", reason))
+        for name, change in read.changed.items():
+            self._change(f"/{node.path}@{name}", change)
+        return read.values if group is None else self._names.mended(read.values, group)
 
     def _path_of(self, item: h5py.HLObject) -> str:
-        """Return an object's path from the top of the copy. HDF5 searches the file for it."""
-        identity = _identity(item)
-        if identity not in self._paths:
-            name = item.name
+        """Return an object's path in the store, if it is there. HDF5 searches the file for it."""
+        key = identity(item)
+        if key not in self._paths:
+            name, top = item.name, posixpath.join("/", self._top.path, "")
             if not isinstance(name, str):
-                raise ValueError("it refers to an object that has no usable name")
-            top = f"/{self._top.path}/"
+                raise Unconvertible("it refers to an object that has no usable name")
             inside = f"{name}/".startswith(top)
-            self._paths[identity] = posixpath.join("/", name[len(top) :]) if inside else name
-        return self._paths[identity]
+            self._paths[key] = f"/{self._names.path(name[len(top) :])}" if inside else name
+        return self._paths[key]
 
     def _change(self, origin: str, change: str) -> None:
         self.found.changed.append(Note(origin, change))
 
 
-def _identity(item: h5py.HLObject) -> Hashable:
-    status = h5py.h5g.get_objinfo(item.id)
-    return status.fileno, status.objno
-
-
 def _why_no_child(group: h5py.Group, name: str) -> str:
+    """Explain a member that is neither a group nor a dataset."""
     link = group.get(name, getlink=True)
-    if isinstance(group.get(name), h5py.Datatype):
+    if isinstance(link, h5py.HardLink) or _leads_to_object(group, name):
+        group[name]  # Unlike get, this raises for a damaged header.
         return "it is a named type, which holds no values"
     if isinstance(link, h5py.ExternalLink):
         return f"it is a link to {link.path} in {link.filename}, which cannot be opened"
-    if isinstance(link, h5py.SoftLink):
-        return f"it is a link to {link.path}, which does not exist"
-    return "h5py cannot open it"
+    return f"it is a link to {getattr(link, 'path', 'something')}, which does not exist"
 
 
-def safe_names(names: Iterable[str], *, fold_case: bool) -> dict[str, str]:
-    """Map the names in one group to distinct safe ones. A name that is safe stays as it is."""
-    spelled = {name: _escaped(name) for name in names}
-    taken: set[str] = set()
-    for name in sorted(spelled, key=lambda name: spelled[name] != name):
-        while (folded := spelled[name].casefold() if fold_case else spelled[name]) in taken:
-            spelled[name] += "_"
-        taken.add(folded)
-    return spelled
+def _leads_to_object(group: h5py.Group, name: str) -> bool:
+    with suppress(RuntimeError):  # A group on the way is missing.
+        return bool(h5py.h5o.exists_by_name(group.id, name.encode()))
+    return False
 
 
-def _escaped(name: str) -> str:
-    # Zarr reads a backslash as a slash. A byte that is no UTF-8 is an unprintable surrogate here.
-    text = "".join(
-        char if char.isprintable() and char not in "/\\" else _percent(char) for char in name
+def _damaged(top: Hdf5Node, origin: str, error: Exception) -> FormatError:
+    cause = error.args[0] if isinstance(error, KeyError) else error
+    return FormatError(
+        Message(
+            f"{origin!r} in {top.location.name()} cannot be read, and may be damaged: {cause}. "
+            "Restore the file, or convert its sound parts one by one with ",
+            Argument("dataset"),
+            ".",
+        )
     )
-    if text.casefold() in _RESERVED or not text.strip("."):
-        text = text.replace(".", _percent("."))
-    encoded = text.encode()
-    if len(encoded) <= _LONGEST_BYTES:
-        return text
-    return f"{encoded[:200].decode(errors='ignore')}-{hashlib.sha256(encoded).hexdigest()[:16]}"
-
-
-def _percent(char: str) -> str:
-    return "".join(f"%{byte:02X}" for byte in char.encode(errors="surrogateescape"))

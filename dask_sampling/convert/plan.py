@@ -19,8 +19,6 @@ INNER_CHUNK_BYTES = 16 << 10
 #: A chunk that is a file of its own.
 FILE_CHUNK_BYTES = 512 << 10
 SHARD_BYTES = 32 << 20
-#: Longer rows are cut.
-ROW_BYTES = 8 << 20
 #: A task with less to do than this spends too much of its time on starting.
 TASK_BYTES = 16 << 20
 _MOST_CHUNKS_IN_SHARD = 1 << 14
@@ -42,9 +40,20 @@ class Tile:
 
 
 def row_chunks(shape: Shape, itemsize: int, nbytes: int) -> Shape:
-    """Return a chunk of about ``nbytes`` that holds whole rows, unless rows are very long."""
-    row_bytes = itemsize * math.prod(shape[1:])
-    return fitted(shape, min(max(nbytes, row_bytes), ROW_BYTES) // itemsize)
+    """Return a chunk of at most ``nbytes``, or of one item: whole rows, or a part of one row.
+
+    The parts are about as long on every axis, so that a pixel or a window costs little too.
+    """
+    room = max(nbytes // itemsize, 1)
+    if math.prod(shape[1:]) <= room:
+        return fitted(shape, room)
+    chunk = [1] * len(shape)
+    shortest_first = sorted(range(1, len(shape)), key=lambda axis: shape[axis])
+    for axes_left, axis in zip(range(len(shape) - 1, 0, -1), shortest_first, strict=True):
+        parts = -(-shape[axis] // min(round(room ** (1 / axes_left)), room))
+        chunk[axis] = -(-shape[axis] // parts)
+        room //= chunk[axis]
+    return tuple(chunk)
 
 
 def shards_around(shape: Shape, chunks: Shape, itemsize: int, source_chunks: Shape) -> Shape | None:

@@ -96,11 +96,12 @@ class ConversionReport:
             notes.append(f"... and {_count(len(self.changed) - _ARRAYS_SHOWN, 'more change')}")
         if self.resumed_bytes:
             notes.append(f"Resumed: {format_bytes(self.resumed_bytes)} were already written.")
+        verdict = "verified apart from what was skipped" if self.skipped else "verified"
         notes.append(
             f"Copied {_count(len(self.arrays), 'array')} and {_count(len(self.groups), 'group')}, "
             f"skipped {len(self.skipped)}: {format_bytes(self.source_bytes)} became "
             f"{format_bytes(self.target_bytes)} in {self.seconds:.1f} s, "
-            f"{'verified' if self.verified else 'not verified'}."
+            f"{verdict if self.verified else 'not verified'}."
         )
         header = ("array", "shape", "dtype", "chunks", "shards", "stored")
         return Table(f"{self.source} -> {self.target}", header, rows, notes)

@@ -11,21 +11,22 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import TypeVar
 
+import numcodecs
 import numpy as np
 
 from dask_sampling.convert import elements, plan
 from dask_sampling.convert.datasets import DatasetValues
-from dask_sampling.convert.workspace import Workspace
+from dask_sampling.convert.workspace import Sizes, Workspace
 from dask_sampling.errors import StorageError
 from dask_sampling.formats.zarr.array import ZarrSource
 from dask_sampling.plan.answers import item_bytes
 from dask_sampling.plan.boxes import bounded_reads, part_of, within
 from dask_sampling.plan.request import Box, Request, box_shape, grid_shape
 from dask_sampling.storage.connect import connect
-from dask_sampling.storage.location import Location
+from dask_sampling.storage.location import Location, key_in
 from dask_sampling.write.destination import MARKER
 from dask_sampling.write.zarr_chunks import write_objects
-from dask_sampling.write.zarr_metadata import ArrayFormat
+from dask_sampling.write.zarr_metadata import TEXT, ArrayFormat
 
 _MOST_PARTS_IN_TASK = 64
 _STRINGS_AT_ONCE = 4096
@@ -101,9 +102,7 @@ def copy_parts(workspace: Workspace, verify: bool, parts: Sequence[CopiedPart]) 
     sizes = workspace.redeem(receipt)
     resumed = sizes is not None and (not verify or all(_is_intact(workspace, p) for p in parts))
     if sizes is None or not resumed:
-        sizes = {part.path: {} for part in parts}
-        for part in parts:
-            sizes[part.path] |= _copy(workspace, part, verify)
+        sizes = _copy(workspace, parts, verify)
         workspace.leave_receipt(receipt, sizes)
     return Written(Counter({path: sum(own.values()) for path, own in sizes.items()}), resumed)
 
@@ -112,13 +111,29 @@ def _read(part: CopiedPart) -> np.ndarray:
     return elements.converted(part.values.read(part.box), part.form.dtype)
 
 
-def _copy(workspace: Workspace, part: CopiedPart, verify: bool) -> dict[str, int]:
-    """Return the size of each object written, by key."""
-    values, form = _read(part), part.form
-    cells = part.tile.objects(form.chunking)
-    sizes = write_objects(workspace.write, part.path, form, part.box, values, cells)
+def _copy(workspace: Workspace, parts: Sequence[CopiedPart], verify: bool) -> Sizes:
+    """Write the parts. The objects of small arrays are written, and read back, all together."""
+    sizes: Sizes = {part.path: {} for part in parts}
+    held: dict[str, bytes] = {}
+    small: list[tuple[CopiedPart, np.ndarray]] = []
+    for part in parts:
+        values, form = _read(part), part.form
+        is_small = (
+            form.chunking.unit == form.chunking.shape == form.chunking.chunks
+            and part.nbytes <= plan.FILE_CHUNK_BYTES
+        )
+        write, cells = (
+            held.update if is_small else workspace.write,
+            part.tile.objects(form.chunking),
+        )
+        sizes[part.path] |= write_objects(write, part.path, form, part.box, values, cells)
+        if is_small:
+            small.append((part, values))
+        elif verify:
+            verify_box(workspace.location, part.path, form, part.box, values)
+    workspace.write(held)
     if verify:
-        verify_box(workspace.location, part.path, form, part.box, values)
+        _verify_small(workspace.location, small)
     return sizes
 
 
@@ -129,6 +144,39 @@ def _is_intact(workspace: Workspace, part: CopiedPart) -> bool:
     except StorageError:
         return False
     return True
+
+
+def _verify_small(store: Location, copies: Sequence[tuple[CopiedPart, np.ndarray]]) -> None:
+    """Verify arrays of one chunk each. Opening one takes far longer than decoding it.
+
+    So zarr reads the first of each kind, and any that does not plainly decode to its values.
+    """
+    with connect(store) as reader:
+        keys = [key_in(part.path, part.form.key((0,) * values.ndim)) for part, values in copies]
+        contents = reader.read_whole(keys)
+    seen = set()
+    for (part, values), content in zip(copies, contents, strict=True):
+        kind = part.form.dtype, values.ndim, repr(part.form.fill)
+        if kind not in seen or not _decodes_to(content, part.form, values):
+            verify_box(store, part.path, part.form, part.box, values)
+        seen.add(kind)
+
+
+def _decodes_to(content: bytes | None, form: ArrayFormat, values: np.ndarray) -> bool:
+    if content is None:
+        fill = form.fill
+        return fill is not None and elements.identical(np.broadcast_to(fill, values.shape), values)
+    codecs = form.codecs()
+    if values.dtype.hasobject:
+        codecs.insert(0, numcodecs.VLenUTF8() if form.dtype == TEXT else numcodecs.VLenBytes())
+    try:
+        decoded = reduce(lambda data, codec: codec.decode(data), reversed(codecs), content)
+        found = (
+            np.asarray(decoded) if values.dtype.hasobject else np.frombuffer(decoded, form.dtype)
+        )
+    except Exception:  # Each codec has errors of its own.
+        return False
+    return elements.identical(found, values.reshape(-1))
 
 
 def verify_box(store: Location, path: str, form: ArrayFormat, box: Box, values: np.ndarray) -> None:

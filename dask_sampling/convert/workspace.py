@@ -25,7 +25,7 @@ from dask_sampling.write.destination import (
 from dask_sampling.write.folders import folder_at
 from dask_sampling.write.zarr_metadata import in_turns
 
-#: The version of the rules by which HDF5 maps to Zarr. Raise it when one of them changes.
+#: Raise it when what a store holds changes so that a reader must tell the difference.
 FORMAT_VERSION = 1
 _REPLACED = f"{UNFINISHED}/replaced"
 #: The size of each object that a task wrote, by the array's path and then by key.
@@ -88,8 +88,8 @@ def begin(target: Destination, fingerprint: str) -> Workspace:
     if not target.overwrite and found.marker not in (None, marker):
         raise TargetExistsError(
             Message(
-                f"{name} holds an unfinished conversion that cannot be resumed, as the source or "
-                "the options have changed. Pass ",
+                f"{name} holds an unfinished conversion that cannot be resumed, as the source, "
+                "the options or this package's layout have changed. Pass ",
                 OVERWRITE,
                 " to start again.",
             )

@@ -157,10 +157,10 @@ def array_documents(
     return {"zarr.json": form.document() | {"attributes": attributes} | names}
 
 
-def store_documents(nodes: Mapping[str, Json]) -> dict[str, bytes]:
+def store_documents(nodes: Mapping[str, Json], *, allow_nan: bool = False) -> dict[str, bytes]:
     """Return every document by key, given each node's documents by its path."""
     return {
-        key_in(path, name): json.dumps(document, allow_nan=False).encode()
+        key_in(path, name): json.dumps(document, allow_nan=allow_nan).encode()
         for path, documents in nodes.items()
         for name, document in documents.items()
     }

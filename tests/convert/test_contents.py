@@ -9,7 +9,7 @@ import pytest
 import zarr
 
 from dask_sampling import SamplingError, hdf5_to_zarr
-from dask_sampling.convert.inventory import safe_names
+from dask_sampling.convert.names import safe_names
 from tests.arrays import assert_same, positional
 from tests.convert.stores import VALUES, assert_copy_of, read, read_with_tensorstore, snapshot
 

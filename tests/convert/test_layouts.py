@@ -34,6 +34,28 @@ def test_the_default_layout_samples_by_raw_reads_of_small_chunks(tmp_path, targe
 
 
 @pytest.mark.parametrize(
+    ("shape", "chunks"),
+    [((2, 256, 256), (1, 64, 64)), ((2, 100, 100, 3), (1, 34, 34, 3)), ((3, 5000), (1, 2500))],
+)
+def test_long_rows_are_cut_into_small_even_tiles(tmp_path, target, shape, chunks):
+    with h5py.File(tmp_path / "in.h5", "w") as file:
+        file["x"] = positional(shape, "f4")
+    assert hdf5_to_zarr(tmp_path / "in.h5", target).arrays[0].chunks == chunks
+    assert_same(read_with_tensorstore(target / "x"), positional(shape, "f4"))
+
+
+def test_zarr_opens_only_a_few_of_many_tiny_arrays(tmp_path, target, monkeypatch):
+    with h5py.File(tmp_path / "in.h5", "w") as file:
+        for length in range(1, 21):
+            file[f"n{length}"], file[f"t{length}"] = np.arange(length), "é" * length
+    real, opened = zarr.Array.from_dict, []
+    monkeypatch.setattr(zarr.Array, "from_dict", lambda *args: opened.append(args) or real(*args))
+    assert hdf5_to_zarr(tmp_path / "in.h5", target).verified
+    assert 0 < len(opened) <= 4
+    assert (read(target, "n20").tolist(), read(target, "t20").item()) == ([*range(20)], "é" * 20)
+
+
+@pytest.mark.parametrize(
     ("options", "chunks", "shards"),
     [
         ({"layout": "keep"}, (50, 7), None),

@@ -1,9 +1,12 @@
 """anndata, xarray and TensorStore open the result, and every real file converts."""
 
 import warnings
+from types import SimpleNamespace
 
 import anndata
+import dask
 import h5py
+import netCDF4
 import numpy as np
 import pandas as pd
 import pytest
@@ -13,7 +16,7 @@ import zarr
 
 from dask_sampling import SamplingError, hdf5_to_zarr
 from tests.arrays import assert_same
-from tests.convert.stores import assert_copy_of, read_with_tensorstore
+from tests.convert.stores import assert_copy_of, read, read_with_tensorstore
 
 pytestmark = pytest.mark.filterwarnings("ignore:Skipped")
 
@@ -99,6 +102,72 @@ def test_xarray_reads_netcdf_with_zeros_gaps_and_dimensions(tmp_path, target, za
         file.create_group("g").create_variable("inner", ("bare", "t"), "f4")[:] = 0
     assert_netcdf_converts(tmp_path / "in.nc", target, zarr_format)
     assert_netcdf_converts(tmp_path / "in.nc", tmp_path / "g.zarr", zarr_format, group="g")
+
+
+@pytest.mark.parametrize("remote", [False, True])
+def test_short_variables_are_as_long_as_their_unlimited_dimension(
+    tmp_path, target, zarr_format, request, remote
+):
+    with netCDF4.Dataset(tmp_path / "in.nc", "w") as file:
+        file.createDimension("t", None)
+        file.createDimension("x", 2)
+        file.createVariable("t", "i4", ["t"])[:2] = [5, 6]
+        file.createVariable("x", "i2", ["x", "t"])[:, :1600] = 1
+        file.createVariable("unfilled", "i2", ["t"], fill_value=False)[:3] = 1
+        file.createVariable("unwritten", "f4", ["t", "x"], fill_value=-9)
+        file.createVariable("text", str, ["t"], fill_value="NA")[0] = "a"
+        file.createGroup("g").createVariable("v", "f8", ["t"])[:600] = np.arange(600)
+    source = request.getfixturevalue("http_server").url("in.nc") if remote else tmp_path / "in.nc"
+    options = {"zarr_format": zarr_format, "chunks": 500}
+    with dask.config.set({"array.chunk-size": 4000, "scheduler": "sync"}):
+        hdf5_to_zarr(source, target, **options)
+        hdf5_to_zarr(source, tmp_path / "v.zarr", dataset="g/v", layout="keep", **options)
+    with netCDF4.Dataset(tmp_path / "in.nc") as file:
+        file.set_auto_mask(False)
+        assert_same(read(tmp_path / "v.zarr", ""), file["g/v"][:])
+        for name in ("t", "x", "unfilled", "unwritten", "text"):
+            assert read(target, name).tolist() == file[name][:].tolist()
+    assert xr.open_zarr(target, chunks=None).sizes == {"t": 1600, "x": 2}
+
+
+def test_a_nan_attribute_suits_both_xarray_and_tensorstore(tmp_path, target, zarr_format):
+    limits = {"missing_value": np.nan, "valid_range": [0.0, np.inf]}
+    xr.DataArray([1.0, 2.0], dims="n", attrs=limits).to_netcdf(tmp_path / "in.nc")
+    (array,) = hdf5_to_zarr(tmp_path / "in.nc", target, zarr_format=zarr_format).arrays
+    found = xr.load_dataarray(target, engine="zarr", mask_and_scale=False)
+    assert found.name is None  # It is stored under a name that starts with "__".
+    assert repr({name: found.attrs[name] for name in limits}) == repr(limits)
+    assert_same(read_with_tensorstore(target / array.path), np.array([1.0, 2.0]))
+
+
+def test_a_fill_value_of_text_masks_beside_a_missing_value(tmp_path, target, zarr_format):
+    with netCDF4.Dataset(tmp_path / "in.nc", "w") as file:
+        file.createDimension("n", 3)
+        variable = file.createVariable("v", str, ["n"], fill_value="NA")
+        variable[:2] = np.array(["a", "?"], object)
+        variable.setncattr("missing_value", "?")
+    hdf5_to_zarr(tmp_path / "in.nc", target, zarr_format=zarr_format)
+    with pytest.warns(xr.SerializationWarning, match="multiple fill values"):
+        found = xr.load_dataset(target, engine="zarr")
+    assert found["v"].isnull().values.tolist() == [False, True, True]
+
+
+@pytest.mark.parametrize("platform", ["linux", "darwin"])
+def test_old_links_to_categories_follow_their_new_names(tmp_path, target, monkeypatch, platform):
+    names = ["in\\out", "in%5Cout", "KIND", "kind"]
+    with h5py.File(tmp_path / "in.h5", "w") as file:
+        file.attrs.update({"encoding-type": "dataframe", "encoding-version": "0.1.0"})
+        file.attrs.update({"_index": "..", "column-order": names})
+        file[".."] = ["cell"]
+        for name in names:
+            file[name], file[f"__categories/{name}"] = [0], [name]
+            file[name].attrs["categories"] = file[f"__categories/{name}"].ref
+    with monkeypatch.context() as patch:
+        patch.setattr("dask_sampling.convert.conversion.sys", SimpleNamespace(platform=platform))
+        hdf5_to_zarr(tmp_path / "in.h5", target)
+    with warnings.catch_warnings(action="ignore"):
+        found = anndata.io.read_elem(zarr.open_group(target, mode="r"))
+    assert found.loc["cell"].tolist() == names
 
 
 def test_xarray_reads_the_real_files(corpus, tmp_path, zarr_format):

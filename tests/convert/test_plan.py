@@ -87,13 +87,15 @@ def test_reads_cover_a_box_and_share_no_source_chunk(copy):
     st.sampled_from([1, 4, 8, 200]),
     st.integers(1, 5000),
 )
-def test_sampling_chunks_are_small_whole_rows_in_bounded_shards(shape, itemsize, source_rows):
+def test_sampling_chunks_are_small_and_in_bounded_shards(shape, itemsize, source_rows):
     chunks = plan.row_chunks(shape, itemsize, plan.INNER_CHUNK_BYTES)
     row_bytes, chunk_bytes = itemsize * math.prod(shape[1:]), itemsize * math.prod(chunks)
-    assert 0 < chunk_bytes <= plan.ROW_BYTES
-    if 0 < row_bytes <= plan.ROW_BYTES:
+    assert 0 < chunk_bytes <= plan.INNER_CHUNK_BYTES
+    if row_bytes > plan.INNER_CHUNK_BYTES:
+        assert chunks[0] == 1
+        assert chunk_bytes > plan.INNER_CHUNK_BYTES / 4
+    elif row_bytes:
         assert chunks[1:] == shape[1:]
-        assert chunks[0] == 1 or chunk_bytes <= plan.INNER_CHUNK_BYTES
     shards = plan.shards_around(shape, chunks, itemsize, (source_rows, *chunks[1:]))
     if shards is not None:
         assert not np.mod(shards, chunks).any()

@@ -11,11 +11,13 @@ import time
 
 import dask
 import h5py
+import numpy as np
 import pytest
 import zarr
 from dask.callbacks import Callback
 
 from dask_sampling import SamplingError, hdf5_to_zarr, open_array
+from dask_sampling.convert.workspace import Workspace
 from dask_sampling.write import zarr_chunks
 from tests.arrays import assert_same, positional
 from tests.convert.stores import (
@@ -274,11 +276,64 @@ def test_a_group_that_is_not_consolidated_takes_a_new_member(source, target):
     assert_same(group["new"][...], VALUES)
 
 
-@pytest.mark.parametrize("signature", [b"SNOD", b"HEAP", b"TREE"])
-def test_a_root_that_cannot_be_listed_is_a_clear_error(tmp_path, target, signature):
+@pytest.mark.parametrize("signature", [b"SNOD", b"HEAP", b"TREE", b"GCOL"])
+@pytest.mark.parametrize("where", ["root", "group"])
+def test_a_damaged_listing_or_attribute_is_an_error(tmp_path, target, signature, where):
     path = tmp_path / "damaged.h5"
     with h5py.File(path, "w") as file:
-        file["x"] = [1, 2]
-    path.write_bytes(path.read_bytes().replace(signature, b"????"))
+        group = file if where == "root" else file.create_group("g")
+        group["x"] = [1, 2]
+        group.attrs["units"] = "mV"
+    path.write_bytes(b"????".join(path.read_bytes().rsplit(signature, 1)))
     with pytest.raises(SamplingError, match=r"damaged\.h5"):
         hdf5_to_zarr(path, target)
+    assert not target.exists()
+
+
+@pytest.mark.parametrize("libver", ["earliest", "latest"])
+@pytest.mark.parametrize("damaged", ["g/x", "g"])
+def test_a_damaged_header_is_an_error_not_a_skip(tmp_path, target, libver, damaged):
+    path = tmp_path / "damaged.h5"
+    with h5py.File(path, "w", libver=libver) as file:
+        file["g/x"], file["sound"], file["links/soft"] = (
+            VALUES,
+            VALUES,
+            h5py.SoftLink(f"/{damaged}"),
+        )
+        address = h5py.h5o.get_info(file[damaged].id).addr
+    with path.open("r+b") as stream:
+        stream.seek(address)
+        stream.write(b"?")
+    for dataset in (None, "links"):
+        with pytest.raises(SamplingError, match=r"damaged\.h5.* may be damaged.* dataset"):
+            hdf5_to_zarr(path, target, dataset=dataset)
+    assert not target.exists()
+    hdf5_to_zarr(path, target, dataset="sound")
+    assert_same(read(target, ""), VALUES)
+
+
+@pytest.mark.parametrize("dtype", ["i4", h5py.string_dtype()], ids=["numbers", "text"])
+@pytest.mark.parametrize("fault", ["lost", "cut", "another's"])
+def test_each_of_many_tiny_arrays_is_verified(tmp_path, target, monkeypatch, dtype, fault):
+    with h5py.File(tmp_path / "in.h5", "w") as file:
+        for number, name in enumerate("abc", 1):
+            file[name] = np.array([number if dtype == "i4" else name] * 2, dtype)
+    write = Workspace.write
+
+    def faulty(self, contents):
+        contents = dict(contents)
+        if (own := contents.pop("c/c/0", None)) and fault != "lost":
+            contents["c/c/0"] = own[:-1] if fault == "cut" else contents["b/c/0"]
+        write(self, contents)
+
+    monkeypatch.setattr(Workspace, "write", faulty)
+    with pytest.raises(SamplingError, match=r"does not read back|corrupt"):
+        hdf5_to_zarr(tmp_path / "in.h5", target, compressors="gzip")
+
+
+def test_a_linked_file_of_tiny_arrays_is_never_replaced(source, target):
+    hdf5_to_zarr(source, target)
+    with h5py.File(target / "linked.h5", "w") as linked, h5py.File(source, "r+") as file:
+        linked["tiny"], file["link"] = 1, h5py.ExternalLink(linked.filename, "tiny")
+    with pytest.raises(SamplingError, match="holds, the source"):
+        hdf5_to_zarr(source, target, overwrite=True)
