@@ -1,6 +1,48 @@
-"""Runs the command line as ``python -m dask_sampling``."""
+"""Runs the command line as a program. Nothing slow is imported before Ctrl-C is in hand."""
 
-from dask_sampling.cli.main import main
+from __future__ import annotations
+
+import os
+import signal
+import sys
+import threading
+from types import FrameType
+
+from dask_sampling.cli import INTERRUPTED
+
+
+def main() -> None:
+    # A batch system stops a job with SIGTERM, which must also remove a half-written output.
+    signal.signal(signal.SIGTERM, _interrupt)
+    if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
+        signal.signal(signal.SIGINT, _interrupt)
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")
+    try:
+        from dask_sampling.cli.main import cli
+
+        cli(prog_name="dask-sampling")
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+    except SystemExit as stop:
+        if stop.code != INTERRUPTED:
+            raise
+    # Python would wait for the threads that are still reading.
+    sys.stderr.flush()
+    os._exit(INTERRUPTED)
+
+
+def _interrupt(number: int, frame: FrameType | None) -> None:
+    """Wait out an import: it may swallow the interrupt, or turn it into an error of its own."""
+    while frame is not None and not frame.f_code.co_filename.startswith("<frozen importlib"):
+        frame = frame.f_back
+    if frame is None:
+        raise KeyboardInterrupt
+    again = threading.Timer(0.01, signal.raise_signal, [number])
+    again.daemon = True
+    again.start()
+
 
 if __name__ == "__main__":
     main()

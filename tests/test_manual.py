@@ -36,9 +36,9 @@ def test_the_examples_of_a_page_run(page, tmp_path, monkeypatch):
 
 def test_the_reference_lists_every_public_name():
     listed = re.findall(
-        r"^::: dask_sampling\.(\w+)", (ROOT / "docs/api.md").read_text(), re.MULTILINE
+        r"^::: dask_sampling\.(\S+)", (ROOT / "docs/api.md").read_text(), re.MULTILINE
     )
-    assert sorted(listed) == sorted(dask_sampling.__all__)
+    assert sorted(listed) == sorted([*dask_sampling.__all__, "torch.BalancedBatches"])
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.name)

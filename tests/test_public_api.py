@@ -36,7 +36,8 @@ SIGNATURES = {
     ),
     "iter_batches": (
         "(darr, labels, batch_size, *, n_batches=None, strategy='equal', clusters=None, "
-        "exclude=None, where=None, format='numpy', rank=0, world_size=1, rng=None)"
+        "exclude=None, where=None, format='numpy', rank=0, world_size=1, rng=None, axis=0, "
+        "start_batch=0)"
     ),
     "open_array": "(source, dataset=None, *, chunks='auto', storage_options=None)",
     "open_frames": "(source, *, storage_options=None)",
@@ -109,6 +110,20 @@ def test_a_signature_is_as_released(name):
     assert without_types(attrgetter(name)(dask_sampling), released) == released
 
 
+def test_the_dataset_for_pytorch_is_as_released():
+    pytest.importorskip("torch")
+    from dask_sampling.torch import BalancedBatches
+
+    released = (
+        "(darr, labels, batch_size, *, n_batches=None, rng=None, strategy='equal', clusters=None, "
+        "exclude=None, where=None, format='torch', rank=None, world_size=None, axis=0, "
+        "start_batch=0)"
+    )
+    assert without_types(BalancedBatches.__init__, released) == released
+    members = sorted(name for name in vars(BalancedBatches) if not name.startswith("_"))
+    assert members == ["classes", "load_state_dict", "set_epoch", "state_dict"]
+
+
 @pytest.mark.parametrize(
     ("later", "keeps_working"),
     [
@@ -140,7 +155,7 @@ def test_a_command_has_its_released_flags(name):
 
 def test_importing_loads_no_heavy_library_that_dask_array_does_not():
     program = (
-        "import sys, dask.array; before = set(sys.modules); import dask_sampling\n"
+        "import sys, dask.array; before = set(sys.modules); from dask_sampling import *\n"
         "print(*{name.partition('.')[0] for name in set(sys.modules) - before})"
     )
     root = Path(__file__).parents[1]

@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
-import signal
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import fields
@@ -13,26 +10,9 @@ from typing import Any
 
 import click
 
-from dask_sampling.cli.messages import INTERRUPTED, reporting, say
+from dask_sampling.cli.messages import reporting, say
 
 _TRUTH = {"true": True, "false": False}
-
-
-def main() -> None:
-    """Run the command line as a program."""
-    for stream in (sys.stdout, sys.stderr):
-        if hasattr(stream, "reconfigure"):
-            stream.reconfigure(errors="backslashreplace")
-    # A batch system stops a job with SIGTERM, which must also remove a half-written output.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        cli(prog_name="dask-sampling")
-    except SystemExit as stop:
-        if stop.code == INTERRUPTED:
-            # Python would wait for the threads that are still reading.
-            sys.stderr.flush()
-            os._exit(INTERRUPTED)
-        raise
 
 
 class _Commands(click.Group):

@@ -18,13 +18,13 @@ from dask_sampling.convert import elements, plan
 from dask_sampling.convert.datasets import DatasetValues
 from dask_sampling.convert.workspace import Sizes, Workspace
 from dask_sampling.errors import StorageError
+from dask_sampling.formats.unfinished import MARKER
 from dask_sampling.formats.zarr.array import ZarrSource
 from dask_sampling.plan.answers import item_bytes
 from dask_sampling.plan.boxes import bounded_reads, part_of, within
 from dask_sampling.plan.request import Box, Request, box_shape, grid_shape
 from dask_sampling.storage.connect import connect
 from dask_sampling.storage.location import Location, key_in
-from dask_sampling.write.destination import MARKER
 from dask_sampling.write.zarr_chunks import write_objects
 from dask_sampling.write.zarr_metadata import TEXT, ArrayFormat
 

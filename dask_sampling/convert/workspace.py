@@ -12,12 +12,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from dask_sampling.errors import Message, StorageError, TargetExistsError
+from dask_sampling.formats.unfinished import MARKER, UNFINISHED
 from dask_sampling.storage.connect import connect
 from dask_sampling.storage.location import Location
 from dask_sampling.write.destination import (
-    MARKER,
     OVERWRITE,
-    UNFINISHED,
     Destination,
     Occupant,
     empty_store,

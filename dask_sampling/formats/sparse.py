@@ -70,7 +70,9 @@ class SparseSource(Leaf):
         dtype = np.dtype(np.float32) if dtype == np.float16 else dtype
         reason = data.reason or indices.reason or indptr.reason
         grid = Grid(shape, tuple(chunks), blocks=(1, 1))
-        return cls(str(group), grid, dtype, reason, data, indices, indptr, kind or "csr")
+        source = cls(str(group), grid, dtype, reason, data, indices, indptr, kind or "csr")
+        source._require_whole_indptr()
+        return source
 
     @property
     def axis(self) -> int:
@@ -140,6 +142,14 @@ class SparseSource(Leaf):
         per_box = sum(cost.per_box for cost in costs) + super().cost(request).per_box
         divisible = self.axis in request.axes and all(cost.divisible for cost in costs)
         return ReadCost(per_group, per_box, divisible)
+
+    def _require_whole_indptr(self) -> None:
+        """Refuse a counter that overflowed: each stretch of it ascends, but it ends too low."""
+        count = self.shape[self.axis]
+        if self.indptr.read_box((slice(count, count + 1),))[0] != self.data.shape[0]:
+            # A sound matrix may have room to spare.
+            for low in range(0, count, _SCAN_LINES):
+                self._bounds(np.arange(low, min(low + _SCAN_LINES, count)))
 
     def _scan(self, lines: range, wanted: slice | Ints) -> Iterator[Block]:
         """Read a range of lines in bounded pieces, and keep only some positions of each."""

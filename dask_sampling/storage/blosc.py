@@ -106,7 +106,9 @@ def _decoder(header: Header, heads: Bytes) -> Decoder:
     special = more_flags >> 4 & 7
     if version > 5 or header.raw[30] or more_flags & 0x8E:
         raise NotOnAllowList  # variable-length blocks, big-endian writers, lazy chunks
-    if version <= 2 and flags & LONG == LONG or header.size == SHORT_HEADER and flags & _OLD_DELTA:
+    if (version <= 2 and flags & LONG == LONG) or (
+        header.size == SHORT_HEADER and flags & _OLD_DELTA
+    ):
         raise NotOnAllowList  # Blosc1 has neither, and Blosc2 would obey what damage has set
     if special == _REPEATED:
         return _Repeated()

@@ -26,14 +26,12 @@ from dask_sampling.errors import (
     StorageError,
     TargetExistsError,
 )
+from dask_sampling.formats.unfinished import MARKER, UNFINISHED
 from dask_sampling.storage.connect import connect
 from dask_sampling.storage.location import Location
 from dask_sampling.write.folders import Folder, FolderError, LocalFolder, RemoteFolder, folder_at
 from dask_sampling.write.zarr_metadata import ROOT_DOCUMENTS, in_turns
 
-#: The folder that an unfinished conversion keeps in its store, and the file that says which it is.
-UNFINISHED = ".unfinished"
-MARKER = f"{UNFINISHED}/conversion.json"
 OVERWRITE = Argument("overwrite", "True")
 
 _BESIDE = ".converting"

@@ -135,3 +135,18 @@ def test_a_terminal_shows_a_bar_and_ctrl_c_ends_a_slow_read_at_once(tmp_path, da
             os.close(screen)
     assert b"Traceback" not in shown
     assert os.listdir(tmp_path) == ["big.h5"]
+
+
+@posix
+@pytest.mark.parametrize("module", ["click", "numpy", "dask.array"])
+def test_ctrl_c_while_the_command_starts_prints_no_traceback(tmp_path, module):
+    setup = (
+        "import signal\n"
+        "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
+        "def press(event, arguments):\n"
+        f"    if event == 'import' and arguments[0] == {module!r}:\n"
+        "        signal.raise_signal(signal.SIGINT)\n"
+        "sys.addaudithook(press)"
+    )
+    done = subprocess.run(program(setup, "demo"), cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (130, "Interrupted.\n")

@@ -268,7 +268,7 @@ def test_cells_are_saved_without_anndata_or_pandas():
     ]
     program = (
         "import sys; sys.modules.update(anndata=None, pandas=None, natsort=None)\n"
-        "from dask_sampling.cli.main import main; main()"
+        "from dask_sampling.__main__ import main; main()"
     )
     command = ["sample", "*.h5ad", "-c", "stage", "-n", "24", "-o", "out.h5ad"]
     subprocess.run([sys.executable, "-c", program, *command], check=True, capture_output=True)

@@ -1,0 +1,109 @@
+"""Where a format's own library refuses a damaged file, we give the original rows or our error."""
+
+import json
+import struct
+import subprocess
+import sys
+from pathlib import Path
+
+import blosc2
+import h5py
+import numpy as np
+import pytest
+import zarr
+
+from dask_sampling import SamplingError, iter_batches, open_array, range_array, take
+from tests.arrays import assert_same, positional
+from tests.matrices import assert_same_matrix, sparse_values, write_sparse
+from tests.specimens import SPECIMENS
+
+VALUES = positional((1000, 4))
+
+
+def flip(path, at):
+    content = bytearray(path.read_bytes())
+    content[at] ^= 1
+    path.write_bytes(content)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the fuzzer forks, and caps memory")
+def test_no_parser_reads_past_random_damage(tmp_path):
+    command = [sys.executable, "-m", "tests.fuzz", tmp_path, "30"]
+    lines = subprocess.check_output(command, cwd=Path(__file__).parents[2]).splitlines()
+    results = {each["name"]: each for each in map(json.loads, lines)}
+    assert {name: each["faults"] for name, each in results.items()} == {n: [] for n in SPECIMENS}
+    assert all(each["counts"].get("refused") for each in results.values())
+
+
+@pytest.mark.parametrize("byte", [8, 16, 24], ids=["row", "column", "element"])
+def test_a_damaged_chunk_key_is_no_unwritten_chunk(tmp_path, byte):
+    path = tmp_path / "x.h5"
+    with h5py.File(path, "w") as file:
+        file.create_dataset("x", data=VALUES, chunks=(100, 4), compression="gzip")
+    third_key = path.read_bytes().index(b"TREE\x01") + 24 + 2 * 40
+    flip(path, third_key + byte)
+    try:
+        found = take(path, [250, 3]).compute()
+    except SamplingError as error:
+        found = str(error)
+    assert "corrupt index" in found if byte < 24 else np.array_equal(found, VALUES[[250, 3]])
+
+
+@pytest.mark.parametrize("blocks", [(50, 2), (25, 4), (50, 0), (0, 4)])
+def test_blosc2_blocks_that_disagree_with_the_frame_are_refused(tmp_path, blocks):
+    path = tmp_path / "x.b2nd"
+    blosc2.asarray(VALUES, chunks=(200, 4), blocks=(50, 4), urlpath=str(path))
+    true, false = (struct.pack(">BiBi", 0xD2, a, 0xD2, b) for a, b in [(50, 4), blocks])
+    path.write_bytes(path.read_bytes().replace(true, false))
+    with pytest.raises(SamplingError, match="corrupt"):
+        take(path, [3, 777]).compute()
+
+
+def test_row_starts_that_wrapped_round_are_refused_but_spare_room_is_not(tmp_path):
+    path, matrix = tmp_path / "x.h5", sparse_values((300, 40))
+    write_sparse(path, matrix, maxshape=(None,))
+    with h5py.File(path, "r+") as file:
+        for name in ("data", "indices"):
+            file["X"][name].resize((matrix.nnz + 5,))
+    assert_same_matrix(take(path, [299, 200]).compute(), matrix[[299, 200]])
+    with h5py.File(path, "r+") as file:
+        file["X/indptr"][150:] -= matrix.indptr[150]
+    with pytest.raises(SamplingError, match="indptr does not ascend"):
+        take(path, [200])
+
+
+@pytest.mark.parametrize("rows", [100, 500_000])
+def test_a_stored_npz_member_that_is_read_whole_is_verified(tmp_path, rows):
+    path = tmp_path / "x.npz"
+    np.savez(path, x=positional((rows, 4)))
+    flip(path, rows * 8)
+    for read in (lambda: open_array(path, chunks=rows // 4), lambda: take(path, np.arange(rows))):
+        with pytest.raises(SamplingError, match="checksum"):
+            read().compute()
+
+
+@pytest.mark.parametrize(
+    ("shape", "chunks", "act", "limit"),
+    [
+        ((10**18, 4), (10, 4), open_array, "30,000,000"),
+        ((10**9, 4), (10, 4), lambda path: open_array(path, chunks=1), "30,000,000"),
+        ((10**18, 100), (10, 4), open_array, r"2\*\*63"),
+        ((4, 10**15), (1, 1000), lambda path: take(path, [0]), "limit"),
+        ((10**6, 10**9), (1, 10**6), lambda path: take(path, np.arange(10**6)), "1,000,000"),
+    ],
+)
+def test_a_size_beyond_reason_is_refused_at_once(tmp_path, shape, chunks, act, limit):
+    zarr.create_array(tmp_path / "x.zarr", shape=shape, chunks=chunks, dtype="i1")
+    with pytest.raises(SamplingError, match=limit):
+        act(tmp_path / "x.zarr")
+
+
+def test_a_row_of_an_array_too_long_for_dask_is_read_from_its_path(tmp_path):
+    stored = zarr.create_array(tmp_path / "x.zarr", shape=(10**18, 4), chunks=(10, 4), dtype="i4")
+    stored[10**15] = VALUES[7]
+    assert_same(take(tmp_path / "x.zarr", [10**15]).compute(), VALUES[[7]])
+
+
+def test_a_batch_beyond_any_memory_is_refused_at_once():
+    with pytest.raises(SamplingError, match="batch holds at most"):
+        iter_batches(range_array(10), [0, 1] * 5, 10**11)
