@@ -37,9 +37,9 @@ def _interrupt(number: int, frame: FrameType | None) -> None:
     """Wait out an import: it may swallow the interrupt, or turn it into an error of its own."""
     while frame is not None and not frame.f_code.co_filename.startswith("<frozen importlib"):
         frame = frame.f_back
-    if frame is None:
+    if frame is None or not hasattr(signal, "pthread_kill"):
         raise KeyboardInterrupt
-    again = threading.Timer(0.01, signal.raise_signal, [number])
+    again = threading.Timer(0.01, signal.pthread_kill, [threading.get_ident(), number])
     again.daemon = True
     again.start()
 

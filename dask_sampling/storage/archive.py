@@ -10,7 +10,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 
-import deflate
 import numpy as np
 
 from dask_sampling.errors import FormatError, StorageError
@@ -37,7 +36,7 @@ class _Checksum:
 
     def extend(self, start: int, content: Bytes) -> None:
         if start <= self.end < start + len(content):
-            value = deflate.crc32(content[self.end - start :].data, self.value)
+            value = zlib.crc32(content[self.end - start :].data, self.value)
             self.value, self.end = value, start + len(content)
 
 

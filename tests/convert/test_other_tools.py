@@ -155,7 +155,8 @@ def test_a_fill_value_of_text_masks_beside_a_missing_value(tmp_path, target, zar
 @pytest.mark.parametrize("platform", ["linux", "darwin"])
 def test_old_links_to_categories_follow_their_new_names(tmp_path, target, monkeypatch, platform):
     names = ["in\\out", "in%5Cout", "KIND", "kind"]
-    with h5py.File(tmp_path / "in.h5", "w") as file:
+    with h5py.File(tmp_path / "in.h5", "w") as root:
+        file = root.create_group("obs")
         file.attrs.update({"encoding-type": "dataframe", "encoding-version": "0.1.0"})
         file.attrs.update({"_index": "..", "column-order": names})
         file[".."] = ["cell"]
@@ -166,7 +167,7 @@ def test_old_links_to_categories_follow_their_new_names(tmp_path, target, monkey
         patch.setattr("dask_sampling.convert.conversion.sys", SimpleNamespace(platform=platform))
         hdf5_to_zarr(tmp_path / "in.h5", target)
     with warnings.catch_warnings(action="ignore"):
-        found = anndata.io.read_elem(zarr.open_group(target, mode="r"))
+        found = anndata.io.read_elem(zarr.open_group(target, mode="r")["obs"])
     assert found.loc["cell"].tolist() == names
 
 

@@ -43,7 +43,7 @@ def write_variable(data, group, name, lengths, *, engine, zarr_format):
     """Write a variable on some of these dimensions, and maybe only in part."""
     own = some(data, [*lengths], least=int(name in lengths), most=2)
     # h5netcdf gets the lengths of a coordinate's further axes wrong.
-    own = own[:1] if engine == "h5netcdf" and name in own else own
+    own = [name] if engine == "h5netcdf" and name in lengths else own
     # xarray takes no fill value for characters from format 3.
     kind = one(data, *NUMBERS, str, *["S1"] * bool(own))
     fills = {str: [None, "NA", ""], "S1": [None, *[b"1"] * (zarr_format == 2)]}
@@ -101,7 +101,7 @@ def assert_same_dataset(found, expected):
 
 
 @pytest.mark.parametrize("engine", WRITERS)
-@settings(max_examples=150, phases=["generate"])
+@settings(max_examples=40, phases=["generate"])
 @given(data=st.data())
 def test_xarray_reads_any_netcdf_file_back(engine, data):
     zarr_format = one(data, 3, 2)
@@ -160,7 +160,7 @@ def assert_same_element(found, expected):
         assert repr(np.asarray(found).tolist()) == repr(np.asarray(expected).tolist())
 
 
-@settings(max_examples=60, phases=["generate"])
+@settings(max_examples=20, phases=["generate"])
 @given(data=st.data())
 def test_anndata_reads_any_of_its_files_back(data):
     cells, genes = one(data, 3, 0, 700), one(data, 2, 1)

@@ -27,7 +27,8 @@ def flip(path, at):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the fuzzer forks, and caps memory")
-def test_no_parser_reads_past_random_damage(tmp_path):
+def test_no_parser_reads_past_random_damage(tmp_path, monkeypatch):
+    monkeypatch.delenv("HDF5_PLUGIN_PATH", raising=False)  # netCDF4 sets it, to another HDF5's
     command = [sys.executable, "-m", "tests.fuzz", tmp_path, "30"]
     lines = subprocess.check_output(command, cwd=Path(__file__).parents[2]).splitlines()
     results = {each["name"]: each for each in map(json.loads, lines)}
@@ -61,7 +62,7 @@ def test_blosc2_blocks_that_disagree_with_the_frame_are_refused(tmp_path, blocks
 
 def test_row_starts_that_wrapped_round_are_refused_but_spare_room_is_not(tmp_path):
     path, matrix = tmp_path / "x.h5", sparse_values((300, 40))
-    write_sparse(path, matrix, maxshape=(None,))
+    write_sparse(path, matrix, chunks=(64,))
     with h5py.File(path, "r+") as file:
         for name in ("data", "indices"):
             file["X"][name].resize((matrix.nnz + 5,))
@@ -89,7 +90,7 @@ def test_a_stored_npz_member_that_is_read_whole_is_verified(tmp_path, rows):
         ((10**9, 4), (10, 4), lambda path: open_array(path, chunks=1), "30,000,000"),
         ((10**18, 100), (10, 4), open_array, r"2\*\*63"),
         ((4, 10**15), (1, 1000), lambda path: take(path, [0]), "limit"),
-        ((10**6, 10**9), (1, 10**6), lambda path: take(path, np.arange(10**6)), "1,000,000"),
+        ((2**20, 10**9), (1, 10**6), lambda path: take(path, np.arange(2**20)), "1,000,000"),
     ],
 )
 def test_a_size_beyond_reason_is_refused_at_once(tmp_path, shape, chunks, act, limit):
