@@ -15,22 +15,24 @@ import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks.harness import Section, Settings
+from benchmarks.harness import Settings
 
 HERE = Path(__file__).parent
 PAGE = HERE.parent / "docs" / "performance.md"
 PACKAGES = ["numpy", "dask", "h5py", "tables", "zarr", "tensorstore", "blosc2", "pandas", "anndata"]
 
 
-def machine() -> Section:
-    rows = [["cores", str(os.cpu_count())], ["system", f"{platform.system()} {platform.machine()}"]]
-    rows += [["Python", platform.python_version()], *([name, version(name)] for name in PACKAGES)]
-    return Section("Machine and versions", "Every figure was measured here.", ["", "value"], rows)
+def machine() -> str:
+    versions = ", ".join(f"{name} {version(name)}" for name in PACKAGES)
+    return (
+        f"Every figure was measured on {os.cpu_count()} cores of {platform.system()} "
+        f"{platform.machine()}, with Python {platform.python_version()}, {versions}."
+    )
 
 
-def rewrite(name: str, sections: list[Section]) -> None:
+def rewrite(name: str, parts: list[str]) -> None:
     opening, closing = f"<!-- {name} -->", f"<!-- /{name} -->"
-    part = "\n".join([opening, *(section.markdown() for section in sections), closing])
+    part = "\n".join([opening, *parts, closing])
     page = PAGE.read_text(encoding="utf-8")
     page, found = re.subn(f"{opening}.*{closing}", lambda _: part, page, flags=re.DOTALL)
     PAGE.write_text(page if found else f"{page}\n{part}\n", encoding="utf-8")
@@ -61,7 +63,7 @@ def main() -> None:
             sections = importlib.import_module(f"benchmarks.bench_{name}").run(settings)
             print("\n".join(section.markdown() for section in sections), flush=True)
             if docs:
-                rewrite(name, sections)
+                rewrite(name, [each.markdown() for each in sections if not each.printed_only])
                 rewrite("machine", [machine()])
 
 

@@ -108,25 +108,21 @@ THOUSAND = (1000, 100)
 
 MAIN = {
     "hdf5-contiguous": Layout("HDF5 contiguous", "hdf5", hdf5()),
-    "hdf5-chunked": Layout("HDF5 uncompressed (2500, 100)", "hdf5", hdf5(chunks=(2500, 100))),
-    "hdf5-gzip": Layout("HDF5 gzip + shuffle (1000, 100)", "hdf5", hdf5(chunks=THOUSAND, **GZIP)),
-    "zarr-zstd": Layout("Zarr 3 zstd (2000, 100)", "zarr", zarr_array(chunks=(2000, 100))),
+    "hdf5-chunked": Layout("HDF5 uncompressed (2500)", "hdf5", hdf5(chunks=(2500, 100))),
+    "hdf5-gzip": Layout("HDF5 gzip+shuffle (1000)", "hdf5", hdf5(chunks=THOUSAND, **GZIP)),
+    "zarr-zstd": Layout("Zarr zstd (2000)", "zarr", zarr_array(chunks=(2000, 100))),
     "zarr-blosc": Layout(
-        "Zarr 2 Blosc lz4 + shuffle (16000, 100)",
+        "Zarr 2 Blosc (16000)",
         "zarr",
         zarr_array(chunks=(16000, 100), zarr_format=2, compressors=LZ4),
     ),
     "zarr-shards": Layout(
-        "Zarr 3 shards (64000, 100), inner (64, 100), zstd",
+        "Zarr zstd shards (64000/64)",
         "zarr",
         zarr_array(chunks=(64, 100), shards=(64000, 100)),
     ),
-    "blosc2-large": Layout(
-        "Blosc2 (25600, 100), blocks (800, 100)", "blosc2", blosc2_array((25600, 100), (800, 100))
-    ),
-    "blosc2-small": Layout(
-        "Blosc2 (16384, 100), blocks (32, 100)", "blosc2", blosc2_array((16384, 100), (32, 100))
-    ),
+    "blosc2-large": Layout("Blosc2 (25600/800)", "blosc2", blosc2_array((25600, 100), (800, 100))),
+    "blosc2-small": Layout("Blosc2 (16384/32)", "blosc2", blosc2_array((16384, 100), (32, 100))),
 }
 
 
@@ -153,7 +149,7 @@ OTHERS = {
     ),
     "flat-zarr": Layout("1-D, Zarr's own chunks", "zarr", zarr_array(), flat),
     "fortran-zarr": Layout(
-        "Fortran order, Zarr 2 Blosc (2000, 100)",
+        "Fortran order, Zarr 2 Blosc (2000)",
         "zarr",
         zarr_array(chunks=(2000, 100), zarr_format=2, compressors=LZ4, order="F"),
         fifth,
@@ -161,22 +157,22 @@ OTHERS = {
     "fortran-npy": Layout("Fortran order, .npy", "npy", npy_fortran, fifth),
     "last-hdf5": Layout("Last axis, HDF5 contiguous", "hdf5", hdf5(), turned, axis=1),
     "last-zarr": Layout(
-        "Last axis, Zarr zstd (100, 2000)", "zarr", zarr_array(chunks=(100, 2000)), turned, axis=1
+        "Last axis, Zarr zstd (2000)", "zarr", zarr_array(chunks=(100, 2000)), turned, axis=1
     ),
     "hdf5-zstd": Layout(
-        "HDF5 zstd (1000, 100)", "hdf5", hdf5(chunks=THOUSAND, **hdf5plugin.Zstd()), fifth
+        "HDF5 zstd (1000)", "hdf5", hdf5(chunks=THOUSAND, **hdf5plugin.Zstd()), fifth
     ),
     "hdf5-blosc": Layout(
-        "HDF5 Blosc lz4 (4000, 100)", "hdf5", hdf5(chunks=(4000, 100), **hdf5plugin.Blosc()), fifth
+        "HDF5 Blosc (4000)", "hdf5", hdf5(chunks=(4000, 100), **hdf5plugin.Blosc()), fifth
     ),
     "hdf5-blosc2": Layout(
-        "HDF5 Blosc2 lz4 (4000, 100)",
+        "HDF5 Blosc2 (4000)",
         "hdf5",
         hdf5(chunks=(4000, 100), **hdf5plugin.Blosc2("lz4")),
         fifth,
     ),
     "zarr-gzip": Layout(
-        "Zarr 3 gzip (1000, 100)",
+        "Zarr gzip (1000)",
         "zarr",
         zarr_array(chunks=THOUSAND, compressors=zarr.codecs.GzipCodec(level=1)),
         fifth,

@@ -164,9 +164,9 @@ def projection(costs: Costs) -> Section:
         f"{costs.planning_per_row * 1e9:.0f} ns to plan a row, {duration(costs.per_task)} a task, "
         f"and {duration(costs.per_chunk)} to decode a chunk. Assumed: {duration(REQUEST_SECONDS)} "
         f"a request, {WORKER_BYTES_PER_SECOND / 1e9:.0f} GB/s to each worker, a store that keeps "
-        "up, and decoding that scales with the threads. The last column compares the bytes in the "
-        "touched 128 MiB blocks, which dask's own indexing decodes, with those in touched chunks. "
-        "[Clusters](clusters.md#a-100-tb-array-on-100-workers) has the formula."
+        "up, and decoding that scales with the threads. `n` rows touch `C × (1 − exp(−n / C))` of "
+        "`C` chunks. Choosing them adds two passes over the labels. The last column is against "
+        "dask's own indexing, which decodes whole blocks of 128 MiB."
     )
     header = ["rows", "planning", "scheduling", "fetching", "decoding", "total", "less to decode"]
     return Section("Projection: 100 TB on 100 workers", method, header, rows)

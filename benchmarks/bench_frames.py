@@ -138,7 +138,6 @@ def run(settings: Settings) -> list[Section]:
         "Times are for each item, frame or element taken, with the speed-up in brackets. The loop "
         f"is `ndarray_from_cframe(b[i][j])[k]` as far as the level needs, over the first "
         f"{LOOP_TURNS}. The sorted loop keeps each `b[i]`, so that it too decodes a block once. "
-        "A whole frame is copied once more than in the loops, by dask's `compute`. "
         "`--full-size` has ten million frames."
     )
     return [Section("Blosc2 BatchArray", method, ["level", "taken", OURS, LOOP, SORTED_LOOP], rows)]

@@ -40,6 +40,7 @@ def run(settings: Settings) -> list[Section]:
                 for name, times in few.items()
                 for place, (peer, time) in enumerate(times.peers.items())
             ],
+            printed_only=True,
         ),
     ]
 
@@ -50,12 +51,12 @@ def _table(title: str, method: str, results: dict[str, Times]) -> Section:
             MAIN[name].title,
             *times.cells(),
             ratio(times.peers[STOCK_DASK] / times.ours),
-            f"{duration(times.floor)} ({ratio(times.ours / times.floor)})",
+            ratio(times.ours / times.floor),
         ]
         for name, times in results.items()
         if times.floor
     ]
-    return Section(title, method, [*COLUMNS, "against stock dask", "floor (ours ÷ floor)"], rows)
+    return Section(title, method, [*COLUMNS, "against stock dask", "time ÷ floor"], rows)
 
 
 def _chart(results: dict[str, Times], target: Path | IO[bytes]) -> None:

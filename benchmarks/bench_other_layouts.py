@@ -5,11 +5,8 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-import dask.array as da
-import numpy as np
-
 from benchmarks.arrays import LAYOUTS, OTHERS, files_of, stored
-from benchmarks.harness import Section, Settings, duration, race
+from benchmarks.harness import Section, Settings
 from benchmarks.peers import STOCK_DASK
 from benchmarks.reading import COLUMNS, time_layout
 
@@ -35,18 +32,9 @@ def _defaults(settings: Settings) -> Section:
     method = (
         "1000 rows of 1,000,000 × 100 standard values, also flattened (1-D) and transposed (last "
         "axis), or 1000 of 2000 images of 224 × 224 × 3 bytes. The median of 3 rounds, or of 9 "
-        "where nothing is compressed. A dask array of one trivial task takes "
-        f"{duration(_fixed_cost())} to make and compute, which no peer but stock dask pays."
+        "where nothing is compressed."
     )
     return Section("Other layouts", method, COLUMNS, rows)
-
-
-def _fixed_cost() -> float:
-    def check(name: str, given: np.ndarray, result: np.ndarray) -> None:
-        np.testing.assert_array_equal(result, given)
-
-    graph = {"graph": lambda given: da.from_array(given, chunks=-1, name=False).compute()}
-    return race(graph, fresh_input=lambda: np.arange(3), check=check, rounds=21)["graph"]
 
 
 def _cold(settings: Settings) -> Section:

@@ -47,8 +47,8 @@ MOVES: dict[str, Callable[[Any], Any]] = {
 def run(settings: Settings) -> list[Section]:
     columns = [{**_steps(settings, name), **_packed(settings, name)} for name in LAYOUTS]
     method = (
-        "1000 ascending rows of a view of the standard array, counted from the open view, and the "
-        "ratio to the untouched array in the same run. The packed variable is 1,000,000 rows of "
+        "1000 ascending rows of a view of the standard array, counted from the open view, as a "
+        "ratio to the untouched array's time. The packed variable is 1,000,000 rows of "
         "`int16` with `scale_factor` and `_FillValue`, against its stored integers. The median of "
         "21 rounds on the contiguous file, else of 9."
     )
@@ -74,8 +74,8 @@ def _race(
         check=lambda title, rows, found: require_equal(title, found, expect(title, rows)),
         rounds=settings.pick(21 if name == "hdf5-contiguous" else 9, quick=1),
     )
-    first = next(iter(seconds.values()))
-    return {title: f"{duration(own)} ({ratio(own / first)})" for title, own in seconds.items()}
+    (baseline, first), *others = seconds.items()
+    return {baseline: duration(first)} | {title: ratio(own / first) for title, own in others}
 
 
 def _steps(settings: Settings, name: str) -> dict[str, str]:

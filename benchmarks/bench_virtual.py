@@ -61,7 +61,7 @@ def _line(settings: Settings, storage: str, files: int) -> list[str]:
     return [
         f"{files} files, {storage}",
         *map(duration, ours),
-        f"{duration(seconds[peer])} ({peer})",
+        duration(seconds[peer]),
         *(f"**{ratio(seconds[peer] / each)}**" for each in ours),
     ]
 

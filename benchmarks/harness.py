@@ -55,10 +55,12 @@ class Section:
     method: str
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
+    #: Detail that a run prints, and the page does without.
+    printed_only: bool = False
 
     def markdown(self) -> str:
-        lines = [self.header, ["---"] * len(self.header), *self.rows]
-        table = "\n".join(f"| {' | '.join(line)} |" for line in lines)
+        header, *rows = (f"| {' | '.join(line)} |" for line in [self.header, *self.rows])
+        table = "\n".join([header, "|---" * len(self.header) + "|", *rows])
         return f"## {self.title}\n\n{self.method}\n\n{table}\n"
 
 

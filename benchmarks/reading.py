@@ -42,10 +42,9 @@ class Times:
         return min(time for peer, time in self.peers.items() if "," not in peer) / self.ours
 
     def cells(self) -> list[str]:
-        peer = f"{duration(self.peers[self.best_peer])} ({self.best_peer})"
         return [
             duration(self.ours),
-            peer,
+            self.best_peer,
             f"**{ratio(self.speedup)}**",
             ratio(self.speedup_when_open),
             ratio(self.untuned_speedup),

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass
 from typing import Any
 
+import dask.array as da
 import numpy as np
 from numpy.typing import NDArray
 
@@ -124,6 +125,8 @@ def _from_dask_column(column: Any, argument: str) -> Any:
         raise ArgumentTypeError(
             f"{argument} is a dask DataFrame. Pass one column, or compute() the columns first."
         )
+    if da.array_expr_enabled():  # dask then makes no array of a column
+        return _from_pandas(column.compute(), argument)
     # dask may merge partitions as it optimises, after it has counted their rows.
     column = column.optimize()
     if isinstance(column.dtype, np.dtype):

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from dask_sampling.errors import ArgumentError
 from dask_sampling.plan.indices import Indices
 from dask_sampling.plan.request import Ints, Request, Shape
 
@@ -44,6 +45,11 @@ def pick(request: Request, block: Block) -> Block:
     """Answer from a block in memory. Of a sparse one, boxes are lines, points, or just one."""
     if not is_sparse(block):
         return request.pick(np.asarray(block) if isinstance(block, np.matrix) else block)
+    if len(request.size) != 2:
+        raise ArgumentError(
+            f"The array is said to have {len(request.size)} axes, but its blocks are sparse "
+            "matrices, which have two. Keep both, as with x[:, [2]] in place of x[:, 2]."
+        )
     matrix = block.tocsr()
     if len(request.axes) == 2:
         return np.asarray(matrix[request.positions]).reshape(request.shape)

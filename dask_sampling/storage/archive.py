@@ -149,7 +149,8 @@ class ArchiveReader(Reader):
         for key, offset, name, header in zip(new, offsets, names, headers, strict=True):
             magic, name_size, extra_size = _LOCAL_HEADER.unpack_from(header)
             # A damaged name in the directory can be that of another chunk.
-            if (magic, name_size, header[_LOCAL_HEADER.size :]) != (_MAGIC, len(name), name):
+            own_name = bytes(header[_LOCAL_HEADER.size :])
+            if (magic, name_size, own_name) != (_MAGIC, len(name), name):
                 raise self._corrupt(key, "its zip header is missing, or is another member's")
             self._data_starts[key] = offset + _LOCAL_HEADER.size + name_size + extra_size
         return [self._data_starts[key] for key in keys]

@@ -129,6 +129,7 @@ class _Repeated:
 
     def read(self, chunks: Extents, nbytes: int, runs: Runs) -> Bytes:
         chunks.require(chunks.size > LONG_HEADER, "its repeated value is missing")
+        chunks.require(nbytes % (chunks.size - LONG_HEADER) == 0, "its value does not fill it")
         items = list(map(bytes, chunks.part(LONG_HEADER, chunks.size - LONG_HEADER).payloads()))
         kinds = kinds_of(items)
         return read_by_kind(kinds, lambda first: Constant(items[first]), chunks, nbytes, runs)

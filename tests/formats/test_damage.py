@@ -27,12 +27,17 @@ def flip(path, at):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the fuzzer forks, and caps memory")
-def test_no_parser_reads_past_random_damage(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("trials", "seed", "pattern"),
+    [(30, 0, ""), (1, 1436, "blosc2-constants"), (1, 1109, "blosc2-batches")],
+)
+def test_no_parser_reads_past_random_damage(tmp_path, monkeypatch, trials, seed, pattern):
     monkeypatch.delenv("HDF5_PLUGIN_PATH", raising=False)  # netCDF4 sets it, to another HDF5's
-    command = [sys.executable, "-m", "tests.fuzz", tmp_path, "30"]
+    command = [sys.executable, "-m", "tests.fuzz", tmp_path, str(trials), str(seed), pattern]
     lines = subprocess.check_output(command, cwd=Path(__file__).parents[2]).splitlines()
     results = {each["name"]: each for each in map(json.loads, lines)}
-    assert {name: each["faults"] for name, each in results.items()} == {n: [] for n in SPECIMENS}
+    faults = {name: each["faults"] for name, each in results.items()}
+    assert faults == {name: [] for name in SPECIMENS if pattern in name}
     assert all(each["counts"].get("refused") for each in results.values())
 
 
@@ -43,11 +48,8 @@ def test_a_damaged_chunk_key_is_no_unwritten_chunk(tmp_path, byte):
         file.create_dataset("x", data=VALUES, chunks=(100, 4), compression="gzip")
     third_key = path.read_bytes().index(b"TREE\x01") + 24 + 2 * 40
     flip(path, third_key + byte)
-    try:
-        found = take(path, [250, 3]).compute()
-    except SamplingError as error:
-        found = str(error)
-    assert "corrupt index" in found if byte < 24 else np.array_equal(found, VALUES[[250, 3]])
+    with pytest.raises(SamplingError, match="corrupt index"):
+        take(path, [250, 3]).compute()
 
 
 @pytest.mark.parametrize("blocks", [(50, 2), (25, 4), (50, 0), (0, 4)])

@@ -244,3 +244,8 @@ def test_the_sparse_matrices_of_the_corpus_are_anndatas(corpus):
                 assert_same_matrix(take(darr, rows).compute(), expected[rows])
                 compared += 1
     assert compared >= 10
+
+
+def test_a_column_that_dask_calls_one_dimensional_gets_a_clear_error(path):
+    with pytest.raises(SamplingError, match=r"Keep both"):
+        take(open_array(path)[:, 2], [1, 2]).compute()

@@ -292,6 +292,10 @@ for array, path in [(darr, "direct"), (darr + 0, "direct"), ((darr + 0).persist(
     assert np.array_equal(take(view, [9]).compute()[0], values[8:11])
     assert np.array_equal((view + 1).compute()[9], values[8:11] + 1)
     assert len(balanced_take(array, da.from_array(np.arange(60) % 3, chunks=20), 9).compute()) == 9
+import dask.dataframe as dd, pandas as pd
+column = dd.from_pandas(pd.Series(np.arange(60) % 3), 3)
+ours, plain = (balanced_take(darr, each, 9, rng=0).compute() for each in (column, column.compute()))
+assert np.array_equal(ours, plain)
 """
 
 

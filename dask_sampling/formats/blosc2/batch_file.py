@@ -142,6 +142,8 @@ def _whole_chunk(chunk: bytes) -> bytes:
     # The decoder trusts the header, and would read past the end of a short buffer.
     if len(chunk) < _HEADER or not _HEADER <= _SIZES.unpack_from(chunk, 4)[2] <= len(chunk):
         raise ValueError("it is cut short")
+    if _SIZES.unpack_from(chunk, 4)[0] < 0:
+        raise ValueError("it declares a negative size")
     decoded: bytes = blosc2.decompress2(chunk, nthreads=1)
     return decoded
 

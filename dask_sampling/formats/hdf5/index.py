@@ -51,7 +51,8 @@ class BTree:
             level, entries = self._read_nodes(reader, nodes)
             keys = _sortable(entries["offset"][:, :-1])
             is_ordered = (keys[1:] > keys[:-1]).all()
-            if level == 0 and not is_ordered:
+            # A chunk's last offset is that of a byte within an item, and so always 0.
+            if level == 0 and (not is_ordered or entries["offset"][:, -1].any()):
                 raise _corrupt(reader)
             if level >= above or not len(keys) or not is_ordered:
                 raise NotOnAllowList
@@ -74,8 +75,7 @@ class BTree:
         """Tell whether all keys lie on the grid, and those of the last level are of chunks."""
         if any((entries["offset"][:, :-1] % self.chunks).any() for entries in levels):
             return False
-        last = levels[-1]
-        return above_leaves or bool(last["size"].all() and not last["offset"][:, -1].any())
+        return above_leaves or bool(levels[-1]["size"].all())
 
     def _read_nodes(self, reader: Reader, nodes: Ints) -> tuple[int, np.ndarray]:
         """Return the level of these nodes, and their entries end to end."""
