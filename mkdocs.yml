@@ -14,6 +14,7 @@ nav:
       - converting.md
       - remote.md
       - clusters.md
+      - cells.md
       - land-cover.md
       - training.md
       - cli.md

@@ -38,7 +38,8 @@ def test_the_reference_lists_every_public_name():
     listed = re.findall(
         r"^::: dask_sampling\.(\S+)", (ROOT / "docs/api.md").read_text(), re.MULTILINE
     )
-    assert sorted(listed) == sorted([*dask_sampling.__all__, "torch.BalancedBatches"])
+    others = ["torch.BalancedBatches", "convert.report.ConversionReport"]
+    assert sorted(listed) == sorted([*dask_sampling.__all__, *others])
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.name)

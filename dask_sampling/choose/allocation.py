@@ -52,6 +52,16 @@ def allocate(sizes: ArrayLike, N: int = 1000, *, strategy: Strategy = "blend") -
         to the others by weight. Except with ``"greedy"``, every cluster that has rows and a
         positive weight gets at least one, or a warning says that ``N`` is too small for that.
 
+    Notes
+    -----
+    A cluster's quota is ``clip(t × weight, 1, size)``, with the ``t`` that gives the total; the
+    floor is 0 when ``N`` is less than the number of clusters. Quotas are rounded by largest
+    remainder, with ties to the earlier cluster. The arithmetic is exact, and a float weight is
+    read as a decimal of 15 digits, so 0.1 and 0.3 give what 1 and 3 give.
+
+    ``"greedy"`` rounds ``N × blend weight`` half to even, and caps it at the size. It then adds
+    the shortfall or removes the excess in order of the room left, least first and full ones last.
+
     Examples
     --------
     >>> allocate([100, 1000, 10000])

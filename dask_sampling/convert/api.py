@@ -40,7 +40,7 @@ def hdf5_to_zarr(
     dataset : str, optional
         A group or a dataset to copy in place of the whole file. It becomes the root of the store.
     layout : {"sampling", "keep"}
-        Small chunks of whole rows in large shards, or the source's own chunks.
+        Small chunks in large shards, or the source's own chunks.
     chunks, shards : int, tuple or mapping, optional
         Override the layout: a number of whole rows; a shape, for the arrays with that many axes,
         in which -1 is a whole axis; or a mapping from an array's path in the store to either.

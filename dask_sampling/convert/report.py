@@ -48,6 +48,7 @@ class ConversionReport:
         The paths of the groups in the target.
     skipped, changed : tuple
         What was left out, and what is stored in another form. Each has ``path`` and ``reason``.
+        In a path, ``/x@units`` is an attribute and ``/x['age']`` a field.
     source_bytes, target_bytes : int
         The stored size of the arrays, before and after.
     seconds : float

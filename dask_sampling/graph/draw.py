@@ -295,6 +295,17 @@ def balanced_split(
     dict of str to Selection
         Each part's ``sizes`` and ``weights`` refer to all eligible rows.
 
+    Notes
+    -----
+    A fraction is of all eligible rows, so an earlier part can leave it short; ``1.0`` takes all
+    that remain. Fractions that sum to 1 use every row, and give each part a row of any cluster
+    that has enough.
+
+    Groups are dealt at random, and then moved to get every cluster into every part, every count
+    met, and each part's ideal share, in that order. Up to 20 groups in two parts, or 12 in three,
+    are searched in full; beyond that a tight assignment can be missed. Rows with no id are left
+    out. Where groups differ, the error that ``estimate_mean`` gives for a part is too small.
+
     Examples
     --------
     >>> labels = np.repeat(["common", "rare"], [900, 100])

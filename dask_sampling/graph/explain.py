@@ -68,6 +68,13 @@ def explain(sample: Array, *, analyze: bool = False) -> ReadPlan:
     -------
     ReadPlan
 
+    Notes
+    -----
+    For a sample of a `Selection`, a hint says when ``share_chunks`` would save half, and 1 MiB.
+    That is estimated for labels in random order, and left out if clusters lie together or over a
+    fifth of the rows are not eligible. Where a format's own library reads a local file,
+    ``bytes_read`` is the kernel's count, which only Linux gives.
+
     Examples
     --------
     >>> import numpy as np, os, tempfile

@@ -40,9 +40,11 @@ def open_array(
     ----------
     source : path, URL, list or glob of those, array, or Source
         An HDF5, Zarr, Blosc2, ``.npy`` or ``.npz`` file, told by its content; several such files,
-        joined along axis 0; an open h5py, zarr, blosc2 or NumPy array; or a `Source`.
+        joined along axis 0; an open h5py, zarr, blosc2 or NumPy array; a zarr ``Store``; or a
+        `Source`.
     dataset : str, optional
-        The array's path inside the file. It may be left out when the file holds one array.
+        The array's path inside the file. It may be left out when the file holds one array, and
+        for AnnData's ``X``.
     chunks : optional
         The dask blocks, in any form that dask accepts. ``"auto"`` gives multiples of the storage
         chunks of about ``array.chunk-size``. The cost of a sample does not depend on them.
@@ -204,7 +206,8 @@ def open_frames(source: object, *, storage_options: Mapping[str, Any] | None = N
 def range_array(n: int, *, row_shape: tuple[int, ...] = (), chunks: Any = "auto") -> Array:
     """Return a synthetic int64 array whose row ``i`` is filled with ``i``.
 
-    It stores nothing, and a sample of it shows which rows were taken.
+    It stores nothing, and a sample of it shows which rows were taken. Beyond about 2 × 10¹² rows
+    its blocks grow past ``array.chunk-size``, so use `take` on it rather than slices.
 
     Parameters
     ----------
