@@ -104,7 +104,7 @@ class BalancedBatches(torch.utils.data.IterableDataset[tuple[Any, Any]]):
         memory: Any = torch.full([_SHARED.itemsize // 8], -1, dtype=torch.int64)
         self._memory, self._owner = memory.share_memory_(), os.getpid()
         self._shared["seed"], self._shared["epoch"] = self._batches.schedule.seed, 0
-        # The epoch, and the batches given of it. A worker counts one for each of its fellows too.
+        # The epoch, and the number within it of the batch that this process gives next.
         self._place = (0, 0)
 
     @property
@@ -150,12 +150,17 @@ class BalancedBatches(torch.utils.data.IterableDataset[tuple[Any, Any]]):
                 f"The state is of another Selection. Draw that one again, with rng={seed}."
             )
         shared["seed"], shared["begun"] = seed, epoch
-        # StatefulDataLoader loads a state only as a pass begins, and so after set_epoch.
-        if shared["epoch"] == epoch + 1 and given + worker.start >= len(self):
-            epoch, given = epoch + 1, 0
-        shared["epoch"], self._place = epoch, (epoch, given)
+        # StatefulDataLoader loads a state only as a pass begins, and so after set_epoch. It goes on
+        # with the worker whose turn it was, so each counts on into the new epoch.
+        if shared["epoch"] == epoch + 1 and given >= len(self):
+            epoch, given = epoch + 1, (given - len(self)) % worker.step
+        else:
+            if shared["epoch"] == epoch + 1:
+                warn(f"The state is of epoch {epoch}, unfinished, so the next pass is its rest.")
+            shared["epoch"] = epoch
+        self._place = (epoch, given)
         if torch.utils.data.get_worker_info() is None:
-            shared["in_workers"], shared["resume"] = False, given
+            shared["in_workers"], shared["resume"] = False, given + np.arange(_MOST_WORKERS)
         else:
             shared["resume"][worker.start] = given
 
@@ -164,11 +169,12 @@ class BalancedBatches(torch.utils.data.IterableDataset[tuple[Any, Any]]):
         epoch, resumed = int(shared["epoch"]), int(shared["resume"][worker.start])
         shared["resume"][worker.start] = shared["resume"][worker.step :] = -1
         shared["in_workers"] = torch.utils.data.get_worker_info() is not None
-        given = max(resumed, self._start_batch - epoch * length, 0)
+        skipped = max(self._start_batch - epoch * length, 0)
+        given = resumed if resumed >= skipped else skipped + worker.start
         self._place = (epoch, given)
         first = 0 if self._is_one_pass else epoch * length
         schedule = replace(self._batches.schedule, seed=int(shared["seed"]))
-        numbers = range(first + given, first + length)[worker]
+        numbers = range(first + given, first + length, worker.step)
         batches = replace(self._batches, schedule=schedule).run(numbers, self._ranks())
         return self._counted(batches, epoch, given, is_new=resumed < 0 and not worker.start)
 

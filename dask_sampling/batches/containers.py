@@ -60,6 +60,10 @@ def converter(format: Format) -> Converter:
 def _dense(rows: Any) -> NDArray[Any]:
     """Return a NumPy array in native byte order, which is all that the other libraries take."""
     if is_instance(rows, "pandas", "DataFrame"):
+        # Beside a missing one, integers would be rounded to floats.
+        gapped = [name for name, each in rows.items() if each.dtype.kind in "iub" and each.hasnans]
+        rows = rows.astype(dict.fromkeys(gapped, object))
+        rows[gapped] = rows[gapped].where(rows[gapped].notna(), None)
         rows = np.asarray(rows.to_records(index=False))
     elif is_sparse(rows):
         rows = rows.toarray()

@@ -209,6 +209,8 @@ def _is_mapping(darr: Any) -> bool:
 
 def _opened(darr: Any, choice: Choice, axis: Any) -> tuple[Members, Matched]:
     """Open the arrays and lay them along the labels. A lone array is the member None."""
+    if is_instance(darr, "xarray", "Dataset"):  # A scalar, such as a projection, has no rows.
+        darr = {name: each for name, each in darr.items() if each.ndim}
     if _is_mapping(darr):
         return Members.opened(darr).matched(choice.labels, axis, choice.where)
     source = source_of(darr)

@@ -13,6 +13,7 @@ from dask_sampling.choose.dimensions import Dimension, Dimensions, thinned
 from dask_sampling.errors import ArgumentError, warn
 
 Difference = Literal["opposite", "reordered", "different"]
+_NAMES_LOOKED_UP = 64
 
 
 class Clash(IntEnum):
@@ -63,12 +64,30 @@ def _clashes(ours: Dimensions, theirs: Dimensions) -> Iterator[tuple[Clash, str,
     for a, b in pairs:
         if (how := difference(a, b)) and (clash := _grade(a, b, how)) is not None:
             yield clash, *_wording(a, b, how)
+        elif _starts_with_other_cells(a, b) or _starts_with_other_cells(b, a):
+            yield Clash.INDEX, *_wording(a, b, "different")
     for name, landmark in ours.landmarks.items():
         other = theirs.landmarks.get(name)
         is_shared = other is not None and set(landmark.dims) == set(other.dims) <= set(ours.dims)
         if is_shared and not _same_landmarks(landmark, other):
             remedy = f"Line them up first or, if that is as it should be, drop_vars({name!r})."
             yield Clash.INDEX, f"different {name!r} coordinates", remedy
+
+
+def _starts_with_other_cells(ours: Dimension, theirs: Dimension) -> bool:
+    if theirs.look_up is None or ours.coords is None or ours.name is not None:
+        return False
+    names = list(ours.coords[:_NAMES_LOOKED_UP])
+    if not names or not isinstance(names[0], str):
+        return False
+    rows = np.arange(len(names)) if ours.at is None else ours.at[: len(names)]
+    return any(map(is_other_cell, names, theirs.look_up(rows)))
+
+
+def is_other_cell(indexed: object, name: object) -> bool:
+    """Tell whether an index calls a cell otherwise. A suffix is how anndata makes names unique."""
+    suffixed = f"{name}-", f"{name}_"
+    return isinstance(indexed, str) and indexed != name and not indexed.startswith(suffixed)
 
 
 def difference(ours: Dimension, theirs: Dimension) -> Difference | None:

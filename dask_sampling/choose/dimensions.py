@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -27,6 +27,8 @@ class Dimension:
     coords: Any = None
     #: The ascending positions that ``coords`` is of, unless it is of all.
     at: NDArray[np.intp] | None = None
+    #: Reads the names of some first positions, where all of them would cost too much.
+    look_up: Callable[[NDArray[np.intp]], Sequence[Any]] | None = None
 
     @property
     def is_named(self) -> bool:
@@ -69,12 +71,15 @@ class Dimensions:
 
     @classmethod
     def of(cls, value: Any, shape: Iterable[int]) -> Dimensions:
-        """Describe a ``DataArray`` or a pandas table. Of anything else, only ``shape`` is known."""
+        """Describe a ``DataArray``, a table or an AnnData. Of the rest, only ``shape`` is known."""
         if is_data_array(value):
             return cls.of_xarray(value, value.dims)
         if is_table(value):
             return cls((Dimension(len(value), coords=value.index),))
-        return cls(tuple(Dimension(int(length)) for length in shape))
+        axes = [Dimension(int(length)) for length in shape]
+        if _is_from(value, "anndata", "AnnData"):
+            axes[0] = replace(axes[0], coords=value.obs_names)
+        return cls(tuple(axes))
 
     @classmethod
     def of_xarray(cls, data: Any, dims: Iterable[Hashable]) -> Dimensions:

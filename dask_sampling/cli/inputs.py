@@ -13,7 +13,7 @@ import dask.array as da
 import numpy as np
 
 from dask_sampling.errors import FormatError, warn
-from dask_sampling.formats.agreement import as_text, match_names, read_whole
+from dask_sampling.formats.agreement import as_text, match_names, read_index
 from dask_sampling.formats.anndata import obs_of, split_path
 from dask_sampling.formats.hierarchy import inside_wrapper, matrix_of
 from dask_sampling.formats.node import Node
@@ -143,5 +143,5 @@ def _cell_names(files: Sequence[Location], path: str) -> np.ndarray | None:
         with suppress(UnknownFormat), open_tree(location) as root:
             group = root.child(path) if path else inside_wrapper(root)
             if obs := group and obs_of(group):
-                names.append(as_text(read_whole(obs.column(obs.index_and_names[0]))))
+                names.append(as_text(read_index(obs.column(obs.index_and_names[0]))))
     return np.concatenate(names) if len(names) == len(files) else None

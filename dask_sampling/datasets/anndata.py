@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from dask_sampling.choose.dimensions import is_table
 from dask_sampling.choose.selection import Selection
 from dask_sampling.datasets.cells import (
     Cells,
@@ -183,6 +184,8 @@ def _as_object(value: Any) -> Any:
 
 
 def _parts_of(adata: Any) -> Parts:
+    if not is_table(adata.obs):
+        raise ArgumentError("This AnnData is from read_lazy. Pass the path of its file instead.")
     adata = _indexable(adata)
     matrix = None if adata.isbacked and MATRIX not in adata.file else adata.X
     members = {MATRIX: matrix, OBS: adata.obs, VAR: adata.var}

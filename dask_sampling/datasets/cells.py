@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -9,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from dask_sampling.choose.agreement import Clash, check_agreement, is_other_cell
+from dask_sampling.choose.dimensions import Dimension, Dimensions
 from dask_sampling.choose.selection import Selection, drawn_from
 from dask_sampling.datasets.genes import Genes, pick_genes
 from dask_sampling.datasets.parts import Part, Parts
@@ -244,11 +247,12 @@ def require_same_cells(selection: Selection, names: np.ndarray) -> None:
     (axis,) = drawn_from(selection).squeezed().axes
     if axis.coords is None:
         return
+    if axis.name is None and axis.coords.dtype.kind in "iu":
+        numbered = Dimension(axis.length, coords=sys.modules["pandas"].RangeIndex(axis.length))
+        check_agreement(Dimensions((axis,)), "labels", Dimensions((numbered,)), "obs", Clash.ORDER)
     indexed = axis.taken(selection.indices).coords
     for row, drawn, name in zip(selection, indexed, names, strict=True):
-        # A suffix is how anndata makes names unique.
-        suffixed = f"{name}-", f"{name}_"
-        if isinstance(drawn, str) and drawn != name and not drawn.startswith(suffixed):
+        if is_other_cell(drawn, name):
             raise ArgumentError(
                 f"Cell {row} is called {name!r}, but its label was that of {drawn!r}, so cells "
                 "would be mislabelled. Line the labels up with reindex or, if only their names "

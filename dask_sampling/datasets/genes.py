@@ -20,7 +20,7 @@ from dask_sampling.errors import (
     list_nearest,
     message_of,
 )
-from dask_sampling.formats.agreement import as_text, places_of, read_whole
+from dask_sampling.formats.agreement import as_text, places_of, read_index
 from dask_sampling.graph.indices import checked_rows, checked_slice
 from dask_sampling.plan.request import Ints
 
@@ -37,10 +37,10 @@ class Genes:
     @classmethod
     def joined(cls, files: Sequence[Parts], table: str, join: str | None) -> Genes:
         """Order the genes as ``anndata.concat`` does. Without ``join``, they must be the same."""
-        first = read_whole(files[0].table(table).index)
+        first = read_index(files[0].table(table).index)
         lists = [as_text(first)]
         for file in files[1:]:
-            stored = read_whole(file.table(table).index)
+            stored = read_index(file.table(table).index)
             names = lists[0] if np.array_equal(stored, first) else as_text(stored)
             lists.append(
                 lists[0] if names is lists[0] or np.array_equal(names, lists[0]) else names

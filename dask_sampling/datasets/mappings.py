@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from dask_sampling.choose.agreement import Clash, check_agreement
-from dask_sampling.choose.dimensions import Dimensions, is_table
+from dask_sampling.choose.dimensions import Dimensions, is_data_array, is_table
 from dask_sampling.choose.selection import Selection
-from dask_sampling.errors import ArgumentError, Message, SamplingError, message_of
+from dask_sampling.errors import ArgumentError, Message, SamplingError, message_of, warn
 from dask_sampling.formats.opening import is_instance
 from dask_sampling.formats.source import ArraySource
 from dask_sampling.graph.alignment import (
@@ -25,7 +25,7 @@ from dask_sampling.graph.draw import labels_dimensions
 from dask_sampling.graph.indices import checked_rows
 from dask_sampling.graph.recognise import source_of
 from dask_sampling.graph.take import sample_at
-from dask_sampling.plan.request import Ints
+from dask_sampling.plan.request import Ints, Shape
 
 
 def subset_mapping(
@@ -72,12 +72,18 @@ class Member:
         return self.dimensions.along(self.axes)
 
     def axes_for(self, axis: Any, lead: Member | None = None) -> tuple[int, ...]:
-        """Follow the lead's dimensions by name, or else ``axis``. A table has only its rows."""
+        """Follow the lead's dimensions by name, or else ``axis``, in the order of the lead's."""
         own = self.dimensions.dims
         if lead and all(each.is_named and each.name in own for each in lead.sampled.axes):
             return tuple(map(own.index, lead.sampled.dims))
+        if self.is_table:
+            return (0,)
         with _blamed_on(self.role):
-            return (0,) if self.is_table else checked_axes(axis, len(own))
+            is_all_sampled = lead is not None and len(own) == len(lead.axes)
+            axes = tuple(range(len(own))) if is_all_sampled else checked_axes(axis, len(own))
+        if lead is None or len(axes) != len(lead.axes):
+            return axes
+        return tuple(sorted(axes)[sorted(lead.axes).index(each)] for each in lead.axes)
 
     def require_like(self, other: Member) -> None:
         if self.sampled.shape != other.sampled.shape:
@@ -117,6 +123,8 @@ class Members:
         """
         lead = self._named_first()[0]
         matched = match_labels(lead.dimensions, labels, lead.axes_for(axis), where, role=lead.role)
+        if is_data_array(labels) and labels.dims != matched.labels.dims:
+            self._warn_of_unnamed(lead, labels.shape)
         return self.along(axis, labels_dimensions(matched.labels), "labels"), matched
 
     def along(self, axis: Any, labels: Dimensions | None, role: str) -> Members:
@@ -137,7 +145,21 @@ class Members:
             for witness in witnesses.values():
                 witness.require_like(member)
             witnesses.setdefault(_kind(member.sampled), member)
+        lead = next(iter(placed.values()))
+        if labels is not None and None not in labels.dims and list(lead.axes) != sorted(lead.axes):
+            self._warn_of_unnamed(lead, labels.shape)
         return Members({name: placed[member.role] for name, member in self.by_name.items()})
+
+    def _warn_of_unnamed(self, lead: Member, shape: Shape) -> None:
+        """The labels lie otherwise than the lead. Only unequal lengths tell how the rest lie."""
+        lengths = [length for length in shape if length > 1]
+        unnamed = [each.role for each in self.by_name.values() if None in each.dimensions.dims]
+        if unnamed and None not in lead.dimensions.dims and len(set(lengths)) < len(lengths):
+            warn(
+                f"The labels and {lead.role} have their dimensions in different orders, and "
+                f"{unnamed[0]} names none, so it is read in the order of {lead.role}. Pass it as a "
+                "DataArray."
+            )
 
     def _named_first(self) -> list[Member]:
         def rank(member: Member) -> tuple[bool, int]:

@@ -14,8 +14,9 @@ import numpy as np
 from dask_sampling.errors import Argument, FormatError, Message, warn
 from dask_sampling.formats.anndata import ColumnArrays, genes_of
 from dask_sampling.formats.node import Node
+from dask_sampling.formats.source import Leaf
 from dask_sampling.plan.boxes import whole
-from dask_sampling.plan.request import Ints, Shape
+from dask_sampling.plan.request import Ints, Request, Shape
 
 #: The attributes that say how values are stored. To lack one says something too.
 _PACKING = ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned")
@@ -100,7 +101,7 @@ class Agreement:
     """Holds the arrays of a join against the first. Each kind of doubt is voiced once."""
 
     def __init__(self, first: Description) -> None:
-        self._first, self._read_first = first, cache(read_whole)
+        self._first, self._read_first = first, cache(read_index)
         self._voiced: set[object] = set()
 
     def check(self, other: Description) -> None:
@@ -118,7 +119,7 @@ class Agreement:
         for axis in first.coordinates.keys() & other.coordinates.keys():
             scale = first.coordinates[axis]
             # Labels for these axes may lie as each file does, so nothing is moved.
-            if not _same(self._read_first(scale), read_whole(other.coordinates[axis])):
+            if not _same(self._read_first(scale), read_index(other.coordinates[axis])):
                 self._doubt(
                     axis,
                     f"{first.name} and {other.name} differ in their coordinates of {scale.name}, "
@@ -129,7 +130,7 @@ class Agreement:
         """Return the index that puts an axis in the order of the first array's genes."""
         if axis not in self._first.genes or axis not in other.genes:
             return slice(None)
-        ours, theirs = self._read_first(self._first.genes[axis]), read_whole(other.genes[axis])
+        ours, theirs = self._read_first(self._first.genes[axis]), read_index(other.genes[axis])
         if _same(ours, theirs):
             return slice(None)
         subject = f"{self._first.name} and {other.name} differ in their genes"
@@ -172,11 +173,15 @@ def places_of(wanted: np.ndarray, found: np.ndarray) -> Ints:
     return np.array([position.get(name, -1) for name in wanted.tolist()], np.int64)
 
 
-def read_whole(column: ColumnArrays) -> np.ndarray:
-    """Read the values of a column that has no gaps, such as an index."""
-    values: np.ndarray = column.values.read_box(whole(column.values.shape))
+def read_index(column: ColumnArrays, rows: Ints | None = None) -> np.ndarray:
+    """Read a column that has no gaps: all of it, or some ascending rows."""
+    source = column.values
+    if rows is not None and isinstance(source, Leaf):
+        values: np.ndarray = source.read(Request((rows,), (1,)))[:, 0]
+    else:
+        values = source.read_box(whole(source.shape))[... if rows is None else rows]
     values = values if column.field is None else values[column.field]
-    return values if column.categories is None else read_whole(column.categories)[values]
+    return values if column.categories is None else read_index(column.categories)[values]
 
 
 def as_text(values: np.ndarray) -> np.ndarray:

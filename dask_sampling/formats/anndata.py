@@ -227,6 +227,14 @@ def genes_of(matrix: Node, root: Node) -> ColumnArrays | None:
     return table.column(table.index_and_names[0]) if table else None
 
 
+def cells_of(part: Node, root: Node) -> ColumnArrays | None:
+    """Return the names of the rows of ``X``, or of another part that has a row for each cell."""
+    group, path = split_path(part.path)
+    obs = root.child(f"{group}/{OBS}".strip("/")) if part.path.endswith(path) else None
+    table = obs and StoredTable.at(obs, root)
+    return table.column(table.index_and_names[0]) if table else None
+
+
 def axes_of(path: str) -> tuple[str, ...]:
     """Return the tables that count a part's leading axes. Any other path has none."""
     *groups, _ = keys_of(path)

@@ -8,8 +8,8 @@ import os
 import posixpath
 import re
 import sys
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -24,12 +24,12 @@ from dask_sampling.errors import (
     MissingFileError,
     StorageError,
 )
-from dask_sampling.formats.agreement import Agreement, Description
-from dask_sampling.formats.anndata import sparse_format
+from dask_sampling.formats.agreement import Agreement, Description, as_text, read_index
+from dask_sampling.formats.anndata import ColumnArrays, cells_of, sparse_format
 from dask_sampling.formats.custom import MEMBERS, CustomSource
 from dask_sampling.formats.hierarchy import find_array
 from dask_sampling.formats.joined import Joined
-from dask_sampling.formats.memory import SparseInMemory, mapped_root
+from dask_sampling.formats.memory import InMemory, SparseInMemory, mapped_root
 from dask_sampling.formats.node import Node
 from dask_sampling.formats.registry import adopt, open_tree
 from dask_sampling.formats.source import ArraySource
@@ -37,6 +37,7 @@ from dask_sampling.formats.sparse import SparseSource
 from dask_sampling.formats.steps import Mapped
 from dask_sampling.formats.stored import StoredSource
 from dask_sampling.plan.answers import is_sparse
+from dask_sampling.plan.request import Ints
 from dask_sampling.storage.connect import connect
 from dask_sampling.storage.location import Location
 
@@ -192,16 +193,42 @@ def warn_of_disagreement(sources: Sequence[ArraySource]) -> None:
             agreement.check(other)
 
 
-def _described_by_file(entry: object, source: ArraySource, axis: int) -> Description:
-    """Describe an array that is already open from its file, if a path leads there."""
-    stored = source.indptr if isinstance(source, SparseSource) else source
-    if not isinstance(stored, StoredSource):
-        return Description(name_of(entry))
-    path = stored.address.dataset
-    with suppress(StorageError), open_tree(stored.address.location) as root:
-        if node := root.child(posixpath.dirname(path) if source.sparse else path):
-            return Description.of(node, root, source.shape, axis)
-    return Description(str(stored.address))
+def _described_by_file(entry: Any, source: ArraySource, axis: int) -> Description:
+    """Describe an array that is already open: an AnnData by itself, and any other by its file."""
+    if is_instance(entry, "anndata", "AnnData") and axis == 0:
+        genes = InMemory(np.asarray(entry.var_names, object))
+        return Description(name_of(entry), genes={1: ColumnArrays("genes", genes)})
+    with _in_its_file(source) as found:
+        if found:
+            return Description.of(*found, source.shape, axis)
+    return Description(str(source.address) if isinstance(source, StoredSource) else name_of(entry))
+
+
+def cell_names(source: ArraySource, rows: Ints) -> list[Any]:
+    """Return what an AnnData file calls some ascending rows, as far as the first file has them."""
+    while (isinstance(source, Joined) and source.axis == 0) or (
+        isinstance(source, Mapped) and source.keeps_rows
+    ):
+        source = source.sources[0]
+    with _in_its_file(source) as found:
+        names = found and cells_of(*found)
+        if not names or names.values.shape != source.shape[:1] or rows[0] >= source.shape[0]:
+            return []
+        return list(as_text(read_index(names, rows[rows < source.shape[0]])))
+
+
+@contextmanager
+def _in_its_file(source: ArraySource) -> Iterator[tuple[Node, Node] | None]:
+    """Give an array's node and the root of its file, if a path leads there."""
+    stored, found = source.indptr if isinstance(source, SparseSource) else source, None
+    with ExitStack() as stack:
+        with suppress(StorageError):
+            if isinstance(stored, StoredSource):
+                path = stored.address.dataset
+                root = stack.enter_context(open_tree(stored.address.location))
+                node = root.child(posixpath.dirname(path) if source.sparse else path)
+                found = (node, root) if node else None
+        yield found
 
 
 def _joined(arrays: Sequence[_Described], axis: int = 0) -> ArraySource:
@@ -281,9 +308,6 @@ def _local_matches(path: str) -> list[str]:
 
 
 def _remote_matches(location: Location) -> list[str]:
-    from dask_sampling.storage.remote.failures import retried
-    from dask_sampling.storage.remote.filesystems import filesystem_of
+    from dask_sampling.storage.remote.filesystems import matching
 
-    filesystem, pattern = filesystem_of(location)
-    paths = retried(location, lambda: filesystem.glob(pattern), verb="listed")
-    return list({filesystem.unstrip_protocol(path) for path in paths})
+    return matching(location)

@@ -117,6 +117,12 @@ class Mapped(Step):
     def whole(cls, source: ArraySource) -> Mapped:
         return cls(source, _whole_axes(source.shape))
 
+    @property
+    def keeps_rows(self) -> bool:
+        """Whether each row is the source's row of that number."""
+        axis, positions = self.axes[0]
+        return axis == 0 and isinstance(positions, range) and positions == range(self.shape[0])
+
     @cached_property
     def dtype(self) -> np.dtype:  # type: ignore[override]
         return self.sources[0].dtype

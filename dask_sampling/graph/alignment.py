@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -17,6 +18,7 @@ from dask_sampling.choose.agreement import Clash, check_agreement, check_sampled
 from dask_sampling.choose.dimensions import Dimensions, is_data_array, is_labelled
 from dask_sampling.choose.selection import Selection, transposed
 from dask_sampling.errors import ArgumentError, warn
+from dask_sampling.formats.opening import cell_names
 from dask_sampling.formats.source import ArraySource
 from dask_sampling.graph.draw import labels_dimensions, lined_up
 from dask_sampling.graph.indices import checked_axis
@@ -31,7 +33,11 @@ _DEFAULT_AXES = (0,)
 def dimensions_of(darr: Any, source: ArraySource) -> Dimensions:
     """Return what an array says of its axes, or what a view has kept of that."""
     kept: Dimensions | None = None if is_data_array(darr) else source.dimensions
-    return kept or Dimensions.of(darr, source.shape)
+    found = kept or Dimensions.of(darr, source.shape)
+    if not found.axes or found.axes[0].name is not None or found.axes[0].coords is not None:
+        return found
+    rows = replace(found.axes[0], look_up=partial(cell_names, source))
+    return replace(found, axes=(rows, *found.axes[1:]))
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,8 @@ def checked_axis(axis: Any, ndim: int) -> int:
 
 def checked_rows(indices: Any, axis: Hashable, length: int) -> Ints:
     """Return 1-D indices, or the rows that a mask selects, as new non-negative integers."""
+    if isinstance(indices, slice):
+        raise IndexShapeError("indices is a slice. Slice the data itself, or pass a range.")
     given = _as_array(indices)
     if given.ndim != 1:
         raise IndexShapeError(

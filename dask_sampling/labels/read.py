@@ -246,6 +246,8 @@ def _read_member(member: object, columns: Sequence[Column], encoding: str | None
                 cells = read_delimited(ReaderStream(reader), item.name(), columns, encoding)
                 reader.confirm([""])
             return [_Part(item.name(), cells)]
+        if is_instance(member, "anndata", "AnnData") and isinstance(columns[0], str):
+            raise ArgumentError(f"This AnnData is open: use its obs[{columns[0]!r}] as the labels.")
         if isinstance(item, Node):
             stored = [find_column(item, column) for column in columns]
         else:

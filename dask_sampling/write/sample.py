@@ -70,7 +70,11 @@ class Sampled:
             cells = _open_cells(found, group, columns, join, is_whole=is_whole)
             require_first_axis(axis)
             source = _main(cells, path, is_whole=is_whole)
-            dimensions, files = Dimensions.of(None, source.shape), [*files, *cells.locations()]
+            files += cells.locations()
+            # A whole AnnData has the names of all its sampled cells checked.
+            dimensions = (
+                Dimensions.of(None, source.shape) if is_whole else dimensions_of(data, source)
+            )
             return cls(source, dimensions, axis, cells if is_whole else None, files)
         source = open_source(found, dataset, axis=joined_along) if files else source_of(data)
         return cls(source, dimensions_of(data, source), axis, None, [*files, *source.locations()])

@@ -133,6 +133,26 @@ def test_a_run_that_is_stopped_and_resumed_gives_the_same_batches(darr, options,
 
 
 @pytest.mark.parametrize("options", LOADERS)
+def test_a_state_from_an_epochs_last_step_goes_on_with_the_next_epoch(options):
+    loader = StatefulDataLoader(dataset_of(), batch_size=None, **options)
+    given(itertools.islice(loader, LENGTH))
+    dataset, state = dataset_of(), loader.state_dict()
+    loader = StatefulDataLoader(dataset, batch_size=None, **options)
+    loader.load_state_dict(state)
+    for epoch in (1, 2):
+        dataset.set_epoch(epoch)
+        assert given(loader) == walk(epoch)
+
+
+def test_a_state_that_undoes_set_epoch_warns():
+    dataset = dataset_of()
+    dataset.set_epoch(1)
+    with pytest.warns(UserWarning, match="unfinished"):
+        dataset.load_state_dict({"seed": 3, "epoch": 0, "batches": 2})
+    assert given(dataset) == walk(0)[2:]
+
+
+@pytest.mark.parametrize("options", LOADERS)
 def test_the_datasets_own_state_resumes_it_under_any_loader(options):
     dataset = dataset_of()
     dataset.set_epoch(2)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from functools import cached_property
 from itertools import pairwise, product
 from typing import Any
 
@@ -12,7 +13,9 @@ import numpy as np
 from dask.array.core import Array
 from dask.utils import key_split
 
+from dask_sampling.choose.dimensions import Dimension, Dimensions
 from dask_sampling.errors import SamplingError
+from dask_sampling.formats.elementwise import Elementwise
 from dask_sampling.formats.joined import split_at_edges
 from dask_sampling.formats.source import ArraySource, Ask, Leaf, Split
 from dask_sampling.formats.steps import Mapped, Step
@@ -74,6 +77,18 @@ class Traced(DaskBlocks):
         view = self._first_view() if self.sparse else None
         return super().nbytes(shape) if view is None else view.nbytes(shape)
 
+    @cached_property
+    def dimensions(self) -> Dimensions | None:
+        """Those of a source that has any, such as windows, if one rule finds the end blocks."""
+        if (first := self._first_view()) is None:
+            return None
+        found = _dimensions_of(first, self.shape)
+        last = tuple(bisect_left(edges, edges[-1]) - 1 for edges in self.edges)
+        if not found or 0 in self.shape or not self._trace([last]):
+            return None
+        is_one_rule = self._traced[last][1] == first.rule([0] * len(self.shape))
+        return found if is_one_rule else None
+
     def _first_view(self) -> Step | None:
         """Return the view that the first block is, which stands for the others in estimates."""
         place = tuple(bisect_right(edges, 0, hi=len(edges) - 1) - 1 for edges in self.edges)
@@ -115,6 +130,29 @@ class Traced(DaskBlocks):
         if not (is_plain(self.meta) or (self.sparse and view.sparse)):
             raise NotAView(f"the dask array's blocks are of type {type(self.meta).__name__}")
         return view, view.rule([part.start for part in box])
+
+
+def _dimensions_of(view: Step, shape: Shape) -> Dimensions | None:
+    """Return the dimensions of an array of ``shape`` that goes on as its first block begins."""
+    if isinstance(view, Elementwise):
+        return next(filter(None, (_dimensions_of(each, shape) for each in view.sources)), None)
+    inner: Dimensions | None = view.sources[0].dimensions
+    if inner is None or not isinstance(view, Mapped):
+        return None
+    axes, whole = [], set()
+    for number, ((source, at), length) in enumerate(zip(view.axes, shape, strict=True)):
+        at = at.start + at.step * np.arange(length) if isinstance(at, range) else at
+        if source is None:
+            axes.append(Dimension(length, f"dim_{number}"))
+        elif len(at) != length or not ((at >= 0) & (at < inner.shape[source])).all():
+            return None
+        elif np.array_equal(at, np.arange(inner.shape[source])):
+            axes.append(inner.axes[source])
+            whole.add(inner.dims[source])
+        else:
+            axes.append(inner.axes[source].taken(at))
+    landmarks = {name: each for name, each in inner.landmarks.items() if set(each.dims) <= whole}
+    return Dimensions(tuple(axes), landmarks)
 
 
 def _as_it_is(values: Block) -> Block:
