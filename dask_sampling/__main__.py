@@ -28,6 +28,8 @@ def main() -> None:
     except SystemExit as stop:
         if stop.code != INTERRUPTED:
             raise
+    finally:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # Nothing is left to tidy as Python ends.
     # Python would wait for the threads that are still reading.
     sys.stderr.flush()
     os._exit(INTERRUPTED)

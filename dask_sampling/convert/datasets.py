@@ -187,6 +187,8 @@ def read_contents(node: Hdf5Node, shape: Shape) -> Contents:
     dtype = elements.numpy_dtype(dataset.id)
     if not dtype.base.names and (refusal := elements.refusal(dtype.base)):
         raise Unconvertible(refusal)
+    if dtype.kind == "V" and getattr(dataset.id.get_type(), "get_tag", bytes)():
+        raise Unconvertible("h5py cannot read an opaque type that has a tag")
     creation, blank = dataset.id.get_create_plist(), elements.blank(dtype.base)
     chunks = (*dataset.chunks, *dtype.shape) if dataset.chunks else None
     fill = _fill(dataset, creation, blank)

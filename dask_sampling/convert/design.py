@@ -338,6 +338,7 @@ def _attributes(
         else:
             attributes[f"hdf5{FILL}"] = attributes.pop(FILL)
             changes.append(f"xarray would refuse its {FILL}, so that is named hdf5{FILL}")
+            changes[-1] += "" if mask is None else " and masks nothing. Format 2 would keep it"
     if members := _enum_members(array.contents.values.dtype):
         attributes.setdefault("hdf5_enum", members)
     return attributes, changes

@@ -12,6 +12,7 @@ import h5py
 import numpy as np
 
 from dask_sampling.convert.elements import Unconvertible
+from dask_sampling.formats.agreement import as_text
 from dask_sampling.formats.hdf5.files import H5PY_FAILURES
 from dask_sampling.plan.request import Shape
 
@@ -70,9 +71,10 @@ class Scales:
         attrs = dataset.attrs
         axes: dict[int, DeclaredAxis | None] = {}
         if "DIMENSION_LABELS" in attrs:
+            # Not through dims, in which HDF5 crashes on labels of a fixed length.
             with suppress(*H5PY_FAILURES):  # Copying the attribute reports any damage.
-                labels = enumerate(axis.label for axis in dataset.dims)
-                axes = {axis: DeclaredAxis(label) for axis, label in labels if label}
+                labels = enumerate(as_text(np.ravel(attrs["DIMENSION_LABELS"])).tolist())
+                axes = {at: DeclaredAxis(name) for at, name in labels if name and type(name) is str}
         if "DIMENSION_LIST" in attrs:
             for axis, references in enumerate(np.atleast_1d(attrs["DIMENSION_LIST"])):
                 for scale in _datasets_at(dataset.file, np.ravel(references)[:1]):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from dask_sampling.choose.coding import Coded, combine, encode
 from dask_sampling.choose.selection import Selection
 from dask_sampling.errors import ArgumentError, ArgumentTypeError, warn
 from dask_sampling.labels.dimensions import require_aligned
+from dask_sampling.plan.limits import MOST_LABELS
 from dask_sampling.plan.request import Box, box_shape
 
 
@@ -215,6 +217,8 @@ def _known_shape(array: Any, argument: str) -> tuple[int, ...]:
             f"{argument} has unknown chunk sizes, so its rows have no positions. "
             f"Call {argument}.compute_chunk_sizes() first."
         )
+    if math.prod(shape) > MOST_LABELS:
+        raise ArgumentError(f"{argument} has shape {shape}, past the limit of 10**13 labels.")
     return shape
 
 

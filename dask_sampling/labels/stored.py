@@ -29,6 +29,7 @@ from dask_sampling.labels.writers import (
 )
 from dask_sampling.plan.answers import join
 from dask_sampling.plan.boxes import whole
+from dask_sampling.plan.limits import MOST_HELD_LABEL_BYTES
 from dask_sampling.storage.location import Location
 
 _PIECE_BYTES = 32 << 20
@@ -99,6 +100,12 @@ class StoredColumn:
     def stored(self) -> Labels:
         """Read the values as they are stored, holding little of any other field at a time."""
         source = self.source
+        size = source.shape[0] if self.part is not None else source.nbytes(source.shape)
+        if size > MOST_HELD_LABEL_BYTES:
+            raise FormatError(
+                f"{self.name} has shape {source.shape}, past the limit of 1 TiB of labels in "
+                "memory. If that shape is right, stream them with open_array."
+            )
         length, unit = source.shape[0], source.block_unit()[0]
         step = unit * max(1, _PIECE_BYTES // max(1, source.nbytes((unit, *source.shape[1:]))))
         others = whole(source.shape[1:])

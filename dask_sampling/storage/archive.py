@@ -8,11 +8,12 @@ import zipfile
 import zlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import islice, pairwise
 
 import numpy as np
 
 from dask_sampling.errors import FormatError, StorageError
+from dask_sampling.plan.request import Ints, run_bounds
 from dask_sampling.storage.cache import IndexCache
 from dask_sampling.storage.extents import Extents
 from dask_sampling.storage.location import Location
@@ -89,8 +90,10 @@ class ArchiveReader(Reader):
         if all(map(self.is_stored, keys)):
             starts = np.array(self.data_starts(keys))[member_of] + ranges.start
             self.outer.read_into(Ranges([""], np.zeros_like(starts), starts, ranges.size), out)
-            if len(keys) == 1:
-                self._count(keys[0], ranges, out)
+            places = np.append(0, np.cumsum(ranges.size))
+            for low, high in pairwise(run_bounds(ranges.file).tolist()):
+                key, content = ranges.keys[ranges.file[low]], out[places[low] : places[high]]
+                self._count(key, ranges.start[low:high], ranges.size[low:high], content)
             return
         for piece in ranges.pieces(out):
             piece.room[:] = memoryview(self._inflated(piece.key))[piece.start : piece.end]
@@ -126,7 +129,7 @@ class ArchiveReader(Reader):
         if checksum.value != member.CRC:
             raise self._corrupt(key, "its zip checksum does not match")
 
-    def _count(self, key: str, ranges: Ranges, content: Bytes) -> None:
+    def _count(self, key: str, starts: Ints, sizes: Ints, content: Bytes) -> None:
         """Verify a member once as much has been read as it holds, which at most doubles the cost.
 
         What is read from its start onward is summed on the way, and need not be read again.
@@ -134,8 +137,8 @@ class ArchiveReader(Reader):
         checksum = self._checksums.setdefault(key, _Checksum())
         with checksum.lock:
             checksum.read += len(content)
-            if (np.diff(ranges.start) == ranges.size[:-1]).all():
-                checksum.extend(int(ranges.start[0]), content)
+            if (np.diff(starts) == sizes[:-1]).all():
+                checksum.extend(int(starts[0]), content)
         if checksum.read >= self.members[key].file_size:
             self.verify(key)
 

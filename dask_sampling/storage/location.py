@@ -15,6 +15,7 @@ from dask_sampling.errors import ArgumentTypeError
 
 _SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+(://|::)")
 _FILE_URL = re.compile(r"file:(?://localhost(?=/)|//|(?=/))", re.IGNORECASE)
+_SHORT_LOCAL_SCHEME = re.compile("^(file|local):(?!//)")
 # The "::" of an IPv6 address joins no links.
 _CHAIN = re.compile(r"::(?=[A-Za-z][A-Za-z0-9+.-]+(?:://|::))")
 # fsspec takes a last link that has no protocol for a local path.
@@ -103,13 +104,13 @@ class Location:
         """Return the real path on this machine, that of ``zip://a.npy::b.zip`` included."""
         if not self.remote:
             return os.path.realpath(self.url)
-        last = Location.of(re.sub("^(file|local):(?!//)", "", _ANY_LINK.split(self.url)[-1]))
+        last = Location.of(_SHORT_LOCAL_SCHEME.sub("", _ANY_LINK.split(self.url)[-1]))
         return None if last.remote else last.local_path()
 
     def unchained(self) -> tuple[str, str]:
         """Return the first link of a chain, and the rest, which is empty if there is no chain."""
         first, *rest = _ANY_LINK.split(self.url, maxsplit=1)
-        return first, "".join(rest)
+        return first, _SHORT_LOCAL_SCHEME.sub("", "".join(rest))
 
     def name(self, key: str = "") -> str:
         """Return the address of ``key`` for people to read, without credentials."""

@@ -71,6 +71,19 @@ def test_the_layout_is_still_that_of_format_version_1(run, suffix):
     assert_same(open_array(SAVED / f"v1{suffix}", "rows").compute(), new["rows"])
 
 
+@pytest.mark.parametrize("suffix", [*SUFFIXES, ".h5ad"])
+def test_a_sample_of_release_0_2_opens_whole_and_its_seed_draws_it_again(suffix):
+    path, labels = SAVED / f"0.2.0{suffix}", np.repeat(["a", "é"], [18, 2])
+    record = "uns/dask_sampling/" * (suffix == ".h5ad")
+    kept = {name.removeprefix(record): values for name, values in load(path).items()}
+    options = {"rng": int(kept["seed"]), "share_chunks": tuple(kept["chunk_shape"])}
+    drawn = balanced_indices(labels, per_cluster=3, oversample=True, **options)
+    for name in ("indices", "labels", "weights", "clusters", "sizes", "counts"):
+        assert plain(kept[name]) == plain(getattr(drawn, name)), name
+    rows = open_array(path, "X" if record else "rows").compute()
+    assert_same(rows, np.arange(40, dtype="f4").reshape(20, 2)[drawn])
+
+
 def test_the_saved_seed_draws_the_same_rows_again(run, data):
     run("sample big.h5 -d x -c y -n 50 -o a.npz")
     run("sample big.h5 -d x -c y -n 50 -o b.npz --seed", load("a.npz")["seed"])

@@ -248,3 +248,14 @@ def is_plain_and_readable(dataset):
     except (OSError, TypeError, ValueError):
         return False
     return dtype.char not in "gG" and (not dtype.hasobject or h5py.check_string_dtype(dtype))
+
+
+def test_labels_of_fixed_length_name_axes_and_a_tagged_opaque_type_is_skipped(tmp_path, target):
+    with h5py.File(tmp_path / "in.h5", "w") as file:
+        file["x"] = np.eye(3)
+        file["x"].attrs["DIMENSION_LABELS"] = np.array([b"a", b"b"])
+        tagged = h5py.h5t.create(h5py.h5t.OPAQUE, 4)
+        tagged.set_tag(b"mine")
+        h5py.h5d.create(file.id, b"blobs", tagged, h5py.h5s.create_simple((3,)))
+    assert [note.path for note in hdf5_to_zarr(tmp_path / "in.h5", target).skipped] == ["/blobs"]
+    assert xr.open_zarr(target)["x"].dims == ("a", "b")

@@ -6,6 +6,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
+import xarray as xr
 import zarr
 
 from dask_sampling import hdf5_to_zarr, open_array, read_labels, take
@@ -63,3 +64,14 @@ def test_an_unfinished_store_of_another_layout_starts_again(unfinished, target, 
     hdf5_to_zarr(source, tmp_path / "fresh.zarr")
     assert snapshot(target) == snapshot(tmp_path / "fresh.zarr")
     assert_same(read(target), UNFINISHED["cube"])
+
+
+@pytest.mark.parametrize("zarr_format", [2, 3])
+def test_a_netcdf_store_of_release_0_2_opens_whole(zarr_format):
+    store = Path(__file__).with_name("saved") / f"0.2.0-format{zarr_format}.zarr"
+    assert_same(open_array(store, "cube").compute(), UNFINISHED["cube"])
+    assert read_labels(store, "in%5Cout").tolist() == ["é", "b"]
+    found = xr.load_dataset(store, engine="zarr")
+    assert_same(found["cube"].values, UNFINISHED["cube"])
+    assert (found["cube"].dims, found["cube"].attrs["valid_max"]) == (("t", "y", "x"), np.inf)
+    np.testing.assert_array_equal(found["short"], [7, np.nan])

@@ -75,7 +75,7 @@ def test_named_members_need_no_axis():
         ({"a": CELLS.drop_vars("cell"), "b": CELLS, "c": CELLS[::-1]}, [0], {}, "'b' and 'c'"),
         ({"a": TABLE}, (TABLE.n > 5)[::-1], {}, "different orders"),
         ({"a": VALUES}, [60], {}, "out of range"),
-        ({"a": VALUES, "b": VALUES[:, 0]}, [0], {"axis": 1}, "Member 'b': axis 1"),
+        ({"a": VALUES[..., None], "b": VALUES}, [0], {"axis": 2}, "Member 'b': axis 2"),
         ({"a": VALUES, "b": "absent.h5"}, [0], {}, "Member 'b': .*absent.h5"),
         ({"a": VALUES, "b": 3}, [0], {}, "Member 'b'"),
         ({"a": VALUES}, [0], {"axis": (0, 1)}, "needs a Selection"),

@@ -12,7 +12,15 @@ import numpy as np
 import pytest
 import zarr
 
-from dask_sampling import SamplingError, iter_batches, open_array, range_array, take
+from dask_sampling import (
+    SamplingError,
+    balanced_indices,
+    iter_batches,
+    open_array,
+    range_array,
+    read_labels,
+    take,
+)
 from tests.arrays import assert_same, positional
 from tests.matrices import assert_same_matrix, sparse_values, write_sparse
 from tests.specimens import SPECIMENS
@@ -85,12 +93,24 @@ def test_a_stored_npz_member_that_is_read_whole_is_verified(tmp_path, rows):
             read().compute()
 
 
+@pytest.mark.parametrize("layout", [{"chunks": (10, 4), "shards": (250, 4)}, {"chunks": (250, 4)}])
+def test_the_members_of_a_zipped_store_that_is_read_whole_are_verified(tmp_path, layout):
+    path = tmp_path / "x.zip"
+    with zarr.storage.ZipStore(path, mode="w") as store:
+        zarr.create_array(store, data=VALUES, compressors=None, **layout)
+    flip(path, path.read_bytes().index(VALUES[777].tobytes()))
+    with pytest.raises(SamplingError, match="checksum"):
+        open_array(path).compute()
+
+
 @pytest.mark.parametrize(
     ("shape", "chunks", "act", "limit"),
     [
         ((10**18, 4), (10, 4), open_array, "30,000,000"),
         ((10**9, 4), (10, 4), lambda path: open_array(path, chunks=1), "30,000,000"),
         ((10**18, 100), (10, 4), open_array, r"2\*\*63"),
+        ((10**18,), (1000,), read_labels, "1 TiB"),
+        ((10**18,), (1000,), lambda path: balanced_indices(zarr.open_array(path)), "limit"),
         ((4, 10**15), (1, 1000), lambda path: take(path, [0]), "limit"),
         ((2**20, 10**9), (1, 10**6), lambda path: take(path, np.arange(2**20)), "1,000,000"),
     ],

@@ -146,3 +146,18 @@ def test_a_large_compressed_member_is_left_to_fsspec(tmp_path, monkeypatch):
     monkeypatch.delattr(remote, "MemberReader")
     path = zipped(tmp_path, "npy", VALUES[:50], zipfile.ZIP_DEFLATED)
     assert_same(sample(f"zip://inner/npy::{path}", rows=[49, 3]), VALUES[[49, 3]])
+
+
+@pytest.mark.parametrize("archive", ["a.zip", "file:a.zip", "file://a.zip"])
+@pytest.mark.parametrize("member", ["p1.npy", "p*.npy"])
+def test_the_last_link_may_be_any_spelling_of_a_local_file(tmp_path, monkeypatch, archive, member):
+    monkeypatch.chdir(tmp_path)
+    np.savez("a.npz", p1=VALUES[:3])
+    (tmp_path / "a.npz").rename("a.zip")
+    assert_same(sample(f"zip://{member}::{archive}", None, [2]), VALUES[[2]])
+
+
+def test_a_glob_may_be_cached(http_server, tmp_path):
+    for number in (1, 2):
+        np.save(tmp_path / f"p{number}.npy", VALUES[number : number + 1])
+    assert_same(sample(f"simplecache::{http_server.url()}p*.npy", None, [1, 0]), VALUES[[2, 1]])

@@ -5,6 +5,7 @@ import socket
 import threading
 from contextlib import suppress
 
+import numpy as np
 import pytest
 
 from dask_sampling import SamplingError, open_array, take
@@ -104,3 +105,9 @@ def test_errors_name_the_cause_and_no_password(server):
     with pytest.raises(SamplingError, match="Authentication failed") as caught:
         open_array(f"{server.url}/a".replace("dummy-word", "mistyped"), storage_options=OPTIONS)
     assert "mistyped" not in str(caught.value)
+
+
+def test_a_glob_keeps_its_host(server, tmp_path):
+    for number in (1, 2):
+        np.save(tmp_path / f"p{number}.npy", VALUES[number : number + 1])
+    assert_same(sample(f"{server.url}/p*.npy", OPTIONS, [1, 0]), VALUES[[2, 1]])

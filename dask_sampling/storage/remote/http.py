@@ -30,6 +30,8 @@ _LINK = re.compile(r"""<a\s[^>]*?href=(["'])(.*?)\1""", re.IGNORECASE)
 _LONGEST_PAGE = 4 << 20
 _SERVER_AND_TARGET = re.compile(r"([^/]*//[^/?#]*)([^#]*)")
 _NEEDS_ESCAPE = re.compile(r"%(?![0-9A-Fa-f]{2})|[^A-Za-z0-9%._~!$&'()*+,;=:@/?-]")
+# Browsers send brackets and the like in a query as they are, and so a signature may cover them.
+_NEEDS_ESCAPE_IN_QUERY = re.compile(r'%(?![0-9A-Fa-f]{2})|[^!-~]|["<>]')
 _DOT_SEGMENT = re.compile(r"/\.\.?(/|$)")
 _PERMANENT = (301, 308)
 _NOT_TO_BE_KEPT = re.compile(r"no-store|no-cache|max-age=0\b", re.IGNORECASE)
@@ -213,8 +215,10 @@ def _address(url: str) -> URL:
     server, target = _split(url)
     if "?" not in target and _DOT_SEGMENT.search(target):
         return URL(url)
-    target = _NEEDS_ESCAPE.sub(lambda found: quote(found[0]), target)
-    return URL(f"{URL(server)}{target}", encoded=True)
+    path, mark, query = target.partition("?")
+    path = _NEEDS_ESCAPE.sub(lambda found: quote(found[0]), path)
+    query = _NEEDS_ESCAPE_IN_QUERY.sub(lambda found: quote(found[0]), query)
+    return URL(f"{URL(server)}{path}{mark}{query}", encoded=True)
 
 
 def _split(url: str) -> tuple[str, str]:
