@@ -42,7 +42,7 @@ from dask_sampling.storage.connect import connect
 from dask_sampling.storage.location import Location
 
 _WILDCARD = re.compile(r"[*?[]")
-# A wildcard in the path of a URL, or in a chain. Brackets in the host are IPv6, and "?" begins a query.
+# A wildcard in a URL's path, or in a chain. Brackets in the host are IPv6, and "?" begins a query.
 _URL_PATTERN = re.compile(r"[\w+.-]+://[^/?]*/[^?]*[*[][^?]*|(?=.*\w::)[^?]*\*[^?]*")
 
 

@@ -158,6 +158,7 @@ def test_the_last_link_may_be_any_spelling_of_a_local_file(tmp_path, monkeypatch
 
 
 def test_a_glob_may_be_cached(http_server, tmp_path):
+    http_server.folders = "page"
     for number in (1, 2):
         np.save(tmp_path / f"p{number}.npy", VALUES[number : number + 1])
     assert_same(sample(f"simplecache::{http_server.url()}p*.npy", None, [1, 0]), VALUES[[2, 1]])
