@@ -215,11 +215,11 @@ def patches(settings: Settings) -> Section:
             expected = [cube[:, y : y + SIDE, x : x + SIDE] for y, x in corners.tolist()]
             require_equal(name, rows, np.stack(expected))
 
-    # We hold two stretches of 2,048 patches, or 64 MiB each, and no class is small enough to keep.
+    # We hold 4,096 patches, or 128 MiB, and no class is small enough to keep.
     rooms = {
-        "as many patches at once as we": [(2048, 0)],
-        "as much memory as our two stretches": [(4096, 0), (2048, 64)],
-        "twice that memory": [(8192, 0)],
+        "half our memory": [(2048, 0)],
+        "as much memory": [(4096, 0), (2048, 64)],
+        "twice as much": [(8192, 0)],
     }
     peers = {
         (room, f"{ahead:,} at once, {cache} MiB of cache{', mmap' * mapped}"): partial(

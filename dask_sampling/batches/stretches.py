@@ -1,8 +1,9 @@
-"""Reads many batches at a time, one such stretch ahead of the loop."""
+"""Reads many batches at a time: one such stretch ahead of the loop, unless the loop only waits."""
 
 from __future__ import annotations
 
 import math
+import time
 from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import closing
@@ -40,27 +41,53 @@ class _Stretch:
     held: Held
     places: Ints
     n_read: int
+    seconds: float
 
 
 class _Pace:
-    """How many batches the next stretch aims for, and how many new rows are ``fitting``."""
+    """Sizes the stretches. Two share the room, or one has it all and is read while the loop waits.
+
+    The second is faster where a longer stretch decodes few more chunks, and the loop is quick.
+    """
 
     def __init__(self, arrays: Members, run: Run, room: int) -> None:
-        members, self._size, self._room = arrays.by_name.values(), run.batch_size, room
+        members, self._size, self._room = arrays.by_name.values(), run.batch_size, room // 2
         self._n_chunks = _n_chunks(max(members, key=_expected_bytes)) if members else math.inf
-        self.fitting = max(room // max(sum(map(_expected_bytes, members)), 1), self._size)
-        self.count = self._batches_of(self.fitting)
+        #: How many new rows fit in half the room.
+        self.fitting = max(self._room // max(sum(map(_expected_bytes, members)), 1), self._size)
+        self._rows_a_read, self._most = 1.0, _MOST_ROWS
         if not run.is_drawn or any(each.content.dtype.hasobject for each in members):
-            self.count = min(self.count, _FIRST_BATCHES)
+            self._most = _FIRST_BATCHES * self._size
+        self._chunk_seconds = self._row_seconds = 0.0
 
-    def follow(self, stretch: _Stretch) -> None:
+    def next(self, *, is_alone: bool) -> tuple[int, int]:
+        """Return how many batches the next stretch aims for, and how many new rows it may have."""
+        fitting = self.fitting * (2 if is_alone else 1)
+        return self._batches_of(min(int(fitting * self._rows_a_read), self._most)), fitting
+
+    def follow_reading(self, stretch: _Stretch) -> None:
         if stretch.n_read:
             self.fitting = max(self._room // row_bytes(stretch.held.parts[-1]), self._size)
+            self._chunk_seconds = stretch.seconds / self._touched(stretch.n_read)
         # Rows that repeat or are kept take no room, so a stretch may be that much longer.
-        full = self.fitting * len(stretch.places) // max(stretch.n_read, 1)
+        self._rows_a_read = len(stretch.places) / max(stretch.n_read, 1)
         grown = len(stretch.places) * _GROWTH
         # With more rows than there are chunks, a short stretch would cost as much as a full one.
-        self.count = self._batches_of(full if grown > self._n_chunks else min(grown, full))
+        self._most = _MOST_ROWS if grown > self._n_chunks else grown
+
+    def follow_loop(self, stretch: _Stretch, seconds: float) -> None:
+        self._row_seconds = seconds / len(stretch.places)
+
+    @property
+    def is_quicker_alone(self) -> bool:
+        short, long = (min(n * self.fitting, self._most / self._rows_a_read) for n in (1, 2))
+        saved = self._touched(short) - self._touched(long) * short / long
+        looping = short * self._rows_a_read * self._row_seconds
+        return saved > self._touched(short) / 8 and saved * self._chunk_seconds > looping
+
+    def _touched(self, rows: float) -> float:
+        chunks = self._n_chunks
+        return rows if chunks == math.inf else -chunks * math.expm1(-rows / chunks)
 
     def _batches_of(self, rows: int) -> int:
         return max(min(rows, _MOST_ROWS) // self._size, 1)
@@ -69,29 +96,30 @@ class _Pace:
 def read_batches(members: Members, run: Run) -> Generator[Batch, None, None]:
     """Yield the batches of a run."""
     arrays, room, size = _arrays(members), block_bytes(), run.batch_size
-    # Two stretches are held at once: the one in use, and the one being read.
-    keep, pace, left = Keep(run.sizes, run.laps, room), _Pace(arrays, run, room // 2), run.numbers
+    keep, pace, left = Keep(run.sizes, run.laps, room), _Pace(arrays, run, room), run.numbers
     with closing(Background()) as background:
 
-        def start() -> Future[_Stretch] | None:
-            if not left:
-                return None
-            drawn = run.rows_of(left[: pace.count])
-            return _start(background, arrays, keep, drawn, pace.fitting, size)
+        def start(*, is_alone: bool = False) -> Future[_Stretch]:
+            count, fitting = pace.next(is_alone=is_alone)
+            return _start(background, arrays, keep, run.rows_of(left[:count]), fitting, size)
 
-        ahead = start()
-        while ahead is not None:
-            stretch = background.result(ahead)
+        ahead = None
+        while left:
+            stretch = background.result(ahead or start(is_alone=pace.is_quicker_alone))
             left = left[math.ceil(len(stretch.places) / size) :]
-            pace.follow(stretch)
-            ahead = start()
+            pace.follow_reading(stretch)
+            ahead = start() if left and not pace.is_quicker_alone else None
+            began = time.perf_counter()
             yield from _cut(members, stretch, size, max(pace.fitting // size // _PIECES, 1))
+            pace.follow_loop(stretch, time.perf_counter() - began)
+            del stretch  # before the next one takes its room
 
 
 def _start(
     background: Background, arrays: Members, keep: Keep, drawn: Rows, fitting: int, size: int
 ) -> Future[_Stretch]:
     """Begin to read the longest run of batches that needs no more than ``fitting`` new rows."""
+    began = time.perf_counter()
     distinct, first, inverse = np.unique(drawn.rows, return_index=True, return_inverse=True)
     places = keep.find(distinct)
     is_new = places < 0
@@ -108,7 +136,7 @@ def _start(
         read = dict(zip(lazy, values, strict=True))
         held = keep.held.plus(read, len(new.rows))
         keep.offer(new, read)
-        return _Stretch(drawn, held, places[inverse], len(new.rows))
+        return _Stretch(drawn, held, places[inverse], len(new.rows), time.perf_counter() - began)
 
     return background.start(list(lazy.values()), stretch)
 

@@ -3,6 +3,7 @@ import multiprocessing
 import sys
 import threading
 import time
+from types import SimpleNamespace
 
 import dask
 import dask.array as da
@@ -25,6 +26,7 @@ from dask_sampling import (
     range_array,
     window_view,
 )
+from dask_sampling.batches import stretches as stretching
 from dask_sampling.datasets.mappings import Members
 from tests.arrays import assert_same, positional, windows_of
 
@@ -151,7 +153,28 @@ def test_reading_ahead_stays_within_the_chunk_size(stretches, kind):
         data = data.map_blocks(sparse.csr_matrix)
     with dask.config.set({"array.chunk-size": 800_000}):
         assert len(list(iter_batches(data, ROWS % 2, 10, n_batches=20))) == 20
-    assert 20 < max(stretches) <= 50
+    assert 20 < max(stretches) <= 100
+
+
+@pytest.mark.parametrize(("slow", "longest"), [("reading", 100), ("loop", 50)])
+def test_a_stretch_has_all_the_room_only_if_the_loop_would_wait(
+    stretches, monkeypatch, slow, longest
+):
+    now = [0.0]
+    monkeypatch.setattr(stretching, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+
+    def read(block):
+        now[0] += slow == "reading"
+        return block
+
+    values, found = positional((600, 1000), "f8"), []
+    data = da.from_array(values, chunks=(300, 1000)).map_blocks(read, meta=values[:0])
+    with dask.config.set({"array.chunk-size": 800_000}):
+        for rows, _ in iter_batches(data, ROWS % 2, 10, n_batches=40, rng=0):
+            now[0] += slow == "loop"
+            found.append(rows)
+    assert max(stretches) == longest
+    assert_same(np.array(found), values[positions(ROWS % 2, n_batches=40)])
 
 
 def test_leaving_the_loop_stops_the_reading():
