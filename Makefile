@@ -3,7 +3,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 CONDA := $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))))
-INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
+COMPILE := --compile-bytecode
+INSTALL := $(BIN)/uv pip install --quiet $(COMPILE) --python $(BIN)/python
 PARALLEL := --numprocesses auto --maxprocesses 4 --dist loadfile
 # pip installs PyTorch, as it heeds the machine's own choice of build, which uv does not.
 # Another VENV does without, and then runs only the tests that need none.

@@ -26,7 +26,9 @@ def main() -> None:
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
     except SystemExit as stop:
-        if stop.code != INTERRUPTED:
+        # While click still parses, it turns Ctrl-C into an exit of its own.
+        cause = getattr(stop.__context__, "__cause__", None)
+        if stop.code != INTERRUPTED and not isinstance(cause, KeyboardInterrupt):
             raise
     finally:
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # Nothing is left to tidy as Python ends.

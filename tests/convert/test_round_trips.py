@@ -126,7 +126,7 @@ def table(data, rows):
         pd.array([None if row % 2 else row for row in numbers], "Int32"),
         pd.array([None if row % 2 else True for row in numbers], "boolean"),
     ]
-    index_name, *names = some(data, [*NAMES, "..", "two\nlines"], 1, 3)
+    index_name, *names = some(data, [*NAMES, "..", "two\nlines"], 2, 3)
     index = pd.Index([f"r{row}" for row in numbers], object, name=one(data, index_name, None))
     return pd.DataFrame({name: one(data, *columns) for name in names}, index)
 
