@@ -16,6 +16,7 @@ def main() -> None:
     signal.signal(signal.SIGTERM, _interrupt)
     if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
         signal.signal(signal.SIGINT, _interrupt)
+    sys.unraisablehook = _on_swallowed
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
@@ -41,11 +42,24 @@ def _interrupt(number: int, frame: FrameType | None) -> None:
     """Wait out an import: it may swallow the interrupt, or turn it into an error of its own."""
     while frame is not None and not frame.f_code.co_filename.startswith("<frozen importlib"):
         frame = frame.f_back
-    if frame is None or not hasattr(signal, "pthread_kill"):
+    if frame is None or not _interrupt_again(number):
         raise KeyboardInterrupt
+
+
+def _on_swallowed(swallowed: sys.UnraisableHookArgs) -> None:
+    """Python prints and drops an interrupt that meets a finaliser."""
+    if swallowed.exc_type is not KeyboardInterrupt or not _interrupt_again(signal.SIGTERM):
+        sys.__unraisablehook__(swallowed)
+
+
+def _interrupt_again(number: int) -> bool:
+    """Signal this thread in a moment, if the system can."""
+    if not hasattr(signal, "pthread_kill"):
+        return False
     again = threading.Timer(0.01, signal.pthread_kill, [threading.get_ident(), number])
     again.daemon = True
     again.start()
+    return True
 
 
 if __name__ == "__main__":

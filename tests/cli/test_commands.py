@@ -151,3 +151,15 @@ def test_ctrl_c_while_the_command_starts_prints_no_traceback(tmp_path, module):
     done = subprocess.run(program(setup, "demo"), cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 130
     assert done.stderr.strip() in ("Interrupted.", "Aborted!")
+
+
+@posix
+def test_ctrl_c_inside_a_finaliser_is_not_lost(tmp_path):
+    setup = (
+        "import signal, time, dask_sampling.cli.main as main\n"
+        "class Finalised:\n"
+        "    def __del__(self): signal.raise_signal(signal.SIGTERM)\n"
+        "main.cli = lambda **_: (bool(Finalised()), time.sleep(20))"
+    )
+    done = subprocess.run(program(setup, "demo"), cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (130, "Interrupted.\n")
