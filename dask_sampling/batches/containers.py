@@ -62,8 +62,9 @@ def _dense(rows: Any) -> NDArray[Any]:
     if is_instance(rows, "pandas", "DataFrame"):
         # Beside a missing one, integers would be rounded to floats.
         gapped = [name for name, each in rows.items() if each.dtype.kind in "iub" and each.hasnans]
-        rows = rows.astype(dict.fromkeys(gapped, object))
-        rows[gapped] = rows[gapped].where(rows[gapped].notna(), None)
+        if gapped:
+            rows = rows.astype(dict.fromkeys(gapped, object))
+            rows[gapped] = rows[gapped].where(rows[gapped].notna(), None)
         rows = np.asarray(rows.to_records(index=False))
     elif is_sparse(rows):
         rows = rows.toarray()

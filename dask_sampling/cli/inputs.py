@@ -143,5 +143,5 @@ def _cell_names(files: Sequence[Location], path: str) -> np.ndarray | None:
         with suppress(UnknownFormat), open_tree(location) as root:
             group = root.child(path) if path else inside_wrapper(root)
             if obs := group and obs_of(group):
-                names.append(as_text(read_index(obs.column(obs.index_and_names[0]))))
+                names.append(as_text(read_index(obs.index_column())))
     return np.concatenate(names) if len(names) == len(files) else None

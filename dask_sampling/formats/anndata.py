@@ -176,6 +176,9 @@ class StoredTable:
         index = self.names[0] if self.index is None else self.index
         return list(dict.fromkeys([index, *self.names]))
 
+    def index_column(self) -> ColumnArrays:
+        return self.column(self.index_and_names[0])
+
     def column(self, name: str) -> ColumnArrays:
         return replace(self._column(name), title=name)
 
@@ -224,7 +227,7 @@ def genes_of(matrix: Node, root: Node) -> ColumnArrays | None:
     match = re.fullmatch(r"(|.*/)(?:layers/[^/]+|(raw\.|)X)", matrix.path)
     var = match and root.child(f"{match[1]}{match[2] or ''}{VAR}")
     table = var and StoredTable.at(var, root)
-    return table.column(table.index_and_names[0]) if table else None
+    return table.index_column() if table else None
 
 
 def cells_of(part: Node, root: Node) -> ColumnArrays | None:
@@ -232,7 +235,7 @@ def cells_of(part: Node, root: Node) -> ColumnArrays | None:
     group, path = split_path(part.path)
     obs = root.child(f"{group}/{OBS}".strip("/")) if part.path.endswith(path) else None
     table = obs and StoredTable.at(obs, root)
-    return table.column(table.index_and_names[0]) if table else None
+    return table.index_column() if table else None
 
 
 def axes_of(path: str) -> tuple[str, ...]:
