@@ -1,6 +1,5 @@
 import json
 import os
-import tracemalloc
 from pathlib import Path
 
 import blosc2
@@ -15,6 +14,7 @@ from distributed import get_task_stream
 
 from dask_sampling import balanced_indices, open_array
 from tests.arrays import assert_same
+from tests.memory import allocating_under
 
 SAMPLE = "sample big.h5 -d x -c y -n 50 --seed 3"
 SUFFIXES = [".npz", ".h5", ".zarr"]
@@ -212,15 +212,10 @@ def test_a_sample_streams_in_far_less_memory_than_its_size(run, suffix):
     np.save("y.npy", np.arange(32) % 2)
     with dask.config.set({"array.chunk-size": "2MB"}):
         run("sample x.b2nd -l y.npy -n 2 -o", f"warm{suffix}")
-        tracemalloc.start()
-        try:
+        with allocating_under(32 * 125_000 * 8 / 2):
             run(f"sample x.b2nd -l y.npy -o out{suffix}")
-            peak = tracemalloc.get_traced_memory()[1]
-        finally:
-            tracemalloc.stop()
     rows = load(f"out{suffix}")["rows"]
-    assert rows.sum() == 32 * 125_000
-    assert peak < rows.nbytes / 2
+    assert (rows.sum(), rows.itemsize) == (32 * 125_000, 8)
 
 
 def test_an_npz_too_big_for_memory_is_refused(run, data, monkeypatch):

@@ -2,7 +2,6 @@
 
 import io
 import sys
-import tracemalloc
 
 import dask
 import h5py
@@ -20,6 +19,7 @@ from dask_sampling.formats.hdf5.dataset import Hdf5Source
 from dask_sampling.formats.opening import open_source
 from tests.arrays import assert_same, positional
 from tests.convert.stores import SMALL, VALUES, read, read_with_tensorstore, source_in
+from tests.memory import allocating_under
 
 
 def test_the_default_layout_samples_by_raw_reads_of_small_chunks(tmp_path, target, zarr_format):
@@ -187,14 +187,9 @@ def test_a_tile_of_tall_chunks_never_holds_the_whole_array(columns, monkeypatch)
     with h5py.File(columns) as file:
         expected = file["x"][-1000:]
     reader = datasets.DatasetValues(open_source(columns, "x"))
-    tracemalloc.start()
-    try:
+    with allocating_under(50_000 * 40 * 4 / 3):
         found = reader.read((slice(49_000, 50_000), slice(0, 40)))
-        _, peak = tracemalloc.get_traced_memory()
-    finally:
-        tracemalloc.stop()
     assert_same(found, expected)
-    assert peak < 50_000 * 40 * 4 / 3
 
 
 def test_the_report_has_the_true_sizes(source, target):

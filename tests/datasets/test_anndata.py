@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-import tracemalloc
 
 import anndata
 import h5py
@@ -15,6 +14,7 @@ from dask_sampling import SamplingError, balanced_indices, save_sample, subset
 from tests.arrays import assert_same
 from tests.cells import CONCAT, assert_same_cells, full_cells
 from tests.labels.cells import write_cells
+from tests.memory import allocating_under
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 ROWS = [9, 2, -1, 2, 4]
@@ -250,16 +250,12 @@ def test_labels_of_cells_in_another_order_are_refused(tmp_path):
 
 
 def test_only_the_names_of_sampled_cells_are_read():
-    names = [f"{row:0200}" for row in range(30_000)]
+    names = [f"{row:04000}" for row in range(5000)]
     anndata.AnnData(obs=pd.DataFrame(index=names)).write_h5ad("a.h5ad")
-    rows = np.arange(0, 30_000, 300)
     subset("a.h5ad", [0])
-    tracemalloc.start()
-    found = subset("a.h5ad", rows)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert list(found.obs_names) == names[::300]
-    assert peak < 300_000  # One stretch of names takes more.
+    with allocating_under(4_000_000):  # One stretch of names takes 10 MB.
+        found = subset("a.h5ad", np.arange(0, 5000, 200))
+    assert list(found.obs_names) == names[::200]
 
 
 def test_cells_are_saved_without_anndata_or_pandas():

@@ -1,7 +1,6 @@
 """A Blosc2 BatchArray gives blosc2's items, frames and elements, and nothing is evaluated."""
 
 import pickle
-import tracemalloc
 
 import blosc2
 import dask
@@ -13,6 +12,7 @@ from dask_sampling import SamplingError, explain, open_array, open_frames, take,
 from dask_sampling.formats.blosc2.batches import FrameType
 from tests.arrays import assert_same, positional
 from tests.catalogue import write_batches
+from tests.memory import allocating_under
 
 TEXTS = [f"item {number} of many " * (9 + number % 5) for number in range(900)]
 ROWS = [899, 0, 1, 2, 650, 650, -300, 49, 50]
@@ -148,12 +148,8 @@ def test_elements_of_huge_frames_never_expand_one(path):
     write_batches(path, frames, [], 3)
     darr = open_frames(path)
     sample = take_points(darr, [5, 0, 5, 1], [10**9 - 1, 0, 3, 12345])
-    tracemalloc.start()
-    try:
+    with allocating_under(8 << 20):
         assert sample.compute(scheduler="sync").tolist() == [5, 0, 5, 1]
-        assert tracemalloc.get_traced_memory()[1] < 8 << 20
-    finally:
-        tracemalloc.stop()
     assert decoded(sample) == 2
 
 

@@ -2,7 +2,6 @@
 
 import os
 import sys
-import tracemalloc
 import zipfile
 
 import numpy as np
@@ -10,18 +9,11 @@ import pytest
 
 from dask_sampling import SamplingError, explain, open_array, take, take_points
 from tests.arrays import assert_same, positional
+from tests.memory import allocating_under
 
 VALUES = positional((3000, 4), "f8")
 ROWS = [99, 0, 41, 41]
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells what is mapped")
-
-
-def peak_of(sample):
-    tracemalloc.start()
-    try:
-        return sample.compute(scheduler="sync"), tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
 
 
 @pytest.mark.parametrize("order", ["C", "F"])
@@ -31,9 +23,9 @@ def test_a_compressed_member_streams_once_in_bounded_memory(tmp_path, order):
     np.savez_compressed(tmp_path / "big.npz", values)
     rows = np.arange(39_999, 0, -97)
     sample = take(tmp_path / "big.npz", rows, parallelism=4)
-    computed, peak = peak_of(sample)
+    with allocating_under(values.nbytes / 2):
+        computed = sample.compute(scheduler="sync")
     assert_same(computed, values[rows])
-    assert peak < values.nbytes / 2
     (task,) = explain(sample, analyze=True).tasks
     assert task.exec_stats.bytes_read < 2 * (tmp_path / "big.npz").stat().st_size + (1 << 17)
     assert "without compression" in repr(explain(take(tmp_path / "big.npz", [0])))
@@ -139,10 +131,6 @@ def test_a_file_replaced_after_opening_is_an_error(path):
 def test_a_writable_map_is_not_copied(tmp_path):
     whole = np.memmap(tmp_path / "big", "f8", "w+", shape=(10**6, 10))
     whole[-1] = 7
-    tracemalloc.start()
-    darr = open_array(whole)
-    opening = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    computed, peak = peak_of(take(darr, [-1]))
+    with allocating_under(whole.nbytes / 20):
+        computed = take(open_array(whole), [-1]).compute(scheduler="sync")
     assert computed.tolist() == [[7] * 10]
-    assert max(opening, peak) < whole.nbytes / 20

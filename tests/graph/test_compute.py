@@ -1,6 +1,5 @@
 """A sample's own ``compute``, which runs the reads of its graph with less around them."""
 
-import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import dask
@@ -11,6 +10,7 @@ from dask.callbacks import Callback
 
 from dask_sampling import SamplingError, open_array, take
 from tests.arrays import assert_same, positional
+from tests.memory import allocating_under
 
 VALUES = positional((400, 20_000))
 
@@ -26,13 +26,9 @@ def darr(request, tmp_path):
 def test_an_ascending_sample_of_many_blocks_is_never_held_twice(darr):
     with dask.config.set({"array.chunk-size": "2MB"}):
         sample = take(darr, np.arange(400), parallelism=2)
-    tracemalloc.start()
-    try:
-        values, (_, peak) = sample.compute(), tracemalloc.get_traced_memory()
-    finally:
-        tracemalloc.stop()
+    with allocating_under(1.4 * VALUES.nbytes):
+        values = sample.compute()
     assert_same(values, VALUES)
-    assert peak < 1.4 * VALUES.nbytes
 
 
 def test_each_compute_gives_an_array_of_its_own(darr):

@@ -1,7 +1,5 @@
 """``share_chunks`` and ``where=Selection``, over every way to hold labels and data."""
 
-import tracemalloc
-
 import dask.array as da
 import h5py
 import numpy as np
@@ -26,6 +24,7 @@ from dask_sampling import (
 )
 from dask_sampling.labels import blocks as label_blocks
 from tests.arrays import assert_same, positional
+from tests.memory import allocating_under
 
 LABELS = np.random.default_rng(0).geometric(0.4, 3000)
 OPTIONS = {"per_cluster": 5, "rng": 1}
@@ -102,13 +101,10 @@ def test_workers_draw_the_same_shared_rows(cluster):
 def test_memory_holds_neither_the_labels_nor_a_table_of_chunks_by_clusters():
     labels = np.broadcast_to(np.arange(2000, dtype=np.int32), (10_000, 2000))
     first = balanced_indices(labels, 10**4, rng=0)
-    tracemalloc.start()
-    selection = balanced_indices(labels, per_cluster=2, share_chunks=(2, 20), rng=0)
-    again = balanced_indices(labels, per_cluster=2, where=first, rng=0)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
+    with allocating_under(25_000_000):
+        selection = balanced_indices(labels, per_cluster=2, share_chunks=(2, 20), rng=0)
+        again = balanced_indices(labels, per_cluster=2, where=first, rng=0)
     assert len(selection) == len(again) == 4000
-    assert peak < 25_000_000
 
 
 @pytest.fixture

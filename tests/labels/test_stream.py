@@ -2,7 +2,6 @@ import os
 import subprocess
 import sys
 import textwrap
-import tracemalloc
 
 import dask.array as da
 import h5py
@@ -14,6 +13,7 @@ from hypothesis import strategies as st
 
 from dask_sampling import SamplingError, Strata, balanced_indices, balanced_split, balanced_take
 from dask_sampling.labels import blocks as label_blocks
+from tests.memory import allocating_under
 
 LABELS = np.random.default_rng(0).geometric(0.4, 3000)
 
@@ -65,12 +65,9 @@ def test_memory_is_bounded_by_the_block_not_the_labels(tmp_path):
     with h5py.File(tmp_path / "labels.h5", "w") as file:
         labels = file.create_dataset("labels", (30_000_000,), "i4", chunks=(100_000,))
         labels[29_999_990:] = 7
-        tracemalloc.start()
-        selection = balanced_indices(labels, 100, rng=0)
-        peak = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
+        with allocating_under(20_000_000):
+            selection = balanced_indices(labels, 100, rng=0)
     assert selection.indices[-10:].tolist() == list(range(29_999_990, 30_000_000))
-    assert peak < 20_000_000
 
 
 def test_each_stored_chunk_is_read_once_a_pass(tiny_blocks):

@@ -2,7 +2,6 @@
 
 import gzip
 import struct
-import tracemalloc
 import zlib
 
 import blosc2
@@ -21,6 +20,7 @@ from dask_sampling.storage.decoders import Runs
 from dask_sampling.storage.extents import Extents
 from dask_sampling.storage.local import LocalReader
 from dask_sampling.storage.location import Location
+from tests.memory import allocating_under
 
 # Several blocks and a short one, under every codec below.
 NBYTES = 1_200_004
@@ -143,14 +143,10 @@ def test_a_header_that_claims_gigabytes_allocates_nothing(nbytes):
         (Blosc(), small[:4] + struct.pack("<i", claim) + small[8:]),
         (Inflate(gzip=True), gzip.compress(bytes(nbytes))[:-4] + struct.pack("<I", claim)),
     ]
-    tracemalloc.start()
-    try:
+    with allocating_under(3 * NBYTES):
         for decoder, payload in bombs:
             with pytest.raises(SamplingError, match="corrupt"):
                 first_bytes(decoder, payload, nbytes)
-        assert tracemalloc.get_traced_memory()[1] < 3 * NBYTES
-    finally:
-        tracemalloc.stop()
 
 
 SMALL = CHUNKS[0, :150_000].reshape(15, 10_000)
