@@ -3,12 +3,13 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 CONDA := $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))))
-COMPILE := --compile-bytecode
-INSTALL := $(BIN)/uv pip install --quiet $(COMPILE) --python $(BIN)/python
+INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
 PARALLEL := --numprocesses auto --maxprocesses 4 --dist loadfile
 # pip installs PyTorch, as it heeds the machine's own choice of build, which uv does not.
 # Another VENV does without, and then runs only the tests that need none.
 TORCH ?= $(if $(filter .venv,$(VENV)),torch==2.13.0 torchdata==0.11.0)
+# Modules are compiled as they are first imported, and kept for the many processes that follow.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-lowest test-oldest-xarray lint docs bench bench-quick notebooks wheel-check seaweedfs
 
@@ -20,9 +21,9 @@ test: $(VENV)/.development $(if $(TORCH),$(VENV)/.torch) seaweedfs
 
 test-lowest: seaweedfs | $(BIN)/uv
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv-lowest
-	$(BIN)/uv pip install --quiet --compile-bytecode --python .venv-lowest --group test \
+	$(BIN)/uv pip install --quiet --python .venv-lowest --group test \
 		--resolution lowest-direct --extra all --requirements pyproject.toml --editable .
-	$(if $(TORCH),$(BIN)/python -m pip --python .venv-lowest install --quiet $(TORCH))
+	$(if $(TORCH),$(BIN)/python -m pip --python .venv-lowest install --quiet --no-compile $(TORCH))
 	.venv-lowest/bin/pytest $(PARALLEL) $(ARGS)
 
 # Its private classes are read, so the oldest xarray is tested beside the newest.
@@ -74,5 +75,5 @@ $(VENV)/.development: pyproject.toml | $(BIN)/uv
 	touch $@
 
 $(VENV)/.torch: | $(VENV)/.development
-	$(BIN)/python -m pip install --quiet $(TORCH)
+	$(BIN)/python -m pip install --quiet --no-compile $(TORCH)
 	touch $@

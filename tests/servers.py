@@ -39,8 +39,8 @@ class HttpServer(ThreadingHTTPServer):
     """Serves ``folder``, and refuses HEAD.
 
     ``fault`` is called with each request, and returns ``None`` to serve it, or a status, or one of
-    "reset", "stall", "cut" (the connection closes in mid-body), "short" (a well-formed response
-    with half the bytes) and "shifted" (the range one byte on).
+    "reset", "cut" (the connection closes in mid-body), "short" (a well-formed response with
+    half the bytes) and "shifted" (the range one byte on).
     """
 
     daemon_threads = True
@@ -65,7 +65,6 @@ class HttpServer(ThreadingHTTPServer):
         self.redirect: Callable[[Seen], tuple[int, dict[str, str]] | None] = lambda request: None
         self.delay = 0.0
         self.lock = threading.Lock()
-        self.closing = threading.Event()
         self.at_once = 0
         self.reset_counts()
 
@@ -112,8 +111,7 @@ class _Handler(BaseHTTPRequestHandler):
             self._send(fault, {"Retry-After": server.retry_after})
         elif redirect := server.redirect(request):
             self._send(*redirect)
-        elif fault in ("reset", "stall"):
-            server.closing.wait(10 if fault == "stall" else 0)
+        elif fault == "reset":
             self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
             self.close_connection = True
         elif ".." in request.path.split("/") or not path.exists():
@@ -201,7 +199,6 @@ def serve_http(folder):
         try:
             yield server
         finally:
-            server.closing.set()
             server.shutdown()
             thread.join()
 

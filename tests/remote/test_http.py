@@ -139,10 +139,11 @@ def test_a_passing_fault_is_retried(name, fault, http_server, tmp_path):
 
 
 def test_a_silent_server_times_out_and_is_asked_again(http_server, tmp_path):
-    http_server.fault = lambda request: "stall" if request.number == 2 else None
-    began = time.monotonic()
+    sampled, spoke = threading.Event(), []
+    http_server.fault = lambda seen: spoke.append(sampled.wait(60)) if seen.number == 2 else None
     assert_same(sample(http_server.url(write(tmp_path, "npy")), {"timeout": 0.5}), VALUES[ROWS])
-    assert time.monotonic() - began < 9
+    assert not spoke
+    sampled.set()
 
 
 def test_retries_end_and_the_error_counts_them(http_server, tmp_path):
@@ -258,7 +259,8 @@ def test_a_file_replaced_in_mid_sample_gives_rows_of_one_version(name, http_serv
 
     def replace(request):
         if request.number == 2:
-            time.sleep(0.02)  # the first is answered from the old file
+            while not http_server.bytes_sent:  # the first is answered from the old file
+                time.sleep(0.001)
             replacement.replace(tmp_path / name)
 
     http_server.reset_counts()
