@@ -20,6 +20,16 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# An idle cluster would spend a fifth of a core on watching itself, for the whole session.
+_SELDOM_WATCHING = {
+    "distributed.admin.tick.interval": "10s",
+    "distributed.admin.tick.cycle": "10s",
+    "distributed.admin.tick.limit": "60s",
+    "distributed.admin.system-monitor.interval": "10s",
+    "distributed.worker.memory.monitor-interval": "10s",
+    "distributed.worker.profile.enabled": False,
+}
+
 
 def pytest_collection_finish():
     # Every full collection would otherwise walk all the libraries and tests that were imported.
@@ -39,12 +49,11 @@ def corpus():
 def _two_workers():
     from distributed import Client, LocalCluster
 
-    with (
-        LocalCluster(
+    with dask.config.set(_SELDOM_WATCHING):
+        workers = LocalCluster(
             n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address="127.0.0.1:0"
-        ) as workers,
-        Client(workers, set_as_default=False) as client,
-    ):
+        )
+    with workers, Client(workers, set_as_default=False) as client:
         yield client
 
 
