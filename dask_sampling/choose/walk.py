@@ -11,11 +11,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dask_sampling.choose.draw import Members, Rows, ranks
+from dask_sampling.choose.draw import Members, Rows, limits_of, ranks, sieve_rows
 from dask_sampling.choose.priority import FIRST_EPOCH, order_within, priorities, stream_key
 
 # From this many rows, sorting a cluster by itself is quicker than sorting it among others.
 _SORTED_ALONE = 512
+# Such a cluster is put in order this many times as far as is needed, and at least by 1 / that.
+_AHEAD = 32
 _TURNS_AT_ONCE = 1 << 18
 #: The times of turns are floats, which tell places apart up to here.
 FARTHEST = 10**14
@@ -69,9 +71,9 @@ class Walk:
         self._members, self._seed, self._rank, self._world_size = members, seed, rank, world_size
         self._live = np.flatnonzero(weights)
         self._turns = Turns(weights[self._live])
-        # Each cluster's rows in the order of its latest epoch, laid out as in the index.
+        # Each cluster's first `_known` rows in its latest epoch, laid out as in the index.
         self._order = np.empty_like(members.rows)
-        self._epoch = np.full(len(weights), -1)
+        self._epoch, self._known = np.full(len(weights), -1), members.sizes.copy()
 
     def batches(self, numbers: range, size: int) -> Rows:
         """Return these batches of ``size`` rows, end to end. The numbers ascend."""
@@ -88,15 +90,15 @@ class Walk:
         step = turn * self._world_size + self._rank
         epoch, offset = np.divmod(step, self._members.sizes[cluster])
         rows = self._order[self._members.starts[cluster] + offset].astype(np.int64)
-        fresh = np.flatnonzero(epoch != self._epoch[cluster])
+        fresh = np.flatnonzero((epoch != self._epoch[cluster]) | (offset >= self._known[cluster]))
         if len(fresh):
-            rows[fresh] = self._from_new_epochs(cluster[fresh], epoch[fresh], offset[fresh])
+            rows[fresh] = self._shuffled(cluster[fresh], epoch[fresh], offset[fresh])
         return Rows(rows, cluster)
 
-    def _from_new_epochs(
+    def _shuffled(
         self, cluster: NDArray[Any], epoch: NDArray[Any], offset: NDArray[Any]
     ) -> NDArray[Any]:
-        """Shuffle each cluster once for every epoch that it enters, and keep its last order."""
+        """Shuffle each cluster once for every epoch that is asked of it, and keep its last order."""
         earliest = np.full(len(self._epoch), epoch.max())
         np.minimum.at(earliest, cluster, epoch)
         since = epoch - earliest[cluster]
@@ -111,11 +113,13 @@ class Walk:
 
         begins, small = np.cumsum(sizes) - sizes, sizes < _SORTED_ALONE
         shuffled = np.empty(sizes.sum(), self._order.dtype)
+        needed = np.zeros(len(sizes), np.int64)
+        np.maximum.at(needed, lap, offset + 1)
         for at in np.flatnonzero(~small).tolist():
             own = slice(starts[at], starts[at] + sizes[at])
-            rows = self._members.rows[own]
-            self._order[own] = rows[ascending(priorities(keys[at : at + 1], rows))]
-            shuffled[begins[at] : begins[at] + sizes[at]] = self._order[own]
+            rows = first_by_priority(self._members.rows[own], keys[at : at + 1], needed[at])
+            self._order[own][: len(rows)] = shuffled[begins[at] : begins[at] + len(rows)] = rows
+            self._known[clusters[at]] = len(rows)
 
         laps, within = np.repeat(np.flatnonzero(small), sizes[small]), ranks(sizes[small])
         rows = self._members.rows[starts[laps] + within]
@@ -123,6 +127,16 @@ class Walk:
         shuffled[begins[laps] + within] = rows
         self._order[(starts[laps] + within)[is_last[laps]]] = rows[is_last[laps]]
         return np.asarray(shuffled[begins[lap] + offset])
+
+
+def first_by_priority(rows: NDArray[Any], key: NDArray[np.uint64], count: int) -> NDArray[Any]:
+    """Return at least the first ``count`` rows in order of priority."""
+    share = max(_AHEAD * count / len(rows), 1 / _AHEAD)
+    if share < 1 / 2:
+        codes = np.zeros(len(rows), np.uint8)
+        first = sieve_rows(rows, codes, key, limits_of(np.array([share]))).rows
+        rows = first if len(first) >= count else rows
+    return rows[ascending(priorities(key, rows))]
 
 
 def ascending(words: NDArray[np.uint64]) -> NDArray[np.int64]:
