@@ -98,7 +98,7 @@ class Walk:
     def _shuffled(
         self, cluster: NDArray[Any], epoch: NDArray[Any], offset: NDArray[Any]
     ) -> NDArray[Any]:
-        """Shuffle each cluster once for every epoch that is asked of it, and keep its last order."""
+        """Shuffle each cluster once for every epoch that it is in, and keep its last order."""
         earliest = np.full(len(self._epoch), epoch.max())
         np.minimum.at(earliest, cluster, epoch)
         since = epoch - earliest[cluster]

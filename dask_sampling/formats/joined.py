@@ -13,12 +13,12 @@ from dask_sampling.formats.source import ArraySource, Ask, Split, View
 from dask_sampling.plan.answers import (
     Block,
     Pieces,
+    Stitch,
     dense,
     gather,
     inverted,
     is_sparse,
     join,
-    stitch,
 )
 from dask_sampling.plan.indices import Indices
 from dask_sampling.plan.request import (
@@ -95,7 +95,7 @@ def split_at_edges(
             local = own.request.along(axis, own.request.starts[axis] - low)
             asks.append(Ask(part(int(owners[begin])), local))
             pieces.append(own)
-    return Split(partial(stitch, request.shape, pieces), asks)
+    return Split(Stitch(request.shape, pieces), asks)
 
 
 def _split_whole_boxes(local: Request, owners: Ints, part: Callable[[int], ArraySource]) -> Split:

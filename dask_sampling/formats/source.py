@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from dask_sampling.errors import StorageError, import_extra
-from dask_sampling.plan.answers import Block, item_bytes, stitch
+from dask_sampling.plan.answers import Block, Stitch, item_bytes
 from dask_sampling.plan.grid import Grid, even_blocks
 from dask_sampling.plan.request import Box, Request, Shape, box_shape
 from dask_sampling.plan.tasks import ReadCost
@@ -215,8 +215,6 @@ class Recipe:
 
     combine: Callable[..., Block]
     inputs: Sequence[Recipe | int]
-    #: Whether an answer may be given in its parts, which saves joining them.
-    takes_parts: bool = False
 
 
 def expand(
@@ -236,7 +234,7 @@ def expand(
         asks.append(Ask(source, request, annotations))
         return first
     asks += [Ask(source, some.request, annotations) for some in pieces]
-    return Recipe(partial(stitch, request.shape, pieces), range(first, len(asks)), takes_parts=True)
+    return Recipe(Stitch(request.shape, pieces), range(first, len(asks)))
 
 
 def follow(recipe: Recipe | int, answers: Sequence[Block]) -> Block:

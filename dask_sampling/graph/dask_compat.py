@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections import UserDict
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache, partial
 from typing import Any
 
@@ -53,18 +54,22 @@ class SelfContained(Array, metaclass=_EqualToArray):
         is_as_made = len(self.dask.layers) == 1 and not Callback.active
         if not (is_local and is_as_made and kwargs.keys() <= {"scheduler", "num_workers"}):
             return Array.compute(self, **kwargs)
-        kwargs.pop("scheduler", None)
-        shares_memory = get in (threaded.get, get_sync) and not dask.config.get("pool", None)
+        scheduler = kwargs.pop("scheduler", None)
+        is_plain = get in (threaded.get, get_sync) and not dask.config.get("pool", None)
+        shares_memory = is_plain or isinstance(scheduler, ThreadPoolExecutor)
         if shares_memory and self.in_place is not None and self.in_place.name == self.name:
-            return self.in_place(partial(get, **kwargs))
+            return _owned(self.in_place(partial(get, **kwargs)))
         tasks, keys = dict(self.dask.layers[self.name]), self.__dask_keys__()
-        if shares_memory and len(tasks) == 1:
+        if is_plain and len(tasks) == 1:
             kwargs["pool"] = synchronous_executor  # waking a thread takes as long as 300 reads
         if self.npartitions > 1:
             finalize, arguments = Array.__dask_postcompute__(self)
             return finalize(get(tasks, keys, **kwargs), *arguments)
-        (block,) = get(tasks, list(flatten(keys)), **kwargs)
-        return np.require(block, None, ["C", "W"]) if type(block) is np.ndarray else block.copy()
+        return _owned(*get(tasks, list(flatten(keys)), **kwargs))
+
+
+def _owned(block: Any) -> Any:
+    return np.require(block, None, ["C", "W"]) if type(block) is np.ndarray else block.copy()
 
 
 class Deferred(Array, metaclass=_EqualToArray):

@@ -7,83 +7,99 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 from dask.task_spec import Task
 
-from dask_sampling.formats.source import Ask, read_latest
-from dask_sampling.graph.reads import Reads
-from dask_sampling.graph.tasks import Result, common_versions
-from dask_sampling.plan.request import Ints, Shape
+from dask_sampling.formats.source import Ask, Recipe, read_latest
+from dask_sampling.graph.reads import Reads, work_of
+from dask_sampling.graph.tasks import Result, assemble, common_versions
+from dask_sampling.plan.answers import Block, Pieces, Room, Stitch
+from dask_sampling.plan.request import Ints, Request, Shape
+from dask_sampling.plan.tasks import TaskLimits, split_tasks
 from dask_sampling.storage.reader import metered
 
-# Boxes that are repeated are copied this much at a time.
-_COPY_BYTES = 8 << 20
+# Pieces are read this much at a time, so that their memory is used again.
+_PASS = TaskLimits(parallelism=1, max_bytes=16 << 20)
 
 
 @dataclass(frozen=True, repr=False)
 class InPlace:
-    """The reads of a sample that is one stored array's boxes, with nothing done to them."""
+    """The reads of one dense array's boxes, which lie along ``axis`` of an array of ``shape``."""
 
     name: str
     reads: Reads
-    #: Where each box of the sample is among those that the reads were asked for, if not in order.
+    #: Where each box is among those that the reads were asked for, if not in order.
     inverse: Ints | None
     shape: Shape
-    axis: int
+    axis: int = 0
+    #: What the reads were asked for, if the boxes were cut.
+    pieces: Pieces | None = None
+    #: Makes the sample from the boxes, if it is of a view.
+    finish: Callable[[np.ndarray], Block] = np.asarray
 
-    def __call__(self, get: Callable[..., Any]) -> np.ndarray:
+    def __call__(self, get: Callable[..., Any]) -> Block:
         (demand,), asks = self.reads.demands, [ask for (ask,) in self.reads.tasks]
         out, inverse = np.empty(self.shape, demand.leaf.dtype), demand.inverse
         if self.inverse is not None:
             inverse = self.inverse if inverse is None else inverse[self.inverse]
-        room = _Room.of(np.moveaxis(out, self.axis, 0), inverse)
+        rows = np.moveaxis(out, self.axis, 0)
+        is_as_read = inverse is None and self.pieces is None
+        room = None if is_as_read else Room(rows, inverse, self.pieces)
+
+        def fill(ask: Ask, first: int) -> Result:
+            request, own = ask.request, rows[first : first + len(ask.request)]
+            if room is None and own.flags.c_contiguous:
+                request = replace(request, room=own.reshape(request.shape))
+            with metered() as meter:
+                values = read_latest(ask.source, request)
+            if room is not None:
+                room.put(values if self.pieces else values.reshape(-1, *rows.shape[1:]), first)
+            elif values is not request.room:
+                own[...] = values.reshape(own.shape)
+            return Result((), meter.versions)
+
+        def fill_in_passes(ask: Ask, first: int) -> Result:
+            cuts = split_tasks([work_of(ask.source, ask.request)], _PASS).tolist()
+            passes = [
+                fill(Ask(ask.source, ask.request[low:high]), first + low)
+                for low, high in pairwise(cuts)
+            ]
+            return Result((), common_versions(passes))
+
         firsts = accumulate((len(ask.request) for ask in asks), initial=0)
         tasks = [
-            Task((self.name, first), room.fill, ask, first)
+            Task((self.name, first), fill_in_passes if self.pieces else fill, ask, first)
             for ask, first in zip(asks, firsts, strict=False)
         ]
         common_versions(get({task.key: task for task in tasks}, [task.key for task in tasks]))
-        return out
+        return self.finish(out)
 
 
-@dataclass(frozen=True, repr=False)
-class _Room:
-    """Row ``places[i]`` of ``rows`` is for box ``boxes[i]``. Without these, they are in order."""
+def in_place_of_view(
+    name: str,
+    reads: Reads,
+    request: Request,
+    recipe: Recipe | int,
+    as_sample: Callable[[Result], Block],
+) -> InPlace:
+    """Read and stitch in place for a recipe that has one ask, and then follow the rest of it."""
+    shape, pieces = request.shape, None
 
-    rows: np.ndarray
-    places: Ints | None = None
-    boxes: Ints | None = None
+    def above_stitch(recipe: Recipe | int) -> Recipe | int:
+        nonlocal shape, pieces
+        if isinstance(recipe, int):
+            return recipe
+        if isinstance(recipe.combine, Stitch) and list(recipe.inputs) == [0]:
+            shape, (pieces,) = recipe.combine.shape, recipe.combine.pieces
+            return 0
+        return replace(recipe, inputs=list(map(above_stitch, recipe.inputs)))
 
-    @classmethod
-    def of(cls, rows: np.ndarray, inverse: Ints | None) -> _Room:
-        if inverse is None:
-            return cls(rows)
-        places = np.argsort(inverse)
-        return cls(rows, places, inverse[places])
+    rest = above_stitch(recipe)
 
-    def fill(self, ask: Ask, first: int) -> Result:
-        """Read the boxes from ``first`` on."""
-        request, own = ask.request, self.rows[first : first + len(ask.request)]
-        if self.places is None and own.flags.c_contiguous:
-            request = replace(request, room=own.reshape(request.shape))
-        with metered() as meter:
-            values = read_latest(ask.source, request)
-        if values is not request.room:
-            self._put(values.reshape(-1, *self.rows.shape[1:]), first)
-        return Result((), meter.versions)
+    def finish(boxes: np.ndarray) -> Block:
+        return as_sample(assemble(rest, Result([boxes])))
 
-    def _put(self, values: np.ndarray, first: int) -> None:
-        if self.places is None or self.boxes is None:
-            self.rows[first : first + len(values)] = values
-            return
-        low, high = self.boxes.searchsorted((first, first + len(values))).tolist()
-        if high - low == len(values):
-            self.rows[self.places[low:high]] = values
-            return
-        step = 1 + _COPY_BYTES // max(1, values[:1].nbytes)
-        for start in range(low, high, step):
-            some = slice(start, min(start + step, high))
-            self.rows[self.places[some]] = values[self.boxes[some] - first]
+    return InPlace(name, reads, None, shape, pieces=pieces, finish=finish)

@@ -44,10 +44,6 @@ class Demand:
         bounds = [0, *accumulate(map(len, requests))]
         return cls(first.source, request, inverse, list(asks), bounds, first.annotations)
 
-    def work(self) -> Work:
-        leaf, request = self.leaf, self.request
-        return Work(leaf.grid.groups(request), leaf.cost(request), leaf.nbytes(request.size))
-
     def spans(self) -> list[tuple[int, int]]:
         """Return for each ask where its boxes begin and end among the distinct ones."""
         if self.inverse is None:
@@ -80,7 +76,8 @@ class Reads:
         for (before, after), first in zip(pairwise(demands), firsts[1:], strict=False):
             if before.annotations != after.annotations:
                 breaks.add(first)
-        cuts = split_tasks([demand.work() for demand in demands], limits, breaks, blocks).tolist()
+        works = [work_of(demand.leaf, demand.request) for demand in demands]
+        cuts = split_tasks(works, limits, breaks, blocks).tolist()
         tasks: list[list[Ask]] = [[] for _ in cuts[1:]]
         routes: dict[AskNumber, Route] = {}
         answers = 0
@@ -95,6 +92,10 @@ class Reads:
             routes.update(zip(demand.askers, found, strict=True))
             answers += len(requests)
         return cls(demands, tasks, routes)
+
+
+def work_of(leaf: Leaf, request: Request) -> Work:
+    return Work(leaf.grid.groups(request), leaf.cost(request), leaf.nbytes(request.size))
 
 
 def _breaks(demands: Sequence[Demand], firsts: Sequence[int]) -> set[int]:

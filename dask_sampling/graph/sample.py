@@ -13,7 +13,7 @@ import operator
 import uuid
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate, product
 from typing import Any
@@ -23,7 +23,7 @@ from dask.array.core import Array
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.task_spec import DataNode, GraphNode, Task, TaskRef
 
-from dask_sampling.formats.source import ArraySource, Ask, Leaf, Recipe, expand
+from dask_sampling.formats.source import ArraySource, Ask, Recipe, expand
 from dask_sampling.formats.steps import Step
 from dask_sampling.graph.dask_compat import (
     Annotated,
@@ -32,7 +32,7 @@ from dask_sampling.graph.dask_compat import (
     default_parallelism,
 )
 from dask_sampling.graph.general import Chunks, DaskBlock, DaskBlocks
-from dask_sampling.graph.in_place import InPlace
+from dask_sampling.graph.in_place import InPlace, in_place_of_view
 from dask_sampling.graph.reads import AskNumber, Reads
 from dask_sampling.graph.regions import widen
 from dask_sampling.graph.tasks import (
@@ -44,11 +44,11 @@ from dask_sampling.graph.tasks import (
     pick_from_block,
     run_read,
 )
-from dask_sampling.plan.answers import gather
+from dask_sampling.plan.answers import Stitch, gather
 from dask_sampling.plan.grid import even_blocks
 from dask_sampling.plan.indices import Indices, PackedRequest
 from dask_sampling.plan.limits import check_sample
-from dask_sampling.plan.request import Ints, Request
+from dask_sampling.plan.request import Ints, Request, Shape
 from dask_sampling.plan.tasks import Route, Share, TaskLimits, block_rows, deal
 
 
@@ -127,15 +127,22 @@ class SamplePlan:
         if any(demand.annotations for demand in self.reads.demands):
             collection = Annotated
         sample = collection(layers, name, chunks, meta=meta)
-        if isinstance(sample, SelfContained) and self._is_read_as_it_is():
-            sample.in_place = InPlace(name, self.reads, self.inverse, sample.shape, axis)
+        if isinstance(sample, SelfContained):
+            sample.in_place = self._in_place(name, sample.shape, axis)
         return sample
 
-    def _is_read_as_it_is(self) -> bool:
-        """Tell whether several tasks read the boxes of one dense array, and nothing follows."""
-        is_dense_leaf = isinstance(self.source, Leaf) and not self.source.sparse
-        is_uncut = all(isinstance(batch.recipe, int) for batch in self.batches)
-        return is_dense_leaf and is_uncut and len(self.reads.tasks) > 1
+    def _in_place(self, name: str, shape: Shape, axis: int) -> InPlace | None:
+        """Return a way to compute with no joining, if several tasks read one dense array."""
+        reads = self.reads
+        if len(reads.tasks) < 2 or len(reads.demands) > 1 or reads.demands[0].leaf.sparse:
+            return None
+        if all(isinstance(batch.recipe, int) for batch in self.batches):
+            return InPlace(name, reads, self.inverse, shape, axis)
+        first, *others = self.batches
+        if others or len(first.asks) > 1 or self.inverse is not None or self.source.sparse:
+            return None
+        finish = partial(as_block, self.request.others(self.request.size), axis, None)
+        return in_place_of_view(name, reads, first.asks[0].request, first.recipe, finish)
 
     def _blocks(self, graph: _Graph) -> list[Task]:
         """Add the tasks that read; return one that gives each block's answer."""
@@ -305,10 +312,8 @@ class _Gather:
 def _substituted(recipe: Recipe | int, answers: Sequence[_Gather]) -> Recipe:
     if isinstance(recipe, int):
         return Recipe(partial(gather, Indices.of(answers[recipe].order)), answers[recipe].parts)
-    inputs: list[Recipe | int] = []
-    for each in recipe.inputs:
-        if recipe.takes_parts and isinstance(each, int) and answers[each].order is None:
-            inputs += answers[each].parts
-        else:
-            inputs.append(_substituted(each, answers))
-    return Recipe(recipe.combine, inputs)
+    own = [answers[each] for each in recipe.inputs if isinstance(each, int)]
+    if isinstance(recipe.combine, Stitch) and len(own) == len(recipe.inputs):
+        stitch = replace(recipe.combine, orders=[Indices.of(each.order) for each in own])
+        return Recipe(stitch, [part for each in own for part in each.parts])
+    return Recipe(recipe.combine, [_substituted(each, answers) for each in recipe.inputs])

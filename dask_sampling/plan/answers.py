@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import pairwise, zip_longest
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,8 @@ Block = Any
 _OBJECT_BYTES = 100
 # A larger piece is quicker to copy by itself than twice among others.
 _SMALL_PIECE_BYTES = 8 << 10
+# Boxes that are repeated are copied this much at a time.
+_REPEATED_BYTES = 8 << 20
 
 
 def item_bytes(dtype: np.dtype) -> int:
@@ -160,8 +162,8 @@ class Pieces:
         span = Span(axis, begin - first, begin - start, end - begin)
         return Pieces(self.request.along(axis, first, width), self.box, (*self.spans, span))
 
-    def place(self, values: Block, out: np.ndarray) -> None:
-        """Copy the answer to the pieces into the answer to their boxes."""
+    def place(self, values: Block, rows: Ints, out: np.ndarray) -> None:
+        """Copy the pieces, which are these ``rows`` of ``values``, into their boxes' answer."""
         columns = [at for span in self.spans for at in (span.skip, span.offset, span.length)]
         order, bounds = np.arange(len(self.box)), np.arange(len(self.box) + 1)
         if math.prod(self.request.size) * out.itemsize < _SMALL_PIECE_BYTES:
@@ -177,21 +179,60 @@ class Pieces:
         taken: list[Any] = [slice(None)] * out.ndim
         given = taken.copy()
         for (low, high), *own in zip(pairwise(bounds.tolist()), *cuts, strict=True):
-            taken[0] = order[low] if high - low == 1 else order[low:high]
-            given[0] = self.box[taken[0]]
+            some = order[low] if high - low == 1 else order[low:high]
+            taken[0], given[0] = rows[some], self.box[some]
             for span, pair in zip(self.spans, own, strict=True):
                 taken[span.axis + 1], given[span.axis + 1] = pair
             out[tuple(given)] = values[tuple(taken)]
 
 
-def stitch(shape: Shape, pieces: Sequence[Pieces], *answers: Block) -> Block:
-    """Return the answer of this shape to boxes. The answer to some pieces may come in parts."""
-    is_masked = any(isinstance(values, np.ma.MaskedArray) for values in answers)
-    out = (np.ma.empty if is_masked else np.empty)(shape, _common_dtype(answers))
-    parts = iter(answers)
-    for left in pieces:
-        while len(left.box):
-            values = dense(next(parts), left.request.size)
-            left[: len(values)].place(values, out)
-            left = left[len(values) :]
-    return out
+class Room:
+    """An answer that is filled from another, whose parts may arrive in any order or at once.
+
+    The other answers its boxes or else their ``pieces``, once it has been put in ``order``.
+    """
+
+    def __init__(self, out: np.ndarray, order: Ints | None, pieces: Pieces | None = None) -> None:
+        self._out, self._pieces = out, pieces
+        if order is None:
+            self._places = self._sources = np.arange(len(pieces.box if pieces else out))
+        else:
+            self._places = np.argsort(order)
+            self._sources = order[self._places]
+        #: How many boxes the other answer has.
+        self.wanted = int(self._sources[-1]) + 1
+
+    def put(self, values: Block, first: int) -> None:
+        """Copy the other answer's boxes from ``first`` on to where they belong."""
+        low, high = self._sources.searchsorted((first, first + len(values))).tolist()
+        places, rows = self._places[low:high], self._sources[low:high] - first
+        if self._pieces is not None:
+            self._pieces[places].place(values, rows, self._out)
+        elif len(rows) == len(values):
+            self._out[places] = values
+        else:
+            step = 1 + _REPEATED_BYTES // max(1, values[:1].nbytes)
+            for at in range(0, len(rows), step):
+                self._out[places[at : at + step]] = values[rows[at : at + step]]
+
+
+@dataclass(frozen=True, repr=False)
+class Stitch:
+    """Makes the answer of ``shape`` to boxes from the answers to their pieces."""
+
+    shape: Shape
+    pieces: Sequence[Pieces]
+    #: With these, each answer comes as `gather` gets it: in parts, and not yet in order.
+    orders: Sequence[Indices | None] = ()
+
+    def __call__(self, *answers: Block) -> Block:
+        is_masked = any(isinstance(values, np.ma.MaskedArray) for values in answers)
+        out = (np.ma.empty if is_masked else np.empty)(self.shape, _common_dtype(answers))
+        parts = iter(answers)
+        for pieces, order in zip_longest(self.pieces, self.orders):
+            room, first = Room(out, None if order is None else order.array(), pieces), 0
+            while first < room.wanted:
+                values = dense(next(parts), pieces.request.size)
+                room.put(values, first)
+                first += len(values)
+        return out

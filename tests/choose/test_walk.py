@@ -68,3 +68,13 @@ def test_any_batches_are_those_of_one_walk(start, step, size):
 def test_words_that_differ_only_in_their_low_bits_are_put_in_order(words):
     words = np.array(words, np.uint64)
     assert np.array_equal(ascending(words), np.argsort(words))
+
+
+@pytest.mark.parametrize("stretches", [[10, 300, 20, 2000, 30_000], [1, 640, 1, 19_357, 2]])
+def test_a_large_cluster_keeps_its_order_as_more_of_it_is_asked_for(stretches):
+    labels = np.zeros(20_000, int)
+    walk = Walk(Members.of(labels, 1), np.ones(1, object), 9, rank=0, world_size=1)
+    edges = pairwise(accumulate(stretches, initial=0))
+    rows = np.concatenate([walk.batches(range(*pair), 1).rows for pair in edges]).tolist()
+    steps = [row for stream in (3, 4) for row in reference.by_priority(range(20_000), 9, stream)]
+    assert rows == steps[: len(rows)]

@@ -8,7 +8,7 @@ import pytest
 import zarr
 from dask.callbacks import Callback
 
-from dask_sampling import SamplingError, open_array, take
+from dask_sampling import SamplingError, open_array, take, take_points, window_view
 from tests.arrays import assert_same, positional
 from tests.memory import allocating_under
 
@@ -29,6 +29,44 @@ def test_an_ascending_sample_of_many_blocks_is_never_held_twice(darr):
     with allocating_under(1.4 * VALUES.nbytes):
         values = sample.compute()
     assert_same(values, VALUES)
+
+
+@pytest.fixture(scope="module")
+def cube(tmp_path_factory):
+    values = positional((8, 256, 256))
+    path = tmp_path_factory.mktemp("cube") / "x"
+    return values, open_array(zarr.create_array(path, data=values, chunks=(8, 64, 64)))
+
+
+def patches_of(cube, corners):
+    """Return the sample of patches of 32 × 32, and its values."""
+    values, darr = cube
+    padded = np.pad(values, [(0, 0), (0, 32), (0, 32)])
+    expected = np.stack([padded[:, y : y + 32, x : x + 32] for y, x in corners])
+    view = window_view(darr, (32, 32), axis=(1, 2), before=(0, 0))
+    return take_points(view, *corners.T, parallelism=2), expected
+
+
+@pytest.mark.parametrize("reach", [224, 256], ids=["inside", "past the edge"])
+def test_patches_that_overlap_and_repeat_are_the_same_however_they_are_computed(cube, reach):
+    corners = np.random.default_rng(0).integers(0, reach, (200, 2))
+    sample, expected = patches_of(cube, np.concatenate([corners, corners[:30]]))
+    assert_same(sample.compute(), expected)
+    assert_same(dask.compute(sample)[0], expected)
+    with ThreadPoolExecutor(2) as pool:
+        assert_same(sample.compute(scheduler=pool), expected)
+
+
+def test_patches_are_stitched_as_their_pieces_are_read(cube):
+    sample, expected = patches_of(cube, np.random.default_rng(0).integers(0, 224, (2500, 2)))
+    with allocating_under(1.7 * expected.nbytes):
+        values = sample.compute(scheduler="sync")
+    assert_same(values, expected)
+
+
+def test_the_steps_of_a_view_follow_the_reads_of_several_tasks(darr):
+    sample = take((darr[5:, ::-3] / 2).astype("f8"), [0, 3, 3, 394], parallelism=2)
+    assert_same(sample.compute(), (VALUES[5:, ::-3] / 2).astype("f8")[[0, 3, 3, 394]])
 
 
 def test_each_compute_gives_an_array_of_its_own(darr):

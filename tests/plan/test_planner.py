@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dask_sampling.plan.answers import Pieces, stitch
+from dask_sampling.plan.answers import Pieces, Stitch
 from dask_sampling.plan.grid import Grid
 from dask_sampling.plan.request import Request
 from dask_sampling.plan.tasks import ReadCost, TaskLimits, Work, block_rows, route, split_tasks
@@ -107,7 +107,7 @@ def test_pieces_lie_in_one_block_each_and_make_up_their_boxes(data, uncompressed
         values[i:, :, k:][*map(slice, size)] for i, k in zip(*request.positions, strict=True)
     ]
     answers = [some.request.pick(padded) for some in pieces]
-    assert_same(stitch(request.shape, pieces, *answers), np.stack(expected))
+    assert_same(Stitch(request.shape, pieces)(*answers), np.stack(expected))
 
 
 def test_a_task_may_span_many_sources():
