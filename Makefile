@@ -47,8 +47,10 @@ bench: $(VENV)/.development
 bench-quick: $(VENV)/.development
 	$(BIN)/python -m benchmarks --quick
 
+# The stored outputs leave out the temporary folder, which means nothing to a reader.
 notebooks: $(VENV)/.development
-	PATH="$(abspath $(BIN)):$$PATH" jupyter execute --inplace notebooks/*.ipynb
+	PATH="$(abspath $(BIN)):$$PATH" TMPDIR=/tmp jupyter execute --inplace notebooks/*.ipynb
+	perl -pi -e 's{(/private)?/tmp/tmp\w+/}{}g' notebooks/*.ipynb
 
 # The wheel is built from the sdist, so this checks both.
 wheel-check: | $(BIN)/uv
