@@ -116,6 +116,12 @@ def test_a_store_whose_connections_belong_to_zarr_is_read(http_server, tmp_path)
         take(darr, ROWS).compute()
 
 
+def test_a_store_is_read_where_zarrs_event_loop_cannot_be_found(tmp_path, monkeypatch):
+    store = WrapperStore(fill(LocalStore(tmp_path)))
+    monkeypatch.delattr("zarr.core.sync.sync")
+    assert_same(take(open_array(store, "shards"), ROWS).compute(), EXPECTED[ROWS])
+
+
 def test_a_store_may_be_an_array_or_hold_labels_or_be_one_of_several():
     store = MemoryStore()
     zarr.create_array(store, data=np.arange(6) % 2)

@@ -5,18 +5,18 @@ from __future__ import annotations
 import hashlib
 import io
 import pickle
+import sys
 import time
 import uuid
 from collections.abc import Coroutine
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import zarr
 from zarr.abc.store import ByteRequest, RangeByteRequest, Store
 from zarr.buffer import default_buffer_prototype
-from zarr.core.sync import sync
 from zarr.storage import MemoryStore, StorePath, ZipStore
 
 from dask_sampling.formats.fallback import Slicer
@@ -56,7 +56,9 @@ class StoreReader(PolledReader):
         retried(location, lambda: self._run(StorePath.open(store, "")), verb="opened")
 
     def _run(self, work: Coroutine[Any, Any, Result]) -> Result:
-        return sync(work)  # a store's connections may belong to zarr's event loop
+        # A store's connections may belong to zarr's event loop, which has no public name.
+        sync = getattr(sys.modules.get("zarr.core.sync"), "sync", super()._run)
+        return cast(Result, sync(work))
 
     async def _version(self, key: str) -> Version | None:
         if key.endswith(_METADATA):
