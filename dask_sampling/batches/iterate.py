@@ -26,9 +26,7 @@ from dask_sampling.formats.opening import is_instance
 from dask_sampling.graph.alignment import Matched, dimensions_of, match_labels
 from dask_sampling.graph.draw import as_strata
 from dask_sampling.graph.recognise import source_of
-
-# A batch is held whole, so a larger one is surely a slip.
-_MOST_BATCH_ROWS, _MOST_BATCH_BYTES = 10**8, 1 << 36
+from dask_sampling.plan.limits import MOST_BATCH_BYTES, MOST_BATCH_ROWS
 
 
 def iter_batches(
@@ -153,10 +151,10 @@ class Batches:
         converter(format)
         with live_scheduler():
             members, matched = _opened(darr, choice, axis)
-            if size > _MOST_BATCH_ROWS or size * dense_row_bytes(members) > _MOST_BATCH_BYTES:
+            if size > MOST_BATCH_ROWS or size * dense_row_bytes(members) > MOST_BATCH_BYTES:
                 raise ArgumentError(
                     f"batch_size={size:,} is too large: a batch holds at most "
-                    f"{_MOST_BATCH_ROWS:,} rows and 64 GiB. Choose a smaller one."
+                    f"{MOST_BATCH_ROWS:,} rows and 64 GiB. Choose a smaller one."
                 )
             return cls(members, choice.schedule(matched), size, format, _is_mapping(darr))
 

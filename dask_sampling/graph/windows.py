@@ -25,10 +25,8 @@ from dask_sampling.graph.alignment import checked_axes, dimensions_of
 from dask_sampling.graph.open import wrap_source
 from dask_sampling.graph.recognise import source_of
 from dask_sampling.plan.answers import Block, dense
+from dask_sampling.plan.limits import MOST_WINDOW_BYTES
 from dask_sampling.plan.request import Request, Shape, replaced
-
-#: A window is held whole, so a larger one is surely a slip.
-_MOST_WINDOW_BYTES = 1 << 36
 
 
 def window_view(
@@ -81,7 +79,7 @@ def window_view(
         before = tuple(each // 2 for each in sizes)
     befores = list(map(_checked_before, _for_each(before, axes, "before")))
     view = Windows(source, axes, sizes, befores, _checked_fill(fill, source.dtype))
-    if view.nbytes(tuple(sizes)) > _MOST_WINDOW_BYTES:
+    if view.nbytes(tuple(sizes)) > MOST_WINDOW_BYTES:
         raise ArgumentError(f"size={size} makes windows of more than 64 GiB. Choose a smaller one.")
     if None not in (dimensions := dimensions_of(darr, source)).dims:
         view.dimensions = _windowed(dimensions, axes, sizes)

@@ -13,6 +13,8 @@ MOST_BLOCK_LENGTHS = 30_000_000
 MOST_SAMPLE_BLOCKS = 1_000_000
 #: A row, and a compressed chunk, are held whole.
 MOST_ROW_BYTES, MOST_DECODED_BYTES = 1 << 40, 1 << 36
+#: So are a batch and a window.
+MOST_BATCH_ROWS, MOST_BATCH_BYTES, MOST_WINDOW_BYTES = 10**8, 1 << 36, 1 << 36
 #: A draw passes over every label.
 MOST_LABELS, MOST_HELD_LABEL_BYTES = 10**13, 1 << 40
 
