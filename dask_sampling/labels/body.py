@@ -200,6 +200,11 @@ def _clean_columns(delimiter: str, width: int, places: list[int], block: str) ->
     import pyarrow as pa
 
     content, names = block.encode(), list(map(str, range(width)))
+    codes = np.frombuffer(content, np.uint8)
+    feeds, returns = codes == ord("\n"), codes == ord("\r")
+    # A carriage return by itself ends a line, which would not be counted.
+    if not feeds[-1] or (returns[:-1] > feeds[1:]).any():
+        return None
     # pyarrow accepts a quote anywhere, and lets one that is never closed swallow the next rows.
     cut = rf"\x{{{ord(delimiter):x}}}\r\n"
     cells = rf'^(?:(?:"(?:[^"\r\n]|"")*"|[^"{cut}]*)[{cut}])*$'
@@ -215,7 +220,6 @@ def _clean_columns(delimiter: str, width: int, places: list[int], block: str) ->
         )
     except ValueError:
         return None
-    lines = max(np.count_nonzero(np.frombuffer(content, np.uint8) == end) for end in b"\r\n")
-    if len(table) != lines or not block.endswith("\n"):
+    if len(table) != np.count_nonzero(feeds):
         return None
     return [table[names[place]].combine_chunks() for place in places]

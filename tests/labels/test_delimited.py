@@ -11,7 +11,7 @@ import zipfile
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from dask_sampling import SamplingError, balanced_indices, read_labels
@@ -341,6 +341,8 @@ LINES = st.lists(st.sampled_from([*CELLS, "#", "x", "y", "é"]), max_size=3).map
 
 
 @settings(max_examples=60)
+@example(header="y", lines=[], end="\r\r\n", block=8)
+@example(header="x,y", lines=[None, "1,z\r1,z", "", None, None], end="\n", block=20)
 @given(
     header=st.sampled_from(["y", "x,y"]),
     lines=st.lists(st.none() | LINES, max_size=8),
