@@ -12,7 +12,7 @@ import pandas as pd
 import pytest
 import scipy.sparse
 import xarray as xr
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from dask_sampling import hdf5_to_zarr
@@ -101,7 +101,7 @@ def assert_same_dataset(found, expected):
 
 
 @pytest.mark.parametrize("engine", WRITERS)
-@settings(max_examples=40, phases=["generate"])
+@settings(max_examples=40, phases=[Phase.generate])
 @given(data=st.data())
 def test_xarray_reads_any_netcdf_file_back(engine, data):
     zarr_format = one(data, 3, 2)
@@ -160,7 +160,7 @@ def assert_same_element(found, expected):
         assert repr(np.asarray(found).tolist()) == repr(np.asarray(expected).tolist())
 
 
-@settings(max_examples=20, phases=["generate"])
+@settings(max_examples=20, phases=[Phase.generate])
 @given(data=st.data())
 def test_anndata_reads_any_of_its_files_back(data):
     cells, genes = one(data, 3, 0, 700), one(data, 2, 1)

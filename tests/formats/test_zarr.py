@@ -54,7 +54,8 @@ def test_chunks_never_written_read_as_the_fill_value(path, options):
     "dtype", ["T", "U7", "S3", "M8[s]", ">m8[ms]", [("a", "<i2"), ("b", "<f4")]]
 )
 def test_types_beyond_numbers(path, dtype, zarr_format):
-    values = positional((95,), "U7").astype("T") if dtype == "T" else positional((95,), dtype)
+    # NumPy keeps text of more than 15 bytes outside the array.
+    values = positional((95,), "U7").astype("T") * 9 if dtype == "T" else positional((95,), dtype)
     write(path, values, zarr_format=zarr_format)
     assert_same(take(path, ROWS).compute(), zarr.open_array(path, mode="r")[...][ROWS])
 
