@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 from dask.array.core import Array
+from numpy.lib.format import drop_metadata
 from numpy.lib.stride_tricks import sliding_window_view
 
 from dask_sampling.choose.allocation import whole_number
@@ -147,9 +148,11 @@ def _slide(axes: tuple[int, ...], size: Shape, window: Shape, boxes: Block) -> B
         at, length = place + axis, window[axis]
         if size[axis] == length:
             values = np.expand_dims(values, at)
-        elif type(values) is np.ndarray and values.dtype.kind != "T":
-            values = np.moveaxis(sliding_window_view(values, length, at), -1, at + 1)
-        else:  # Strides would lose a mask, and NumPy's strings have none.
+        elif type(values) is np.ndarray and (values.dtype == object or not values.dtype.hasobject):
+            # NumPy cannot stride over records whose fields carry h5py's metadata.
+            slid = sliding_window_view(values.view(drop_metadata(values.dtype)), length, at)
+            values = np.moveaxis(slid.view(values.dtype), -1, at + 1)
+        else:  # Strides would lose a mask, and fail for NumPy's strings and records of objects.
             steps = np.add.outer(np.arange(size[axis] - length + 1), np.arange(length))
             values = values.take(steps, at)
         values = np.moveaxis(values, at, place)

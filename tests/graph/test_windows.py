@@ -143,6 +143,22 @@ def test_a_raw_recording_gives_waveforms_through_a_memory_map(tmp_path):
     assert_same(sample.compute(), windows_of(values, (82,), (0,), (20,))[[100, 3]])
 
 
+@pytest.mark.parametrize("aligned", [False, True])
+@pytest.mark.parametrize(
+    "field", ["S3", h5py.string_dtype(), h5py.enum_dtype({"low": 0, "high": 1}, "i1")]
+)
+def test_records_whose_fields_h5py_marks_have_windows(tmp_path, field, aligned):
+    records = np.zeros(20, np.dtype([("mark", field), ("id", "i4")], align=aligned))
+    records["id"] = np.arange(20)
+    records["mark"] = (records["id"] % 2).astype("S1")
+    with h5py.File(tmp_path / "records.h5", "w") as file:
+        stored = file.create_dataset("x", data=records)[:]
+    view = window_view(open_array(tmp_path / "records.h5", "x"), 3)
+    expected = stored[np.add.outer(np.arange(18), np.arange(3))]
+    assert_same(view.compute()[1:-1], expected)
+    assert_same(take(view, [2], axis=1).compute()[1:-1], expected[:, [2]])
+
+
 def test_a_masked_array_keeps_its_mask_and_a_sparse_one_is_made_dense():
     masked = np.ma.masked_less(positional((20, 3)), 9)
     expected = [[[0] * 3, *masked[:2].tolist()], masked[1:4].tolist(), masked[3:6].tolist()]
