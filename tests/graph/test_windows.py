@@ -154,9 +154,9 @@ def test_records_whose_fields_h5py_marks_have_windows(tmp_path, field, aligned):
     with h5py.File(tmp_path / "records.h5", "w") as file:
         stored = file.create_dataset("x", data=records)[:]
     view = window_view(open_array(tmp_path / "records.h5", "x"), 3)
-    expected = stored[np.add.outer(np.arange(18), np.arange(3))]
-    assert_same(view.compute()[1:-1], expected)
-    assert_same(take(view, [2], axis=1).compute()[1:-1], expected[:, [2]])
+    expected = windows_of(stored, (3,), (0,), (1,), np.zeros((), stored.dtype))
+    assert_same(view.compute(), expected)
+    assert_same(take(view, [2], axis=1).compute(), expected[:, [2]])
 
 
 def test_a_masked_array_keeps_its_mask_and_a_sparse_one_is_made_dense():
