@@ -5,10 +5,12 @@ from __future__ import annotations
 import os
 import signal
 import sys
-import threading
 from types import FrameType
 
 from dask_sampling.cli import INTERRUPTED
+
+_RETRY_SECONDS = 0.01
+_signalled = False
 
 
 def main() -> None:
@@ -26,10 +28,9 @@ def main() -> None:
         cli(prog_name="dask-sampling")
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
-    except SystemExit as stop:
-        # While click still parses, it turns Ctrl-C into an exit of its own.
-        cause = getattr(stop.__context__, "__cause__", None)
-        if stop.code != INTERRUPTED and not isinstance(cause, KeyboardInterrupt):
+    except SystemExit:
+        # While click parses, it turns Ctrl-C into an exit that looks like any failure.
+        if not _signalled:
             raise
     finally:
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # Nothing is left to tidy as Python ends.
@@ -40,25 +41,27 @@ def main() -> None:
 
 def _interrupt(number: int, frame: FrameType | None) -> None:
     """Wait out an import: it may swallow the interrupt, or turn it into an error of its own."""
+    global _signalled
+    _signalled = True
     while frame is not None and not frame.f_code.co_filename.startswith("<frozen importlib"):
         frame = frame.f_back
-    if frame is None or not _interrupt_again(number):
+    if frame is None or not _interrupt_in(_RETRY_SECONDS):
+        _interrupt_in(0)  # An earlier press must not break into the tidying.
         raise KeyboardInterrupt
 
 
 def _on_swallowed(swallowed: sys.UnraisableHookArgs) -> None:
     """Python prints and drops an interrupt that meets a finaliser."""
-    if swallowed.exc_type is not KeyboardInterrupt or not _interrupt_again(signal.SIGTERM):
+    if swallowed.exc_type is not KeyboardInterrupt or not _interrupt_in(_RETRY_SECONDS):
         sys.__unraisablehook__(swallowed)
 
 
-def _interrupt_again(number: int) -> bool:
-    """Signal this thread in a moment, if the system can."""
-    if not hasattr(signal, "pthread_kill"):
+def _interrupt_in(seconds: float) -> bool:
+    """Set the process's one timer, if the system has it. Zero cancels it."""
+    if not hasattr(signal, "setitimer"):
         return False
-    again = threading.Timer(0.01, signal.pthread_kill, [threading.get_ident(), number])
-    again.daemon = True
-    again.start()
+    signal.signal(signal.SIGALRM, _interrupt)
+    signal.setitimer(signal.ITIMER_REAL, seconds)
     return True
 
 

@@ -137,20 +137,50 @@ def test_a_terminal_shows_a_bar_and_ctrl_c_ends_a_slow_read_at_once(tmp_path, da
     assert os.listdir(tmp_path) == ["big.h5"]
 
 
-@posix
-@pytest.mark.parametrize("module", ["click", "numpy", "dask.array"])
-def test_ctrl_c_while_the_command_starts_prints_no_traceback(tmp_path, module):
-    setup = (
-        "import signal\n"
+def pressing_ctrl_c(module, times=1):
+    """Lines of Python that press Ctrl-C as ``module`` is imported."""
+    return (
+        "import signal, time\n"
         "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
         "def press(event, arguments):\n"
         f"    if event == 'import' and arguments[0] == {module!r}:\n"
-        "        signal.raise_signal(signal.SIGINT)\n"
-        "sys.addaudithook(press)"
+        f"        for _ in range({times}): signal.raise_signal(signal.SIGINT); time.sleep(0.002)\n"
+        "sys.addaudithook(press)\n"
     )
-    done = subprocess.run(program(setup, "demo"), cwd=tmp_path, capture_output=True, text=True)
+
+
+@posix
+@pytest.mark.parametrize("module", ["click", "numpy", "dask.array"])
+def test_ctrl_c_while_the_command_starts_prints_no_traceback(tmp_path, module):
+    command = program(pressing_ctrl_c(module), "demo")
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 130
     assert done.stderr.strip() in ("Interrupted.", "Aborted!")
+
+
+@posix
+def test_ctrl_c_while_the_options_are_parsed_has_the_same_status():
+    setup = (
+        "import click, signal\n"
+        "click.Group.parse_args = lambda *_: signal.raise_signal(signal.SIGTERM)"
+    )
+    done = subprocess.run(program(setup, "demo"), capture_output=True, text=True)
+    assert (done.returncode, done.stderr.strip()) == (130, "Aborted!")
+
+
+@posix
+def test_presses_that_wait_for_an_import_count_once_and_spare_the_tidying(tmp_path):
+    (tmp_path / "slow.py").write_text("import later")
+    (tmp_path / "later.py").touch()
+    setup = pressing_ctrl_c("later", times=5) + (
+        "import dask_sampling.cli.main as main\n"
+        "def work(**_):\n"
+        "    try: import slow; time.sleep(20)\n"
+        "    finally: time.sleep(0.1); print('tidied', flush=True)\n"
+        "main.cli = work"
+    )
+    done = subprocess.run(program(setup, "demo"), cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, done.stdout, done.stderr) == (130, "tidied\n", "Interrupted.\n")
 
 
 @posix
