@@ -7,7 +7,7 @@ INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
 PARALLEL := --numprocesses auto --maxprocesses 4 --dist loadfile
 # pip installs PyTorch, as it heeds the machine's own choice of build, which uv does not.
 # Another VENV does without, and then runs only the tests that need none.
-TORCH ?= $(if $(filter .venv,$(VENV)),torch==2.13.0 torchdata==0.11.0)
+TORCH ?= $(if $(filter .venv,$(VENV)),torch==2.13.0 torchdata==0.11.0 lightning==2.6.6 accelerate==1.16.0)
 # Modules are compiled as they are first imported, and kept for the many processes that follow.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -76,6 +76,6 @@ $(VENV)/.development: pyproject.toml | $(BIN)/uv
 	$(INSTALL) --editable '.[all]' --group test --group lint --group docs
 	touch $@
 
-$(VENV)/.torch: | $(VENV)/.development
+$(VENV)/.torch: Makefile | $(VENV)/.development
 	$(BIN)/python -m pip install --quiet --no-compile $(TORCH)
 	touch $@

@@ -24,7 +24,7 @@ from benchmarks.arrays import (
     warm,
 )
 from benchmarks.bench_choosing import skewed_labels
-from benchmarks.harness import OURS, Section, Settings, race, ratio, standard_values
+from benchmarks.harness import OURS, Section, Settings, duration, race, ratio, standard_values
 from benchmarks.reading import require_equal
 from dask_sampling import Selection, Strata, iter_batches, open_array, window_view
 
@@ -45,7 +45,12 @@ Batches = Iterator[tuple[np.ndarray, np.ndarray]]
 
 
 def run(settings: Settings) -> list[Section]:
-    return [beside_h5py(settings), with_little_memory(settings), patches(settings)]
+    return [
+        beside_h5py(settings),
+        with_little_memory(settings),
+        patches(settings),
+        resuming(settings),
+    ]
 
 
 def beside_h5py(settings: Settings) -> Section:
@@ -273,3 +278,29 @@ def with_tensorstore(
             ]
         for at in range(0, len(reads), PATCHES_A_BATCH):
             yield np.stack([read.result() for read in reads[at : at + PATCHES_A_BATCH]])
+
+
+def resuming(settings: Settings) -> Section:
+    n_rows, starts = settings.pick(5_000_000, quick=4000), (0, 1_000_000)
+    labels, positions = skewed_labels(n_rows, N_CLUSTERS), np.arange(n_rows)
+    strata, rows = Strata(labels), []
+
+    def first_batch(size: int, strategy: str, start: int, seed: int) -> tuple:
+        options = {"strategy": strategy, "start_batch": start, "rng": seed}
+        return next(iter_batches(positions, strata, size, **options))
+
+    for size, strategy in [(512, "equal"), (32, "equal"), (32, "blend")]:
+        seconds = race(
+            {start: partial(first_batch, size, strategy, start) for start in starts},
+            fresh_input=itertools.count().__next__,
+            check=lambda name, seed, batch: require_equal(name, batch[1], labels[batch[0]]),
+            rounds=settings.pick(3, quick=1),
+        )
+        rows.append([str(size), strategy, *map(duration, seconds.values())])
+    return Section(
+        "Resuming batches",
+        f"The wait for the first batch, from {n_rows:,} rows in {N_CLUSTERS} skewed clusters that "
+        "are indexed already.",
+        ["batch size", "strategy", *(f"from batch {start:,}" for start in starts)],
+        rows,
+    )

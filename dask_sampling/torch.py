@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Generator, Iterator, Mapping
+import sys
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import cloudpickle  # type: ignore[import-untyped]
-import numpy as np
 from numpy.typing import NDArray
 
 from dask_sampling.batches.containers import Format
@@ -18,37 +18,27 @@ from dask_sampling.batches.schedule import OnePass, Ranks
 from dask_sampling.choose.allocation import Strategy, whole_number
 from dask_sampling.choose.draw import natural_dtype
 from dask_sampling.choose.priority import Seed, resolve_seed
-from dask_sampling.choose.walk import FARTHEST
-from dask_sampling.errors import ArgumentError, import_extra, warn
+from dask_sampling.choose.turns import FARTHEST
+from dask_sampling.errors import ArgumentError, import_extra
 
 if TYPE_CHECKING:
     import torch
 else:
     torch = import_extra("torch", extra="torch", purpose="dask_sampling.torch")
 
+from dask_sampling.batches.passes import Pass, Passes, Place  # It needs PyTorch.
+
 __all__ = ["BalancedBatches"]
 
-_MOST_WORKERS = 1024
-# What a dataset and its copies in loader workers must agree on.
-_SHARED = np.dtype(
-    [
-        ("seed", "u8"),
-        ("epoch", "i8"),
-        # The epoch of the latest pass, and whether workers gave it.
-        ("begun", "i8"),
-        ("in_workers", "i8"),
-        # Where each worker's next pass begins, if it resumes one; else -1.
-        ("resume", "i8", _MOST_WORKERS),
-    ]
-)
+_OTHER_ROWS = "other labels, eligible rows or shares"
 
 
 class BalancedBatches(torch.utils.data.IterableDataset[tuple[Any, Any]]):
     """Balanced batches for ``DataLoader(dataset, batch_size=None)``.
 
     Epoch ``e`` is the batches from ``e × len`` to ``(e + 1) × len`` of the endless walk that
-    `iter_batches` gives, for any number of loader workers. Of a `Selection`, every epoch is the
-    same one pass.
+    `iter_batches` gives, for any number of loader workers. Each pass is followed by the next
+    epoch. Of a `Selection`, every epoch is the same one pass.
 
     Parameters
     ----------
@@ -56,9 +46,9 @@ class BalancedBatches(torch.utils.data.IterableDataset[tuple[Any, Any]]):
         As for `iter_batches`.
     n_batches
         The batches of each rank in an epoch. By default the eligible rows ÷ (``batch_size`` ×
-        ranks), rounded up. To give all ranks as many, a batch of a `Selection` may be repeated.
+        ranks), rounded up.
     rank, world_size
-        By default those of ``torch.distributed``.
+        By default those of ``torch.distributed``. Under Accelerate they must be given.
     start_batch
         How many batches to pass over, counted through the epochs from the start of epoch 0.
 
@@ -94,18 +84,14 @@ class BalancedBatches(torch.utils.data.IterableDataset[tuple[Any, Any]]):
         start_batch: int = 0,
     ) -> None:
         self._n_batches = None if n_batches is None else _count(n_batches, "n_batches")
-        self._start_batch = _count(start_batch, "start_batch")
+        start_batch = _count(start_batch, "start_batch")
         choice = Choice(labels, strategy, clusters, exclude, where, rng)
         self._batches = Batches.checked(darr, choice, batch_size, axis, format)
         self._is_one_pass = isinstance(self._batches.schedule, OnePass)
         self._is_seeded = rng is not None or self._is_one_pass
-        self._rank, self._world_size, self._found_ranks = rank, world_size, (0, 1)
-        self._ranks()
-        memory: Any = torch.full([_SHARED.itemsize // 8], -1, dtype=torch.int64)
-        self._memory, self._owner = memory.share_memory_(), os.getpid()
-        self._shared["seed"], self._shared["epoch"] = self._batches.schedule.seed, 0
-        # The epoch, and the number within it of the batch that this process gives next.
-        self._place = (0, 0)
+        self._rank, self._world_size, self._found = rank, world_size, _Processes()
+        self._batches.run(range(0), self._ranks())  # Ranks that cannot share the rows fail now.
+        self._passes = Passes(self._batches.schedule.seed, start_batch)
 
     @property
     def classes(self) -> NDArray[Any]:
@@ -113,121 +99,116 @@ class BalancedBatches(torch.utils.data.IterableDataset[tuple[Any, Any]]):
         return natural_dtype(self._batches.classes())
 
     def __len__(self) -> int:
-        whole = -(-self._batches.count // self._ranks().world_size)
+        whole = self._batches.count(self._ranks())
         if self._n_batches is None:
             return whole
         return min(self._n_batches, whole) if self._is_one_pass else self._n_batches
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next pass, in loader workers too, even persistent ones."""
-        epoch, shared = _count(epoch, "epoch"), self._shared
-        if epoch != shared["epoch"]:
-            shared["epoch"], shared["in_workers"], shared["resume"] = epoch, False, -1
-            self._place = (epoch, 0)
+        caller = sys._getframe(1).f_globals.get("__name__", "")
+        # A prepared loader calls this as it starts, and gives no other sign that it will shard.
+        if caller.startswith("accelerate.") and self._ranks().world_size > 1:
+            raise ArgumentError(
+                "Accelerate would shard these batches a second time, and drop rows. Leave their "
+                "loader out of accelerator.prepare."
+            )
+        self._passes.set_epoch(_count(epoch, "epoch"))
 
-    def state_dict(self) -> dict[str, int]:
-        """Return the seed, the epoch and the batches given of it.
+    def state_dict(self) -> dict[str, Any]:
+        """Return the seed, the epoch, the batches given of it, and what they were batches of.
 
         With loader workers, call that of torchdata's ``StatefulDataLoader``, which asks each.
         """
-        shared, (epoch, given) = self._shared, self._place
-        if torch.utils.data.get_worker_info() is None and shared["in_workers"] > 0:
-            epoch, given = int(shared["epoch"]), 0
-            warn(
-                "Loader workers gave this epoch's batches, so this state is that of its start. Use "
-                "the state_dict of torchdata's StatefulDataLoader, or resume with start_batch."
-            )
-        return {"seed": int(shared["seed"]), "epoch": epoch, "batches": given}
+        epoch, given = self._passes.place(len(self))
+        return {"seed": self._passes.seed, "epoch": epoch, "batches": given, **self._settings()}
 
-    def load_state_dict(self, state: Mapping[str, int]) -> None:
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on from where ``state`` was taken."""
         if not isinstance(state, Mapping) or not {"seed", "epoch", "batches"} <= set(state):
             raise ArgumentError("state needs a seed, an epoch and batches, as state_dict gives.")
-        seed, shared, worker = resolve_seed(state["seed"]), self._shared, _worker()
+        seed = resolve_seed(state["seed"])
         epoch, given = _count(state["epoch"], "epoch"), _count(state["batches"], "batches")
-        if self._is_one_pass and seed != shared["seed"]:
+        if self._is_one_pass and seed != self._passes.seed:
             raise ArgumentError(
                 f"The state is of another Selection. Draw that one again, with rng={seed}."
             )
-        shared["seed"], shared["begun"] = seed, epoch
-        # StatefulDataLoader loads a state only as a pass begins, and so after set_epoch. It goes on
-        # with the worker whose turn it was, so each counts on into the new epoch.
-        if shared["epoch"] == epoch + 1 and given >= len(self):
-            epoch, given = epoch + 1, (given - len(self)) % worker.step
-        else:
-            if shared["epoch"] == epoch + 1:
-                warn(f"The state is of epoch {epoch}, unfinished, so the next pass is its rest.")
-            shared["epoch"] = epoch
-        self._place = (epoch, given)
-        if torch.utils.data.get_worker_info() is None:
-            shared["in_workers"], shared["resume"] = False, given + np.arange(_MOST_WORKERS)
-        else:
-            shared["resume"][worker.start] = given
+        for name, ours in self._settings().items():
+            if (theirs := state.get(name, ours)) != ours:
+                difference = f"{name}={theirs}, not {ours}" if name != "rows" else _OTHER_ROWS
+                raise ArgumentError(
+                    f"The state was saved with {difference}, so it cannot resume exactly. Restore "
+                    "that, or begin an epoch afresh with set_epoch."
+                )
+        self._passes.resume(seed, Place(epoch, given), len(self))
+
+    def _settings(self) -> dict[str, Any]:
+        """Return what a state must agree in. Any rank may load another's."""
+        return {
+            "batch_size": self._batches.size,
+            "world_size": self._ranks().world_size,
+            "rows": self._fingerprint,
+            "n_batches": len(self),
+        }
+
+    @cached_property
+    def _fingerprint(self) -> str:
+        return self._batches.schedule.fingerprint()
 
     def __iter__(self) -> Iterator[tuple[Any, Any]]:
-        shared, worker, length = self._shared, _worker(), len(self)
-        epoch, resumed = int(shared["epoch"]), int(shared["resume"][worker.start])
-        shared["resume"][worker.start] = shared["resume"][worker.step :] = -1
-        shared["in_workers"] = torch.utils.data.get_worker_info() is not None
-        skipped = max(self._start_batch - epoch * length, 0)
-        given = resumed if resumed >= skipped else skipped + worker.start
-        self._place = (epoch, given)
-        first = 0 if self._is_one_pass else epoch * length
-        schedule = replace(self._batches.schedule, seed=int(shared["seed"]))
-        numbers = range(first + given, first + length, worker.step)
-        batches = replace(self._batches, schedule=schedule).run(numbers, self._ranks())
-        return self._counted(batches, epoch, given, is_new=resumed < 0 and not worker.start)
+        return self._batches_of(self._passes.begin(len(self)), self._ranks())
 
-    def _counted(
-        self, batches: Generator[Any, None, None], epoch: int, given: int, *, is_new: bool
-    ) -> Iterator[tuple[Any, Any]]:
-        if is_new and not self._is_one_pass:
-            if self._shared["begun"] == epoch:
-                warn(f"Epoch {epoch} is given again. Call set_epoch before each pass.")
-            self._shared["begun"] = epoch
-        with closing(batches):
-            for batch in batches:
-                given += _worker().step
-                self._place = (epoch, given)
+    def _batches_of(self, settle: Callable[[], Pass], ranks: Ranks) -> Iterator[tuple[Any, Any]]:
+        epoch, numbers, record = settle()
+        first = 0 if self._is_one_pass else epoch * len(self)
+        numbers = range(first + numbers.start, first + numbers.stop, numbers.step)
+        schedule = replace(self._batches.schedule, seed=self._passes.seed)
+        with closing(replace(self._batches, schedule=schedule).run(numbers, ranks)) as batches:
+            for batch, _ in zip(batches, record, strict=True):
                 yield batch
 
-    @property
-    def _shared(self) -> NDArray[Any]:
-        # A dataset that is handed to another rank must part from the one that it is a copy of.
-        if self._owner != os.getpid() and torch.utils.data.get_worker_info() is None:
-            self._memory, self._owner = self._memory.clone().share_memory_(), os.getpid()
-        return np.asarray(self._memory.numpy().view(_SHARED).reshape(()))
-
     def _ranks(self) -> Ranks:
-        rank, world_size = _distributed_ranks() or self._found_ranks
+        found = _Processes.here() or self._found
+        if found.are_accelerated and None in (self._rank, self._world_size):
+            raise ArgumentError(
+                "Accelerate runs several processes, and would shard a prepared loader a second "
+                "time. Pass rank=accelerator.process_index and "
+                "world_size=accelerator.num_processes, and leave the loader out of "
+                "accelerator.prepare."
+            )
         return Ranks.checked(
-            rank if self._rank is None else self._rank,
-            world_size if self._world_size is None else self._world_size,
+            found.rank if self._rank is None else self._rank,
+            found.world_size if self._world_size is None else self._world_size,
             is_seeded=self._is_seeded,
         )
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned worker has no process group, and a dask array may hold a lambda.
-        found = _distributed_ranks() or self._found_ranks
-        return {**vars(self), "_found_ranks": found, "_batches": cloudpickle.dumps(self._batches)}
+        found = _Processes.here() or self._found
+        return {**vars(self), "_found": found, "_batches": cloudpickle.dumps(self._batches)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _batches=cloudpickle.loads(state["_batches"]))
-        self._memory.share_memory_()
 
 
-def _distributed_ranks() -> tuple[int, int] | None:
-    group = torch.distributed
-    is_joined = group.is_available() and group.is_initialized()
-    return (group.get_rank(), group.get_world_size()) if is_joined else None
+@dataclass(frozen=True)
+class _Processes:
+    """This process's place among those that train together."""
 
+    rank: int = 0
+    world_size: int = 1
+    are_accelerated: bool = False
 
-def _worker() -> slice:
-    """Return the part of a pass that this process gives. A loader asks its workers in turn."""
-    info = torch.utils.data.get_worker_info()
-    if info is not None and info.num_workers > _MOST_WORKERS:
-        raise ArgumentError(f"A loader may have at most {_MOST_WORKERS} workers. Use fewer.")
-    return slice(0, None, 1) if info is None else slice(info.id, None, info.num_workers)
+    @classmethod
+    def here(cls) -> _Processes | None:
+        accelerate = sys.modules.get("accelerate.state")
+        if accelerate and accelerate.is_initialized():
+            state = accelerate.PartialState()
+            if state.num_processes > 1:
+                return cls(state.process_index, state.num_processes, are_accelerated=True)
+        group = torch.distributed
+        is_joined = group.is_available() and group.is_initialized()
+        return cls(group.get_rank(), group.get_world_size()) if is_joined else None
 
 
 def _count(value: int, argument: str) -> int:

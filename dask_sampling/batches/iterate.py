@@ -12,14 +12,14 @@ from numpy.typing import NDArray
 
 from dask_sampling.batches.background import live_scheduler
 from dask_sampling.batches.containers import Format, converter
-from dask_sampling.batches.schedule import Endless, OnePass, Ranks
+from dask_sampling.batches.schedule import Endless, OnePass, Ranks, Run
 from dask_sampling.batches.stretches import dense_row_bytes, read_batches
 from dask_sampling.choose.allocation import Strategy, whole_number
 from dask_sampling.choose.coding import positions_in
 from dask_sampling.choose.draw import DrawOptions
 from dask_sampling.choose.priority import Seed
 from dask_sampling.choose.selection import Selection
-from dask_sampling.choose.walk import FARTHEST
+from dask_sampling.choose.turns import FARTHEST
 from dask_sampling.datasets.mappings import Member, Members
 from dask_sampling.errors import ArgumentError, ArgumentTypeError
 from dask_sampling.formats.opening import is_instance
@@ -68,6 +68,7 @@ def iter_batches(
     strategy
         With ``"equal"`` every batch holds the clusters equally, to within one row. Any other
         strategy of `balanced_indices` holds its shares over time, whatever the clusters' sizes.
+        If a batch is too small to hold every cluster, those that meet in one are random.
     clusters, exclude, where
         As for `balanced_indices`.
     format
@@ -75,7 +76,8 @@ def iter_batches(
         is its position among all the sorted labels, before ``where``, ``exclude`` or ``clusters``.
     rank, world_size
         This process's place among several. With the same ``rng``, ranks get different rows of a
-        cluster until it runs out. They take the batches of a `Selection` in turn.
+        cluster until it runs out. They give each row of a `Selection` once, in equally many
+        batches.
     rng
         As for `balanced_indices`, but required when ``world_size > 1``.
     axis
@@ -104,7 +106,7 @@ def iter_batches(
     choice = Choice(labels, strategy, clusters, exclude, where, rng)
     batches = Batches.checked(darr, choice, batch_size, axis, format)
     if isinstance(batches.schedule, OnePass):
-        stop = min(stop, len(range(batches.count)[ranks.rank :: ranks.world_size]))
+        stop = min(stop, batches.count(ranks))
     return batches.run(range(start, stop), ranks)
 
 
@@ -122,7 +124,7 @@ class Choice:
     def schedule(self, matched: Matched) -> Endless | OnePass:
         if not isinstance(matched.labels, Selection):
             options = DrawOptions.checked(self.strategy, self.clusters, "row", self.rng)
-            return Endless.of(as_strata(matched.labels, self.exclude, matched.where), options)
+            return Endless.of(as_strata(matched.labels, matched.filters), options)
         given = (self.clusters, self.exclude, self.where, self.rng)
         is_default = isinstance(self.strategy, str) and self.strategy == "equal"
         if not is_default or any(each is not None for each in given):
@@ -158,10 +160,9 @@ class Batches:
                 )
             return cls(members, choice.schedule(matched), size, format, _is_mapping(darr))
 
-    @property
-    def count(self) -> int:
-        """How many batches it takes to hold each eligible or selected row once."""
-        return -(-self.schedule.n_rows // self.size)
+    def count(self, ranks: Ranks) -> int:
+        """Return how many batches of each rank hold every eligible or selected row once."""
+        return -(-self.schedule.n_rows // (self.size * ranks.world_size))
 
     def classes(self) -> NDArray[Any]:
         """Return all the labels that the draw saw, sorted."""
@@ -184,13 +185,10 @@ class Batches:
         labels = self.schedule.clusters
         if self.format == "torch":
             labels = positions_in(self.classes(), labels).astype(np.int64)
-        return self._converted(numbers, ranks, labels)
+        return self._converted(self.schedule.run(numbers, self.size, ranks), labels)
 
-    def _converted(
-        self, numbers: range, ranks: Ranks, labels: NDArray[Any]
-    ) -> Generator[tuple[Any, Any], None, None]:
+    def _converted(self, run: Run, labels: NDArray[Any]) -> Generator[tuple[Any, Any], None, None]:
         convert = converter(self.format)
-        run = self.schedule.run(numbers, self.size, ranks)
         with closing(read_batches(self.members, run)) as batches:
             for values, drawn in batches:
                 rows = {name: convert.rows(each, drawn.rows) for name, each in values.items()}
@@ -210,8 +208,8 @@ def _opened(darr: Any, choice: Choice, axis: Any) -> tuple[Members, Matched]:
     if is_instance(darr, "xarray", "Dataset"):  # A scalar, such as a projection, has no rows.
         darr = {name: each for name, each in darr.items() if each.ndim}
     if _is_mapping(darr):
-        return Members.opened(darr).matched(choice.labels, axis, choice.where)
+        return Members.opened(darr).matched(choice.labels, axis, choice.where, choice.exclude)
     source = source_of(darr)
     dimensions = dimensions_of(darr, source)
-    matched = match_labels(dimensions, choice.labels, axis, choice.where)
+    matched = match_labels(dimensions, choice.labels, axis, choice.where, choice.exclude)
     return Members({None: Member("darr", source, dimensions, matched.axes)}), matched

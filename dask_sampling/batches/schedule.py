@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,9 @@ from dask_sampling.choose.draw import NOTHING_ELIGIBLE, DrawOptions, Members, Ro
 from dask_sampling.choose.selection import Selection
 from dask_sampling.choose.walk import Walk
 from dask_sampling.errors import ArgumentError
+from dask_sampling.formats.source import digest
 from dask_sampling.graph.draw import Strata
+from dask_sampling.plan.request import Ints, concatenated_ranges
 
 
 @dataclass(frozen=True)
@@ -40,12 +41,12 @@ class Ranks:
 
 @dataclass(frozen=True)
 class Run:
-    """The batches that one iterator gives. Only the last of them may be short."""
+    """The batches that one iterator gives."""
 
     numbers: range
     batch_size: int
-    #: From some of the numbers to the rows of those batches, end to end.
-    rows_of: Callable[[range], Rows]
+    #: From some of the numbers to the rows of those batches, end to end, and where each batch ends.
+    rows_of: Callable[[range], tuple[Rows, Ints]]
     #: For each cluster, its rows, and about how many times the run comes round to each.
     sizes: NDArray[np.int64]
     laps: NDArray[np.float64]
@@ -81,19 +82,27 @@ class Endless:
     def n_rows(self) -> int:
         return int(self.sizes[np.flatnonzero(self.weights)].sum())
 
+    def fingerprint(self) -> str:
+        """Name the eligible rows and the clusters' shares, to tell a state of other batches."""
+        sums = np.add.reduceat(self.members.rows, self.members.starts, dtype=np.uint64)
+        shares = (self.weights / self.weights.sum()).astype(np.float64)
+        return digest(self.sizes.tobytes(), sums.tobytes(), shares.tobytes())
+
     def run(self, numbers: range, size: int, ranks: Ranks) -> Run:
-        walk = Walk(
-            self.members, self.weights, self.seed, rank=ranks.rank, world_size=ranks.world_size
-        )
+        walk = Walk(self.members, self.weights, self.seed, size, ranks.rank, ranks.world_size)
+
+        def rows_of(some: range) -> tuple[Rows, Ints]:
+            return walk.batches(some), np.arange(1, len(some) + 1) * size
+
         steps = float(len(numbers) * numbers.step * size * ranks.world_size)
         shares = (self.weights / self.weights.sum()).astype(np.float64)
-        rows_of, laps = partial(walk.batches, size=size), steps * shares / self.sizes
+        laps = steps * shares / self.sizes
         return Run(numbers, size, rows_of, self.sizes, laps, is_drawn=False)
 
 
 @dataclass(frozen=True)
 class OnePass:
-    """A Selection in its order. Ranks take its batches in turn, and start over after the last."""
+    """A Selection in its order. Ranks take its batches in turn, and all get equally many."""
 
     clusters: NDArray[Any]
     sizes: NDArray[np.int64]
@@ -111,11 +120,34 @@ class OnePass:
     def n_rows(self) -> int:
         return len(self.drawn.rows)
 
+    def fingerprint(self) -> str:
+        return digest(self.drawn.rows.tobytes())
+
+    def _edges(self, size: int, world_size: int) -> Ints:
+        """Return where the batches of all ranks begin, and at last the number of rows."""
+        count = -(-self.n_rows // size)
+        needed = count + -count % world_size
+        if needed > self.n_rows:
+            raise ArgumentError(
+                f"{world_size:,} ranks cannot share {self.n_rows:,} rows in equally many batches "
+                f"of at most {size:,}, as one would be empty. Use a larger batch_size, fewer ranks "
+                "or more rows."
+            )
+        if needed == count:
+            return np.append(np.arange(count) * size, self.n_rows)
+        # The last batch of every rank shares the last rows, or the last two do if those are few.
+        full = needed - world_size
+        full -= world_size * (self.n_rows - full * size < world_size)
+        rest = np.arange(needed - full + 1) * (self.n_rows - full * size) // (needed - full)
+        return np.append(np.arange(full) * size, full * size + rest)
+
     def run(self, numbers: range, size: int, ranks: Ranks) -> Run:
-        def rows_of(some: range) -> Rows:
-            batches = (np.array(some) * ranks.world_size + ranks.rank) % -(-self.n_rows // size)
-            places = np.add.outer(batches * size, np.arange(size))
-            return self.drawn[places[places < self.n_rows]]
+        edges = self._edges(size, ranks.world_size)
+
+        def rows_of(some: range) -> tuple[Rows, Ints]:
+            batches = np.array(some) * ranks.world_size + ranks.rank
+            lengths = edges[batches + 1] - edges[batches]
+            return self.drawn[concatenated_ranges(edges[batches], lengths)], np.cumsum(lengths)
 
         laps = np.bincount(self.drawn.cluster, minlength=len(self.sizes)) / self.sizes.clip(1)
         return Run(numbers, size, rows_of, self.sizes, laps, is_drawn=True)

@@ -8,6 +8,7 @@ from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import closing
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -38,6 +39,8 @@ class _Stretch:
     """The rows of consecutive batches, where each is in ``held``, and how many were read."""
 
     drawn: Rows
+    #: Where each batch ends among the rows.
+    ends: Ints
     held: Held
     places: Ints
     n_read: int
@@ -101,22 +104,22 @@ def read_batches(members: Members, run: Run) -> Generator[Batch, None, None]:
 
         def start(*, is_alone: bool = False) -> Future[_Stretch]:
             count, fitting = pace.next(is_alone=is_alone)
-            return _start(background, arrays, keep, run.rows_of(left[:count]), fitting, size)
+            return _start(background, arrays, keep, *run.rows_of(left[:count]), fitting)
 
         ahead = None
         while left:
             stretch = background.result(ahead or start(is_alone=pace.is_quicker_alone))
-            left = left[math.ceil(len(stretch.places) / size) :]
+            left = left[len(stretch.ends) :]
             pace.follow_reading(stretch)
             ahead = start() if left and not pace.is_quicker_alone else None
             began = time.perf_counter()
-            yield from _cut(members, stretch, size, max(pace.fitting // size // _PIECES, 1))
+            yield from _cut(members, stretch, max(pace.fitting // size // _PIECES, 1))
             pace.follow_loop(stretch, time.perf_counter() - began)
             del stretch  # before the next one takes its room
 
 
 def _start(
-    background: Background, arrays: Members, keep: Keep, drawn: Rows, fitting: int, size: int
+    background: Background, arrays: Members, keep: Keep, drawn: Rows, ends: Ints, fitting: int
 ) -> Future[_Stretch]:
     """Begin to read the longest run of batches that needs no more than ``fitting`` new rows."""
     began = time.perf_counter()
@@ -124,7 +127,8 @@ def _start(
     places = keep.find(distinct)
     is_new = places < 0
     if is_new.sum() > fitting:
-        stop = np.partition(first[is_new], fitting)[fitting] // size * size
+        ends = ends[ends <= np.partition(first[is_new], fitting)[fitting]]
+        stop = ends[-1]
         drawn, inverse = _within(drawn, slice(stop)), inverse[:stop]
         is_new &= first < stop
     new = drawn[first[is_new]]
@@ -136,20 +140,24 @@ def _start(
         read = dict(zip(lazy, values, strict=True))
         held = keep.held.plus(read, len(new.rows))
         keep.offer(new, read)
-        return _Stretch(drawn, held, places[inverse], len(new.rows), time.perf_counter() - began)
+        return _Stretch(
+            drawn, ends, held, places[inverse], len(new.rows), time.perf_counter() - began
+        )
 
     return background.start(list(lazy.values()), stretch)
 
 
-def _cut(members: Members, stretch: _Stretch, size: int, together: int) -> Iterator[Batch]:
-    for start in range(0, len(stretch.places), size * together):
-        blocks, places = stretch.held.together(stretch.places[start : start + size * together])
-        for at in range(0, len(places), size):
-            drawn = _within(stretch.drawn, slice(start + at, start + at + size))
+def _cut(members: Members, stretch: _Stretch, together: int) -> Iterator[Batch]:
+    edges = [0, *stretch.ends.tolist()]
+    for first in range(0, len(stretch.ends), together):
+        own = edges[first : first + together + 1]
+        blocks, places = stretch.held.together(stretch.places[own[0] : own[-1]])
+        for start, stop in pairwise(own):
+            drawn = _within(stretch.drawn, slice(start, stop))
             values = {
                 name: each.content.take(drawn.rows)
                 if each.is_table
-                else blocks[name][places[at : at + size]]
+                else blocks[name][places[start - own[0] : stop - own[0]]]
                 for name, each in members.by_name.items()
             }
             yield values, drawn

@@ -7,8 +7,7 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from decimal import Decimal
 from fractions import Fraction
 from typing import Any, TypeAlias
@@ -18,6 +17,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from dask_sampling.choose.coding import as_objects
 from dask_sampling.choose.names import Names
+from dask_sampling.choose.nested import Tree
+from dask_sampling.choose.priority import priorities
 from dask_sampling.errors import (
     Argument,
     ArgumentError,
@@ -128,6 +129,29 @@ def share_out(
     return counts
 
 
+def share_out_fairly(
+    sizes: NDArray[np.int64],
+    wanted: int,
+    weights: NDArray[Any],
+    key: NDArray[np.uint64],
+    *,
+    greedy: bool = False,
+) -> NDArray[np.int64]:
+    """Share out as ``share_out`` does, but let ``key`` break a tie over who gets no row at all."""
+
+    def taken_in(order: NDArray[np.intp]) -> NDArray[np.int64]:
+        counts = np.empty_like(sizes)
+        counts[order] = share_out(sizes[order], wanted, weights[order], greedy=greedy)
+        return counts
+
+    if greedy or wanted < np.count_nonzero(weights):
+        # Among tied clusters the lightest is nearest to having no row, so try it first and last.
+        light_first = np.argsort(weights, kind="stable")
+        if ((taken_in(light_first) == 0) != (taken_in(light_first[::-1]) == 0)).any():
+            return taken_in(np.argsort(priorities(key, np.arange(len(sizes)))))
+    return share_out(sizes, wanted, weights, greedy=greedy)
+
+
 def _fill(sizes: NDArray[Any], wanted: int, weights: NDArray[Any]) -> NDArray[Any]:
     """Solve ``sum(clip(t × weights, least, sizes)) == wanted``, then round by largest remainder.
 
@@ -166,29 +190,6 @@ def _greedy(sizes: NDArray[Any], wanted: int, weights: NDArray[Any]) -> NDArray[
     can_move = np.minimum((room if shortfall > 0 else counts)[order], abs(shortfall))
     moved = np.diff(np.minimum(np.cumsum(can_move), abs(shortfall)), prepend=0)
     counts[order] += moved if shortfall > 0 else -moved
-    return counts
-
-
-def cut(sizes: NDArray[np.int64], fractions: Sequence[Fraction]) -> NDArray[np.int64]:
-    """Cut every size at the running sums of ``fractions``, rounding half up.
-
-    Where a size allows one for each positive fraction, each gets at least one. The result has
-    one row for each fraction.
-    """
-    counts = np.zeros((len(fractions), len(sizes)), np.int64)
-    later = sum(fraction > 0 for fraction in fractions)
-    least = (sizes >= later).astype(np.int64)
-    exact, reached, taken = sizes.astype(object), Fraction(0), np.zeros_like(sizes)
-    for at, fraction in enumerate(fractions):
-        if fraction:
-            later, reached = later - 1, reached + fraction
-            edge = (2 * reached.numerator * exact + reached.denominator) // (
-                2 * reached.denominator
-            )
-            counts[at] = np.clip(
-                edge.astype(np.int64) - taken, least, sizes - taken - later * least
-            )
-            taken += counts[at]
     return counts
 
 
@@ -238,7 +239,7 @@ def weigh(strategy: Strategy, sizes: NDArray[np.int64], clusters: NDArray[Any]) 
     elif callable(strategy):
         weights[filled] = _whole(_called(strategy, sizes)[filled].tolist())
     elif strategy == "nested":
-        weights[filled] = _nested(clusters[filled].tolist())
+        weights[filled] = Tree.of(clusters[filled]).leaf_weights()
     elif strategy == "equal":
         weights[filled] = 1
     elif strategy == "proportional":
@@ -273,15 +274,6 @@ def _called(
             f"but returned shape {weights.shape}."
         )
     return weights
-
-
-def _nested(clusters: list[Any]) -> list[int]:
-    paths = [label if isinstance(label, tuple) else (label,) for label in clusters]
-    nodes = {path[:depth] for path in paths for depth in range(1, len(path) + 1)}
-    children = Counter(node[:-1] for node in nodes)
-    divisors = [math.prod(children[path[:depth]] for depth in range(len(path))) for path in paths]
-    common = math.lcm(*set(divisors))
-    return [common // divisor for divisor in divisors]
 
 
 def _whole(weights: list[Any]) -> list[int]:

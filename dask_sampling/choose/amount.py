@@ -9,8 +9,11 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from dask_sampling.choose.allocation import Strategy, share_out, warn_if_too_few, whole_number
+from dask_sampling.choose.allocation import Strategy, warn_if_too_few, whole_number
+from dask_sampling.choose.coding import positions_in
 from dask_sampling.choose.draw import NOTHING_ELIGIBLE, Scope
+from dask_sampling.choose.names import Names
+from dask_sampling.choose.nested import Tree
 from dask_sampling.errors import Argument, ArgumentError, ArgumentTypeError, Message, warn
 
 PerCluster: TypeAlias = int | Mapping[Any, int] | Literal["min"]
@@ -36,7 +39,7 @@ class Amount:
             amount = cls(1000 if N is None else whole_number(N, "N"), None, bool(oversample))
         elif N is not None:
             raise ArgumentError("Give N, the total, or per_cluster, but not both.")
-        elif strategy not in ("blend", "equal"):
+        elif strategy not in ("blend", "equal", "nested"):
             raise ArgumentError(
                 Message(
                     Argument("per_cluster"),
@@ -53,25 +56,35 @@ class Amount:
 
     def counts(self, scope: Scope) -> NDArray[np.int64]:
         """Return the count of each chosen cluster."""
-        self._refuse_too_many(self._rows_asked(len(scope.chosen)))
-        sizes = scope.sizes
+        tree, sizes = scope.tree, scope.sizes
+        self._refuse_too_many(self._rows_asked(len(sizes if tree is None else tree.first_values)))
         caps = np.full_like(sizes, _MOST_OVERSAMPLED) if self.oversample else sizes
         if self.per_cluster is None:
-            weights = scope.weights(sizes)
-            warn_if_too_few(self.total, weights)
-            counts = share_out(caps, self.total, weights, greedy=scope.options.strategy == "greedy")
-        elif isinstance(self.per_cluster, Mapping):
-            listed = np.zeros(len(scope.census.sizes), object)
-            for label, count in self.per_cluster.items():
-                listed[scope.census.names.require(label)] = count
-            counts = np.minimum(caps, listed[scope.chosen]).astype(np.int64)
-        elif self.per_cluster == "min":
-            counts = np.full_like(sizes, sizes.min() if len(sizes) else 0)
+            weighted = scope.weights(sizes) if tree is None else tree.first_totals(sizes)
+            warn_if_too_few(self.total, weighted)
+            counts = scope.share_out(sizes, self.total, caps=caps)
+        elif tree is None:
+            counts = self._of_each(scope.clusters, scope.census.names, sizes, caps)
         else:
-            counts = np.minimum(caps, min(self.per_cluster, int(caps.sum())))
+            known = Names(Tree.of(scope.census.clusters).first_values)
+            sums = tree.first_totals(sizes), tree.first_totals(caps)
+            counts = tree.spread(caps, self._of_each(tree.first_values, known, *sums), scope.ties())
         if (self.per_cluster == "min" or self._rows_asked(n_clusters=1)) and not counts.any():
             warn(f"The sample is empty: {NOTHING_ELIGIBLE}")
         return counts
+
+    def _of_each(
+        self, labels: NDArray[Any], known: Names, sizes: NDArray[np.int64], caps: NDArray[np.int64]
+    ) -> NDArray[np.int64]:
+        """Return what ``per_cluster`` gives some ``labels``. It may name any that are ``known``."""
+        if isinstance(self.per_cluster, Mapping):
+            listed = np.zeros(len(known.values), object)
+            for label, count in self.per_cluster.items():
+                listed[known.require(label)] = count
+            return np.minimum(caps, listed[positions_in(known.values, labels)]).astype(np.int64)
+        if isinstance(self.per_cluster, int):
+            return np.minimum(caps, min(self.per_cluster, int(caps.sum())))
+        return np.full_like(sizes, sizes.min() if len(sizes) else 0)
 
     def _rows_asked(self, n_clusters: int) -> int:
         """Return the rows that the numbers in the options ask for. ``"min"`` names no number."""

@@ -103,6 +103,8 @@ class Census:
     #: All the distinct labels, before ``where`` and ``exclude``, in no order.
     seen: NDArray[Any]
     dimensions: Dimensions | None = None
+    #: The seeds that chose the eligible rows, if ``where`` or ``exclude`` is a Selection.
+    seeds: frozenset[int] = frozenset()
 
     def chosen(self, clusters: object) -> NDArray[np.intp]:
         """Return the ascending positions of the clusters that the caller names; None is all."""
@@ -115,9 +117,25 @@ class Census:
         return np.unique(np.array([self.names.require(label) for label in wanted], np.intp))
 
 
-def take_census(blocks: Blocks, exclude: object, dimensions: Dimensions) -> Census:
-    """Count the labels, and warn of those that are missing or do not look like clusters."""
+def take_census(
+    blocks: Blocks,
+    exclude: object,
+    dimensions: Dimensions,
+    seeds: frozenset[int] = frozenset(),
+    *,
+    is_raster: bool = False,
+) -> Census:
+    """Count the labels, and report those that are missing or do not look like clusters.
+
+    ``is_raster`` says that each axis of the labels is known to be one of the data's.
+    """
     tally = count_labels(blocks, "labels")
+    if _are_one_hot_columns(tally) or (not is_raster and _is_one_hot_array(tally, blocks)):
+        raise ArgumentError(
+            "The labels are one-hot encoded, and each row needs a single label. Pass "
+            "labels.argmax(axis=1), or labels.idxmax(axis=1) for a DataFrame. If they are a "
+            "raster that only looks so, pass labels + 1."
+        )
     unwanted = [] if exclude is None else listed(exclude, like=tally.values)
     if tally.missing and not is_missing(np.fromiter(unwanted, object)).any():
         rows = "1 row has" if tally.missing == 1 else f"{tally.missing:,} rows have"
@@ -129,12 +147,16 @@ def take_census(blocks: Blocks, exclude: object, dimensions: Dimensions) -> Cens
                 " to leave them out without this warning.",
             )
         )
-    _warn_if_not_clusters(tally, blocks.shape)
+    _warn_if_continuous(tally)
     kept = ~Names(tally.values).among(unwanted)
     clusters, excluded = tally.values[kept], Names(tally.values[~kept])
     sizes, seen = tally.sizes[kept], _distinct([tally.values, tally.left_out])
+    names, known = Names(clusters), Names(seen)
+    absent = [label for label in unwanted if known.find(label) is None]
+    names.refuse_slips(absent)
+    names.warn_of_misspelling(absent)
     return Census(
-        clusters, sizes, blocks.shape, Names(clusters), excluded, seen, dimensions.detached()
+        clusters, sizes, blocks.shape, names, excluded, seen, dimensions.detached(), seeds
     )
 
 
@@ -204,7 +226,7 @@ def _merge(tallies: list[Tally]) -> Tally:
     return Tally(coded.values[used], sizes[used], missing, _distinct(left_out))
 
 
-def _warn_if_not_clusters(tally: Tally, shape: tuple[int, ...]) -> None:
+def _warn_if_continuous(tally: Tally) -> None:
     rows, distinct = int(tally.sizes.sum()), len(tally.values)
     # Rounded measurements repeat now and then, but classes are seldom fractions.
     values = tally.values
@@ -214,16 +236,24 @@ def _warn_if_not_clusters(tally: Tally, shape: tuple[int, ...]) -> None:
             f"The labels look continuous: {distinct:,} distinct values among {rows:,} rows, "
             f"so most clusters have only a row or a few. {_BIN_THEM}"
         )
-    elif _is_one_hot(tally, shape):
-        warn(
-            "The labels look one-hot encoded. If each column stands for a class, pass "
-            "labels.argmax(axis=1), or labels.idxmax(axis=1) for a DataFrame."
-        )
 
 
-def _is_one_hot(tally: Tally, shape: tuple[int, ...]) -> bool:
-    if len(shape) == 2 and min(shape) > 1 and len(tally.values) == 2:
-        return bool(tally.values.tolist() == [0, 1] and tally.sizes[1] == shape[0])
+def _is_one_hot_array(tally: Tally, blocks: Blocks) -> bool:
+    """Tell a 2-D array of zeros with a single 1 in each row, or in each column."""
+    shape = blocks.shape
+    is_binary = len(tally.values) == 2 and tally.values.tolist() == [0, 1]
+    if len(shape) != 2 or min(shape) < 2 or not is_binary or tally.sizes[1] not in shape:
+        return False
+    ones = np.unravel_index(blocks.fold(_rows_of_ones, np.concatenate), shape)
+    return any(len(np.unique(at)) == len(at) == n for at, n in zip(ones, shape, strict=True))
+
+
+def _rows_of_ones(block: Block) -> NDArray[np.int64]:
+    is_one = np.append(Names(block.values).among([1]), [False, False])
+    return np.asarray(np.asarray(block.rows())[is_one[block.codes]])
+
+
+def _are_one_hot_columns(tally: Tally) -> bool:
     return len(tally.values) > 1 and all(
         isinstance(label, tuple) and label.count(1) == 1 and label.count(0) == len(label) - 1 > 0
         for label in tally.values

@@ -142,6 +142,11 @@ def combine(columns: Sequence[Coded]) -> Coded:
     return Coded(np.fromiter(zip(*fields, strict=True), object), (np.cumsum(used) - 1)[codes])
 
 
+def are_combinations(labels: NDArray[Any]) -> bool:
+    """Tell whether distinct labels come from several columns."""
+    return len(labels) > 0 and isinstance(labels[0], tuple)
+
+
 def as_objects(values: NDArray[Any]) -> list[Any]:
     """Return labels as Python objects; times stay NumPy's, as ``tolist`` may make them ints."""
     return list(values) if values.dtype.kind in "Mm" else list(values.tolist())

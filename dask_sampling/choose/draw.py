@@ -11,17 +11,20 @@ import itertools
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Literal, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dask_sampling.choose.allocation import Strategy, check_strategy, share_out, weigh
+from dask_sampling.choose.allocation import Strategy, check_strategy, share_out_fairly, weigh
 from dask_sampling.choose.census import Block, Blocks, Census
+from dask_sampling.choose.coding import are_combinations
+from dask_sampling.choose.nested import Tree
 from dask_sampling.choose.priority import (
     DRAW,
     SHUFFLE,
+    TIES,
     G,
     Seed,
     mix,
@@ -29,6 +32,7 @@ from dask_sampling.choose.priority import (
     priorities,
     resolve_seed,
     stream_key,
+    unused_seed,
 )
 from dask_sampling.choose.selection import Selection
 from dask_sampling.errors import ArgumentError, warn
@@ -272,19 +276,45 @@ class Scope:
     def sizes(self) -> NDArray[np.int64]:
         return self.census.sizes[self.chosen]
 
+    @property
+    def seed(self) -> int:
+        """The seed that the draw uses: the caller's, unless that chose the eligible rows."""
+        return unused_seed(self.options.seed, self.census.seeds)
+
+    @cached_property
+    def tree(self) -> Tree | None:
+        """The clusters by label column, if the draw is nested over several."""
+        is_nested = self.options.strategy == "nested" and are_combinations(self.clusters)
+        return Tree.of(self.clusters) if is_nested else None
+
+    def ties(self, part: int = 0) -> NDArray[np.uint64]:
+        """Return the key that breaks ties between clusters. Each part of a split has its own."""
+        return stream_key(self.seed, TIES + part)
+
     def weights(self, sizes: NDArray[np.int64]) -> NDArray[Any]:
         return weigh(self.options.strategy, sizes, self.clusters)
 
-    def share_out(self, sizes: NDArray[np.int64], wanted: int) -> NDArray[np.int64]:
-        greedy = self.options.strategy == "greedy"
-        return share_out(sizes, wanted, self.weights(sizes), greedy=greedy)
+    def share_out(
+        self,
+        sizes: NDArray[np.int64],
+        wanted: int,
+        *,
+        caps: NDArray[np.int64] | None = None,
+        part: int = 0,
+    ) -> NDArray[np.int64]:
+        """Share rows out among clusters of these sizes, which by default also cap the counts."""
+        greedy = self.options.strategy == "greedy" and (caps is None or caps is sizes)
+        caps = sizes if caps is None else np.where(sizes > 0, caps, 0)
+        if self.tree is not None:
+            return self.tree.share_out(caps, wanted, self.ties(part))
+        return share_out_fairly(caps, wanted, self.weights(sizes), self.ties(part), greedy=greedy)
 
     def draw(self, sieve: Sieve, counts: NDArray[np.int64]) -> Rows:
         """Draw through a sieve over all of the census's clusters. Counts past a size go round."""
         distinct = np.minimum(counts, self.sizes)
         every_count = np.zeros_like(self.census.sizes)
         every_count[self.chosen] = distinct
-        drawn = draw_lowest(sieve, self.census.sizes, every_count, self.options.seed)
+        drawn = draw_lowest(sieve, self.census.sizes, every_count, self.seed)
         drawn = Rows(drawn.rows, np.searchsorted(self.chosen, drawn.cluster))
         if (distinct == counts).all():
             return drawn
@@ -296,7 +326,7 @@ class Scope:
         """Put drawn rows in the order that was asked for."""
         if self.options.order == "shuffle":
             places = _told_apart(drawn.rows, math.prod(self.census.shape))
-            order = np.argsort(priorities(stream_key(self.options.seed, SHUFFLE), places))
+            order = np.argsort(priorities(stream_key(self.seed, SHUFFLE), places))
         elif self.options.order == "cluster":
             order = np.lexsort((drawn.rows, drawn.cluster))
         else:
@@ -311,6 +341,7 @@ class Scope:
             _cluster=drawn.cluster[order],
             chunk_shape=chunk_shape,
             _seen=self.census.seen,
+            _seeds=self.census.seeds | {self.seed},
             _dimensions=dimensions and dimensions.remembered_at(drawn.rows),
         )
 

@@ -24,71 +24,78 @@ def stratified_mean(
     cluster: NDArray[np.intp],
     sizes: NDArray[np.int64],
     chunk: NDArray[np.int64] | None = None,
+    *,
+    is_grouped: bool = False,
 ) -> Estimate:
-    """Estimate from each distinct sampled row's value, its cluster, and its chunk if shared."""
-    seen, cluster, counts = np.unique(cluster, return_inverse=True, return_counts=True)
-    if len(seen) < len(sizes):
-        warn(
-            f"{len(sizes) - len(seen):,} of {len(sizes):,} clusters have no sampled row, so the "
-            f"estimate covers only the {sizes[seen].sum():,} rows of the others, out of "
-            f"{sizes.sum():,}. Draw from every cluster to cover them all."
-        )
-    sizes = sizes[seen]
-    order = np.argsort(cluster, kind="stable")
+    """Estimate from each distinct sampled row's value, its cluster, and its chunk if shared.
+
+    Every cluster has a sampled row.
+    """
+    order, counts = np.argsort(cluster, kind="stable"), np.bincount(cluster)
     table, cluster = numbers.reshape(len(cluster), -1)[order], cluster[order]
-    starts = np.cumsum(counts) - counts
-    means = np.add.reduceat(table, starts) / counts[:, None]
-    residuals = table - means[cluster]
-    shares = sizes / sizes.sum()
-    factors = shares**2 * (1 - counts / sizes) / counts
-    variance = factors @ _variances(np.add.reduceat(residuals**2, starts), counts, sizes)
-    if chunk is not None:
-        scaled = residuals * np.sqrt(factors / np.maximum(counts - 1, 1))[cluster, None]
-        variance += _between_clusters(scaled, (sizes / counts)[cluster], cluster, chunk[order])
+    means = np.add.reduceat(table, np.cumsum(counts) - counts) / counts[:, None]
+    shares, weights = sizes / sizes.sum(), (sizes / counts)[cluster]
+    mean, residuals = shares @ means, table - means[cluster]
+    if len(table) > 1:
+        # A cluster's only row is measured against the weighted mean of all the other rows.
+        lone = counts[cluster] == 1
+        residuals[lone] = (table[lone] - mean) / (1 - shares[cluster[lone], None])
+    factors = shares**2 * (1 - counts / sizes) / counts / np.maximum(counts - 1, 1)
+    # Only the rows of clusters that were not taken whole add to the error.
+    uncertain = np.flatnonzero(factors[cluster])
+    scaled = (residuals * np.sqrt(factors)[cluster, None])[uncertain]
+    variance, doubt = (scaled**2).sum(axis=0) + 0 * mean, None
+    if len(uncertain) == len(table) == 1:
+        doubt = "a single row shows no spread. Draw at least two"
+    elif len(uncertain) and is_grouped:
+        doubt = (
+            "this part of a split is made of whole groups, whose rows are not independent. For an "
+            "error bar, resample the groups"
+        )
+    elif len(uncertain) and chunk is not None:
+        cells = _Cells.of(chunk[order][uncertain], cluster[uncertain])
+        variance += cells.covariance(scaled)
+        doubt = cells.doubt(weights[uncertain])
+    if doubt:
+        warn(f"The standard error is NaN, because {doubt}.")
+        variance[:] = np.nan
     row_shape = numbers.shape[1:]
-    return Estimate(
-        (shares @ means).reshape(row_shape)[()], np.sqrt(variance).reshape(row_shape)[()]
-    )
+    return Estimate(mean.reshape(row_shape)[()], np.sqrt(variance).reshape(row_shape)[()])
 
 
-def _between_clusters(
-    scaled: NDArray[np.float64],
-    weights: NDArray[np.float64],
-    cluster: NDArray[np.intp],
-    chunk: NDArray[np.int64],
-) -> NDArray[np.float64]:
-    """Sum the products of scaled residuals in one chunk and different clusters, if positive."""
-    order = np.lexsort((cluster, chunk))
-    new_chunk = np.diff(chunk[order], prepend=-1) != 0
-    chunks = np.flatnonzero(new_chunk)
-    cells = np.flatnonzero(new_chunk | (np.diff(cluster[order], prepend=-1) != 0))
-    totals = np.add.reduceat(weights[order], chunks)
-    effective = totals.sum() ** 2 / (totals**2).sum()
-    if effective < _FEWEST_CHUNKS and len(cells) > len(chunks):
-        warn(
-            f"The clusters share chunks, and in effect {effective:.1f} chunks carry the sample, "
-            f"so the standard error may be too small: it needs {_FEWEST_CHUNKS}. Draw more rows "
-            "from each cluster, or draw without share_chunks."
+class _Cells(NamedTuple):
+    """Rows in ``order`` of chunk and cluster, and where each chunk and each such pair starts."""
+
+    order: NDArray[np.intp]
+    chunks: NDArray[np.intp]
+    cells: NDArray[np.intp]
+
+    @classmethod
+    def of(cls, chunk: NDArray[np.int64], cluster: NDArray[np.intp]) -> _Cells:
+        order = np.lexsort((cluster, chunk))
+        new_chunk = np.diff(chunk[order], prepend=-1) != 0
+        new_cell = new_chunk | (np.diff(cluster[order], prepend=-1) != 0)
+        return cls(order, np.flatnonzero(new_chunk), np.flatnonzero(new_cell))
+
+    def covariance(self, scaled: NDArray[np.float64]) -> NDArray[np.float64]:
+        """Sum the products of scaled residuals in one chunk and different clusters, if positive."""
+        of_chunks, of_cells = (
+            (np.add.reduceat(scaled[self.order], starts) ** 2).sum(axis=0)
+            for starts in (self.chunks, self.cells)
         )
-    of_chunks, of_cells = (np.add.reduceat(scaled[order], at) ** 2 for at in (chunks, cells))
-    return np.asarray(np.maximum(of_chunks.sum(axis=0) - of_cells.sum(axis=0), 0))
+        return np.asarray(np.maximum(of_chunks - of_cells, 0))
 
-
-def _variances(
-    squares: NDArray[np.float64], counts: NDArray[Any], sizes: NDArray[np.int64]
-) -> NDArray[np.float64]:
-    freedom = counts - 1
-    variances: NDArray[np.float64] = squares / np.maximum(freedom, 1)[:, None]
-    lone = (counts == 1) & (sizes > 1)
-    if lone.any():
-        poolable = freedom.any()
-        variances[lone] = squares.sum(axis=0) / freedom.sum() if poolable else np.nan
-        outcome = "uses the other clusters' pooled variance for them" if poolable else "is NaN"
-        warn(
-            f"{lone.sum():,} of {len(lone):,} clusters have one sampled row, which shows no "
-            f"spread, so the standard error {outcome}. Draw at least two rows from each."
+    def doubt(self, weights: NDArray[np.float64]) -> str | None:
+        """Say why that sum cannot be trusted, if it cannot."""
+        totals = np.add.reduceat(weights[self.order], self.chunks)
+        effective = totals.sum() ** 2 / (totals**2).sum()
+        if effective >= _FEWEST_CHUNKS or len(self.cells) == len(self.chunks):
+            return None
+        return (
+            f"the clusters share chunks, and in effect {effective:.1f} chunks carry the sample, "
+            f"where {_FEWEST_CHUNKS} are needed. Draw more rows from each cluster, or draw without "
+            "share_chunks"
         )
-    return variances
 
 
 def as_numbers(values: Any, n_rows: int) -> NDArray[np.float64]:

@@ -18,8 +18,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from dask_sampling.choose.allocation import cut
 from dask_sampling.choose.priority import GROUPS, order_within, priorities, stream_key
+from dask_sampling.choose.rounding import cut
 
 _DEALS = 16
 _ROUNDS = 64

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import difflib
-import numbers
 import re
 from collections.abc import Hashable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date, datetime, time
+from decimal import Decimal, InvalidOperation
 from functools import cached_property
 from itertools import islice
 from typing import Any
@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dask_sampling.choose.coding import as_objects
+from dask_sampling.choose.coding import are_combinations, as_objects
 from dask_sampling.errors import (
     Argument,
     ArgumentTypeError,
@@ -72,26 +72,40 @@ class Names:
         return position
 
     def among(self, labels: list[Any]) -> NDArray[np.bool_]:
-        """Mark the values that ``exclude`` names. It may name others, such as an unused nodata."""
-        marked, absent = np.zeros(len(self.values), bool), []
-        for label in labels:
-            if (position := self.find(label)) is not None:
-                marked[position] = True
-            elif len(marked) and _kinds_differ(label, example := next(iter(self._positions))):
-                warn(
-                    f"exclude has {label!r}, which cannot match labels such as {example!r}. "
-                    "Give it in the labels' own type."
+        """Mark the values that are listed. Other labels may be listed too."""
+        marked = np.zeros(len(self.values), bool)
+        marked[[at for at in map(self.find, labels) if at is not None]] = True
+        return marked
+
+    def refuse_slips(self, absent: list[Any]) -> None:
+        """Raise if a label in ``exclude`` that no row has is one of these, written another way."""
+        slips = {_spelling(label): label for label in map(_plain, absent) if label is not None}
+        for value in map(_plain, as_objects(self.values) if slips else []):
+            for part in (value, *value) if isinstance(value, tuple) else (value,):
+                slip = slips.get(_spelling(part))
+                if slip is None or not _differ_only_in_form(slip, part):
+                    continue
+                remedy = (
+                    f"Write it as {value!r}."
+                    if part is value
+                    else "Each label is a combination of columns: list those, or pass a mask."
                 )
-            elif isinstance(_plain(label), str | tuple):
-                absent.append(_plain(label))
-        for label in absent[:_MOST_SPELLINGS_CHECKED]:
-            kept = (value for value, at in self._positions.items() if not marked[at])
-            if (meant := _spelled_like(label, kept)) is not None:
+                raise UnknownNameError(
+                    Message(
+                        Argument("exclude"),
+                        f" has {slip!r}, which is no label, so {value!r} would stay in. {remedy}",
+                    )
+                )
+
+    def warn_of_misspelling(self, absent: list[Any]) -> None:
+        """Warn if a label in ``exclude`` that no row has is spelled much like one of these."""
+        texts = [label for label in map(_plain, absent) if isinstance(label, str | tuple)]
+        for label in texts[:_MOST_SPELLINGS_CHECKED]:
+            if (meant := _spelled_like(label, self._positions)) is not None:
                 warn(
-                    f"exclude has {label!r}, which no eligible row has, so {meant!r} stays in. "
+                    f"exclude has {label!r}, which no row has, so {meant!r} stays in. "
                     "If you meant that, spell it so."
                 )
-        return marked
 
     def _nearest(self, label: Any) -> str:
         known: list[Any] = [_plain(value) for value in as_objects(self.values)]
@@ -110,8 +124,8 @@ class Names:
 
 def listed(labels: Any, *, like: NDArray[Any]) -> list[Any]:
     """Return one label, or a collection of them, as a list."""
-    composite = len(like) > 0 and isinstance(like[0], tuple)
-    if composite and isinstance(labels, tuple) and labels and not isinstance(labels[0], tuple):
+    is_one = isinstance(labels, tuple) and labels and not isinstance(labels[0], tuple)
+    if is_one and are_combinations(like):
         return [labels]
     if isinstance(labels, np.ndarray):
         return as_objects(labels.ravel())
@@ -127,6 +141,13 @@ def label_text(label: object) -> str:
     if isinstance(label, tuple):
         return " / ".join(map(label_text, label))
     return label.decode(errors="backslashreplace") if isinstance(label, bytes) else str(label)
+
+
+def name_clusters(labels: NDArray[Any]) -> str:
+    """Name the first few of some clusters in a message."""
+    names = ", ".join(map(repr, as_objects(labels[:5])))
+    more = f" and {len(labels) - 5:,} more" if len(labels) > 5 else ""
+    return f"the cluster{'s' * (len(labels) > 1)} {names}{more}"
 
 
 def _plain(label: Any) -> Any:
@@ -172,17 +193,30 @@ def _spelled_like(label: Hashable, values: Iterable[Hashable]) -> Hashable:
     return None
 
 
-def _kinds_differ(label: Any, example: object) -> bool:
-    kinds = (str, numbers.Number, tuple)
-    label = _plain(label)
-    return (
-        isinstance(label, kinds)
-        and label == label
-        and any(isinstance(label, kind) != isinstance(example, kind) for kind in kinds)
-    )
+def _spelling(label: Any) -> Hashable:
+    """Return what is left of a label without its case, spaces and type."""
+    if isinstance(label, tuple):
+        return tuple(map(_spelling, label))
+    text = _squeezed(label)
+    with suppress(InvalidOperation):
+        if (number := Decimal(text)).is_finite():
+            return number
+    return text
 
 
-def labels_typed_as(texts: Sequence[str], values: NDArray[Any], argument: str) -> list[Any]:
+def _squeezed(label: Any) -> str:
+    return "".join(label_text(label).casefold().split())
+
+
+def _differ_only_in_form(one: Any, other: Any) -> bool:
+    """Of two labels with one spelling, the texts "7" and "07" are still different ones."""
+    if isinstance(one, tuple):
+        return all(map(_differ_only_in_form, one, other))
+    are_texts = isinstance(one, str) and isinstance(other, str)
+    return not are_texts or _squeezed(one) == _squeezed(other)
+
+
+def labels_typed_as(texts: Sequence[str], values: NDArray[Any]) -> list[Any]:
     """Return the values that people mean by these texts. An empty text is a missing label."""
     names, shown = Names(values), {label_text(value): value for value in values}
     found: list[Any] = []
@@ -193,11 +227,12 @@ def labels_typed_as(texts: Sequence[str], values: NDArray[Any], argument: str) -
         if text in shown or position is not None:
             found.append(shown[text] if text in shown else values[position])
         elif text:
+            names.refuse_slips([text])
             known = list_nearest(text, list(shown)[:5000])
             warn(
                 Message(
                     f"No row has the label {text!r} that ",
-                    Argument(argument),
+                    Argument("exclude"),
                     f" names. The labels are {known}.",
                 )
             )

@@ -9,6 +9,7 @@ Users keep seeds for years, so nothing here may ever give another number. Modulo
 from __future__ import annotations
 
 import secrets
+from collections.abc import Container
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -20,7 +21,9 @@ Seed: TypeAlias = "int | np.integer[Any] | np.random.Generator | None"
 
 G = np.uint64(0x9E3779B97F4A7C15)
 
+# The streams. Epochs count up from the first, and those of shared chunks count down from 2**64.
 DRAW, SHUFFLE, GROUPS, FIRST_EPOCH = 0, 1, 2, 3
+TIES, ROUNDING, TURNS = 4 << 60, 5 << 60, 6 << 60
 
 
 def resolve_seed(rng: Seed) -> int:
@@ -36,6 +39,16 @@ def resolve_seed(rng: Seed) -> int:
     if not 0 <= int(rng) < 2**64:
         raise ArgumentError(f"rng must lie in [0, 2**64), but is {rng}.")
     return int(rng)
+
+
+def unused_seed(seed: int, used: Container[int]) -> int:
+    """Return the seed for a draw from a pool of rows that the ``used`` seeds chose.
+
+    With one of those, the pool would hold exactly the rows that the draw favours.
+    """
+    while seed in used:
+        seed = int(mix(np.array([seed], np.uint64) + G)[0])
+    return seed
 
 
 def mix(words: NDArray[np.uint64]) -> NDArray[np.uint64]:
@@ -60,6 +73,11 @@ def priorities(key: NDArray[np.uint64], rows: NDArray[Any]) -> NDArray[np.uint64
     words *= G
     words += key + G
     return mix(words)
+
+
+def uniforms(key: NDArray[np.uint64], rows: NDArray[Any]) -> NDArray[np.float64]:
+    """Return each row's priority as a number in [0, 1)."""
+    return np.asarray((priorities(key, rows) >> np.uint64(11)).view(np.int64) * 2.0**-53)
 
 
 def order_within(sets: NDArray[Any], priority: NDArray[np.uint64]) -> NDArray[np.intp]:

@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
+from weakref import WeakValueDictionary
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
@@ -14,9 +15,9 @@ from dask_sampling.choose.agreement import check_sampled
 from dask_sampling.choose.chunks import SharedChunks
 from dask_sampling.choose.dimensions import SAMPLE, Dimensions, is_data_array, is_table
 from dask_sampling.choose.estimate import Estimate, as_numbers, stratified_mean
-from dask_sampling.choose.names import label_text
+from dask_sampling.choose.names import Names, label_text, listed, name_clusters
 from dask_sampling.display import Table, printable
-from dask_sampling.errors import import_extra
+from dask_sampling.errors import ArgumentError, import_extra
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 _Array = TypeVar("_Array", bound=np.ndarray[Any, Any])
 _MOST_LISTED = 40
 _LONGEST_LABEL = 60
+_INDICES: WeakValueDictionary[int, NDArray[np.int64]] = WeakValueDictionary()
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -73,10 +75,15 @@ class Selection:
     _dimensions: Dimensions | None = None
     #: All the labels that the draw saw, in no order. Their sorted positions number the classes.
     _seen: NDArray[Any] | None = None
+    #: The seeds that chose these rows, and those that chose the pool that they came from.
+    _seeds: frozenset[int] = frozenset()
+    #: Whether whole groups of rows were chosen together, as in a split with ``groups``.
+    _is_grouped: bool = False
 
     def __post_init__(self) -> None:
         for array in (self.indices, self.clusters, self.sizes):
             _read_only(array)
+        _INDICES[id(self.indices)] = self.indices
 
     @cached_property
     def counts(self) -> NDArray[np.int64]:
@@ -98,18 +105,19 @@ class Selection:
         """The rows' positions along each axis of the labels."""
         return np.unravel_index(self.indices, self.shape)
 
-    def estimate_mean(self, values: ArrayLike) -> Estimate:
+    def estimate_mean(self, values: ArrayLike, *, clusters: Any = None) -> Estimate:
         """Estimate the mean over all eligible rows from the sampled rows' values.
 
         The plain mean of a balanced sample leans towards the rare clusters. This one weighs
         each cluster by its size, and its error has the finite-population correction.
 
-        A cluster with one sampled row, out of several, shows no spread, so it borrows the pooled
-        variance of the others; if no cluster has two, the error is NaN. A cluster with no
-        sampled row is left out of the population. Both give a warning.
+        Every cluster needs a sampled row. One with a single row shows no spread, so that row's
+        squared distance from the weighted mean of the other rows stands for its variance, which
+        errs on the large side. A row that was drawn several times counts once.
 
-        A row that was drawn several times counts once. With ``share_chunks``, the error allows
-        for clusters that lie in the same chunks, and a warning says if those are too few to tell.
+        With ``share_chunks``, the error allows for clusters that lie in the same chunks. Where it
+        cannot be trusted, it is NaN and a warning says why: too few chunks carry the sample, or
+        the sample is a part of a split with ``groups``.
 
         Parameters
         ----------
@@ -117,6 +125,8 @@ class Selection:
             One number, or one array of numbers, for each sampled row, in sample order. A
             ``DataArray`` may have the sampled dimension anywhere. Its coordinates, or a pandas
             index, are checked against those of the labels.
+        clusters
+            Estimate the mean of only these clusters' rows. ``values`` still covers the sample.
 
         Returns
         -------
@@ -133,14 +143,32 @@ class Selection:
         (60.0, 20.0)
         """
         numbers = as_numbers(_rows_first(self, values), len(self))
-        rows, cluster = self.indices, self._cluster
+        covered = self._population(clusters)
+        used = np.flatnonzero(covered[self._cluster])
         if (self.counts > self.sizes).any():
-            rows, first = np.unique(rows, return_index=True)
-            numbers, cluster = numbers[first], cluster[first]
-        if self.chunk_shape is None:
-            return stratified_mean(numbers, cluster, self.sizes)
-        chunk = SharedChunks(self.shape, self.chunk_shape).chunk_of(rows)
-        return stratified_mean(numbers, cluster, self.sizes, chunk)
+            used = used[np.unique(self.indices[used], return_index=True)[1]]
+        cluster, chunk = (np.cumsum(covered) - 1)[self._cluster[used]], None
+        if self.chunk_shape is not None:
+            chunk = SharedChunks(self.shape, self.chunk_shape).chunk_of(self.indices[used])
+        return stratified_mean(
+            numbers[used], cluster, self.sizes[covered], chunk, is_grouped=self._is_grouped
+        )
+
+    def _population(self, clusters: Any) -> NDArray[np.bool_]:
+        """Mark the clusters that an estimate is about, and refuse any that has no sampled row."""
+        covered = self.sizes > 0
+        if clusters is not None:
+            named = map(Names(self.clusters).require, listed(clusters, like=self.clusters))
+            covered &= np.isin(np.arange(len(covered)), list(named))
+        if not covered.any():
+            raise ArgumentError("clusters is empty, so there is no mean to estimate.")
+        if (absent := covered & (self.counts == 0)).any():
+            raise ArgumentError(
+                f"The sample has no row of {name_clusters(self.clusters[absent])}, so it says "
+                f"nothing of {self.sizes[absent].sum():,} of the {self.sizes[covered].sum():,} "
+                "rows. Draw from every cluster, or narrow the population with clusters=."
+            )
+        return covered
 
     def plot(self, *, ax: Axes | None = None) -> Axes:
         """Draw each cluster's size beside its count, on a log scale. Needs the ``plot`` extra.
@@ -178,6 +206,15 @@ class Selection:
 
     def _repr_html_(self) -> str:
         return tabulate_clusters(self).html()
+
+
+def are_drawn_indices(value: object) -> bool:
+    """Tell the ``indices`` of a Selection, which look like any other integers."""
+    return id(value) in _INDICES
+
+
+def seeds_behind(selection: Selection) -> frozenset[int]:
+    return selection._seeds
 
 
 def drawn_from(selection: Selection) -> Dimensions:

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dask_sampling.choose.allocation import cut, whole_number
-from dask_sampling.choose.coding import as_objects
+from dask_sampling.choose.allocation import whole_number
 from dask_sampling.choose.draw import Members, Scope, Sieve, draw_lowest, ranks
 from dask_sampling.choose.groups import Demand, Holdings, assign_groups
+from dask_sampling.choose.names import name_clusters
+from dask_sampling.choose.priority import ROUNDING, stream_key
+from dask_sampling.choose.rounding import Table, cut, cut_to_totals, round_at_random
 from dask_sampling.choose.selection import Selection
 from dask_sampling.errors import ArgumentError, ArgumentTypeError, warn
 
@@ -34,6 +36,10 @@ class SplitPart:
     name: str
     count: int = 0
     fraction: Fraction = Fraction(0)
+
+    @property
+    def takes_the_rest(self) -> bool:
+        return self.fraction == 1
 
 
 def check_parts(parts: Mapping[str, Any]) -> list[SplitPart]:
@@ -58,27 +64,26 @@ def _check_part(name: str, amount: Any) -> SplitPart:
         nearby = Fraction(float(str(amount)) if isinstance(amount, np.floating) else amount)
         return SplitPart(name, fraction=nearby.limit_denominator(10**12))
     try:
-        return SplitPart(name, count=whole_number(amount, "A part"))
+        return SplitPart(name, count=whole_number(amount, "A part", least=1))
     except ArgumentError as error:
         raise type(error)(
-            f"parts[{name!r}] must be a whole number of rows or a fraction between 0 and 1, "
+            f"parts[{name!r}] must be a whole number of rows, 1 or more, or a fraction between 0 "
+            f"and 1, "
             f"not {amount!r}."
         ) from None
 
 
 def split_rows(scope: Scope, parts: Sequence[SplitPart], sieve: Sieve) -> dict[str, Selection]:
     """Draw all parts in one pass, and deal each cluster's rows out in order of priority."""
-    left = scope.sizes.copy()
-    counts = cut(left, [part.fraction for part in parts])
-    for at, part in enumerate(parts):
-        ideal = int(counts[at].sum())
-        counts[at] = (
-            scope.share_out(left, part.count) if part.count else np.minimum(counts[at], left)
-        )
-        if 0 < (rows := int(counts[at].sum())) < ideal and part.fraction < 1:
-            _warn_of_fraction(part, rows, ideal, _COUNTS_TOOK_THEM)
-        left -= counts[at]
-        _warn_of_gaps(scope, part, counts[at], "Too few rows are left for it")
+    ideal = _ideal_fractions(scope, parts)
+    counts = _in_turn(scope, parts, ideal)
+    if counts is None:
+        counts = _in_proportion(scope, parts, ideal)
+    _refuse_empty(parts, counts, "Too few rows are eligible. Give it more, or leave it out")
+    for part, count, due in zip(parts, counts, ideal.sum(axis=1).tolist(), strict=True):
+        if count.sum() < due and not part.takes_the_rest:
+            _warn_of_fraction(part, int(count.sum()), due, _COUNTS_TOOK_THEM)
+        _warn_of_gaps(scope, part, count, "There are too few rows for all the parts")
     totals = counts.sum(axis=0)
     drawn, rank = scope.draw(sieve, totals), ranks(totals)
     selections = {}
@@ -86,6 +91,62 @@ def split_rows(scope: Scope, parts: Sequence[SplitPart], sieve: Sieve) -> dict[s
         own = (rank >= (stop - count)[drawn.cluster]) & (rank < stop[drawn.cluster])
         selections[part.name] = scope.selection(drawn[own])
     return selections
+
+
+def _ideal_fractions(scope: Scope, parts: Sequence[SplitPart]) -> Table:
+    key = stream_key(scope.seed, ROUNDING)
+    return cut_to_totals(scope.sizes, [part.fraction for part in parts], key)
+
+
+def _in_turn(scope: Scope, parts: Sequence[SplitPart], ideal: Table) -> Table | None:
+    """Serve each part from the rows that remain. Return None if that would cheat a later part."""
+    counts, alone, left = np.zeros_like(ideal), ideal.copy(), scope.sizes.copy()
+    is_short = False
+    for at in sorted(range(len(parts)), key=lambda at: parts[at].takes_the_rest):
+        if count := parts[at].count:
+            alone[at] = scope.share_out(scope.sizes, count, part=at)
+            counts[at] = scope.share_out(left, count, part=at)
+            asked = scope.share_out(left, count, caps=_no_caps(scope), part=at)
+            is_short |= bool((asked > left).any() or alone[at][left == 0].any())
+        else:
+            alone[at] = 1 if parts[at].takes_the_rest else ideal[at]
+            counts[at] = np.minimum(ideal[at], left)
+            is_short |= bool((alone[at] > left).any())
+        left -= counts[at]
+    return None if is_short and (alone.sum(axis=0) > scope.sizes).any() else counts
+
+
+def _in_proportion(scope: Scope, parts: Sequence[SplitPart], ideal: Table) -> Table:
+    """Share each cluster that is too small for all parts in proportion to what they ask of it.
+
+    A part with a count makes up for that in other clusters, which may become too small in turn.
+    """
+    sizes, key = scope.sizes, stream_key(scope.seed, ROUNDING + 1)
+    is_rest = np.array([part.takes_the_rest for part in parts])
+    caps = np.array([_no_caps(scope)] * len(parts))
+    while True:
+        counts = np.minimum(ideal, caps)
+        for at, part in enumerate(parts):
+            if part.count:
+                counts[at] = scope.share_out(sizes, part.count, caps=caps[at], part=at)
+        # A part that takes the rest is content with any, unless that is none.
+        is_small = np.where(is_rest[:, None], counts > 0, counts).sum(axis=0) > sizes
+        if not is_small.any():
+            break
+        least = (counts > 0) & (sizes >= np.count_nonzero(counts, axis=0))
+        caps[:, is_small] = round_at_random(counts, sizes, least, key)[:, is_small]
+    counts[is_rest] = 0
+    for at, part in enumerate(parts):
+        # Rounding can leave one part short, and rows that were set aside for another unused.
+        if (short := part.count - int(counts[at].sum())) > 0:
+            left = (sizes - counts.sum(axis=0) - is_rest.any()).clip(0)
+            counts[at] += scope.share_out(sizes, short, caps=left, part=at)
+    counts[is_rest] = sizes - counts.sum(axis=0)
+    return np.asarray(counts)
+
+
+def _no_caps(scope: Scope) -> NDArray[np.int64]:
+    return np.full_like(scope.sizes, scope.sizes.sum())
 
 
 def split_groups(
@@ -96,36 +157,54 @@ def split_groups(
     ``cluster`` has each row's position among the scope's clusters, or their number for a row
     that is not eligible. ``group`` has the position of each row's group among the sorted ids.
     """
-    n_clusters, seed = len(scope.chosen), scope.options.seed
-    ideal = cut(scope.sizes, [part.fraction for part in parts])
-    for at, part in enumerate(parts):
-        if part.count:
-            ideal[at] = scope.share_out(scope.sizes, part.count)
-    is_count = np.array([part.count > 0 for part in parts])
-    demand = Demand(ideal, np.array([_wanted(scope, part) for part in parts]), is_count)
-
-    rows = np.flatnonzero(np.append(demand.wanted.any(axis=0), False)[cluster])
+    n_clusters = len(scope.chosen)
+    wanted = np.array([_wanted(scope, part) for part in parts])
+    rows = np.flatnonzero(np.append(wanted.any(axis=0), False)[cluster])
     holdings = Holdings.of(group[rows], cluster[rows], n_clusters)
-    owner = np.full(len(cluster), len(parts), np.min_scalar_type(len(parts)))
-    owner[rows] = assign_groups(holdings, demand, seed)[holdings.group_of_row]
+    is_count = np.array([part.count > 0 for part in parts])
+    ideal = _ideal_fractions(scope, parts)
+    aim = cut(scope.sizes, [part.fraction for part in parts])
+    # Rounding each cluster on its own is close enough if it shifts no total by half a group.
+    if 2 * abs((aim - ideal).sum(axis=1)).max() * len(holdings.starts) >= len(rows):
+        aim = ideal
+    for at in np.flatnonzero(is_count).tolist():
+        aim[at] = ideal[at] = scope.share_out(scope.sizes, parts[at].count, part=at)
 
-    uses_every_row = sum(part.fraction for part in parts) == 1
-    selections = {}
+    owner = np.full(len(cluster), len(parts), np.min_scalar_type(len(parts)))
+    demand = Demand(aim, wanted, is_count)
+    owner[rows] = assign_groups(holdings, demand, scope.seed)[holdings.group_of_row]
+    members = [
+        Members.of(np.where(owner == at, cluster, n_clusters), n_clusters)
+        for at in range(len(parts))
+    ]
+    counts = np.array([own.sizes for own in members])
     for at, part in enumerate(parts):
-        members = Members.of(np.where(owner == at, cluster, n_clusters), n_clusters)
         if part.count:
-            counts = scope.share_out(members.sizes, part.count)
-        else:
-            most = np.maximum(ideal[at], demand.wanted[at])
-            counts = members.sizes if uses_every_row else np.minimum(members.sizes, most)
-            got, due = int(counts.sum()), int(ideal[at].sum())
-            crowded = got < due and ideal.sum() > scope.sizes.sum()
-            if part.fraction < 1 and (crowded or abs(got - due) > _FRACTION_TOLERANCE * due):
-                _warn_of_fraction(part, got, due, _COUNTS_TOOK_THEM if crowded else _UNEVEN_GROUPS)
-        _warn_of_gaps(scope, part, counts, "The groups could not be shared out to give it more")
-        drawn = draw_lowest(members.sieve, members.sizes, counts, seed)
-        selections[part.name] = scope.selection(drawn)
+            counts[at] = scope.share_out(members[at].sizes, part.count, part=at)
+        elif sum(part.fraction for part in parts) < 1:
+            counts[at] = np.minimum(counts[at], np.maximum(ideal[at], wanted[at]))
+    _refuse_empty(
+        parts, counts, f"There are too few groups, {len(holdings.starts):,}, to share out"
+    )
+
+    selections = {}
+    for part, own, count, due in zip(
+        parts, members, counts, ideal.sum(axis=1).tolist(), strict=True
+    ):
+        got = int(count.sum())
+        crowded = got < due and ideal.sum() > scope.sizes.sum()
+        if 0 < part.fraction < 1 and (crowded or abs(got - due) > _FRACTION_TOLERANCE * due):
+            _warn_of_fraction(part, got, due, _COUNTS_TOOK_THEM if crowded else _UNEVEN_GROUPS)
+        _warn_of_gaps(scope, part, count, "The groups could not be shared out to give it more")
+        drawn = draw_lowest(own.sieve, own.sizes, count, scope.seed)
+        selections[part.name] = replace(scope.selection(drawn), _is_grouped=True)
     return selections
+
+
+def _refuse_empty(parts: Sequence[SplitPart], counts: Table, cause: str) -> None:
+    for part, count in zip(parts, counts, strict=True):
+        if not count.any():
+            raise ArgumentError(f"The part {part.name!r} would be empty. {cause}.")
 
 
 def _wanted(scope: Scope, part: SplitPart) -> NDArray[np.bool_]:
@@ -140,11 +219,8 @@ def _warn_of_gaps(scope: Scope, part: SplitPart, counts: NDArray[np.int64], caus
         gaps.append(f"{counts.sum():,} of the {part.count:,} rows asked for")
     elif 0 < part.count < wanted.sum():
         cause = f"Its count is less than the number of clusters, {wanted.sum():,}"
-    absent = np.flatnonzero(wanted & (counts == 0))
-    if len(absent):
-        names = ", ".join(map(repr, as_objects(scope.clusters[absent[:5]])))
-        more = f" and {len(absent) - 5:,} more" if len(absent) > 5 else ""
-        gaps.append(f"no row of the cluster{'s' * (len(absent) > 1)} {names}{more}")
+    if (absent := wanted & (counts == 0)).any():
+        gaps.append(f"no row of {name_clusters(scope.clusters[absent])}")
     if gaps:
         warn(f"The part {part.name!r} has {', and '.join(gaps)}. {cause}.")
 

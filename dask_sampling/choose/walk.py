@@ -12,53 +12,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dask_sampling.choose.draw import Members, Rows, limits_of, ranks, sieve_rows
-from dask_sampling.choose.priority import FIRST_EPOCH, order_within, priorities, stream_key
+from dask_sampling.choose.priority import FIRST_EPOCH, TURNS, order_within, priorities, stream_key
+from dask_sampling.choose.turns import Turns
 
 # From this many rows, sorting a cluster by itself is quicker than sorting it among others.
 _SORTED_ALONE = 512
 # Such a cluster is put in order this many times as far as is needed, and at least by 1 / that.
 _AHEAD = 32
 _TURNS_AT_ONCE = 1 << 18
-#: The times of turns are floats, which tell places apart up to here.
-FARTHEST = 10**14
-
-
-class Turns:
-    """Whose turn it is. Of ``k`` clusters, the ``i``-th has its ``j``-th turn at the time
-    ``(j + (i + 1/2) / k) / share``, so equal shares go round in order."""
-
-    def __init__(self, weights: NDArray[Any]) -> None:
-        # A share too small for a float still has to be divided by.
-        self._shares = np.maximum((weights / weights.sum()).astype(np.float64), 1e-300)
-        self._phases = (np.arange(len(weights)) + 0.5) / len(weights)
-        self._taken = np.zeros(len(weights), np.int64)
-
-    def take(self, count: int) -> tuple[NDArray[np.intp], NDArray[np.int64]]:
-        """Return the next turns' clusters, and how many turns each had had before."""
-        k = len(self._shares)
-        # By the time t, at least t - k turns are due.
-        horizon = int(self._taken.sum()) + count + k
-        offered = np.clip((horizon * self._shares).astype(np.int64) + 2 - self._taken, 0, count)
-        cluster = np.repeat(np.arange(k), offered)
-        turn = self._taken[cluster] + ranks(offered)
-        first = np.argsort(self._times(cluster, turn), kind="stable")[:count]
-        self._taken += np.bincount(cluster[first], minlength=k)
-        return cluster[first], turn[first]
-
-    def seek(self, place: int) -> None:
-        """Go to where ``place`` turns have been taken."""
-        if place == self._taken.sum():
-            return
-        # Before the time t, fewer than t + k turns are due. Rounding may move a count by one.
-        time, every = place - len(self._shares) - 1, slice(None)
-        taken = np.ceil(time * self._shares - self._phases).astype(np.int64).clip(1) - 1
-        while (due := self._times(every, taken) < time).any():
-            taken += due
-        self._taken = taken
-        self.take(place - int(taken.sum()))
-
-    def _times(self, cluster: NDArray[Any] | slice, turn: NDArray[Any]) -> NDArray[np.float64]:
-        return np.asarray((turn + self._phases[cluster]) / self._shares[cluster])
 
 
 class Walk:
@@ -66,22 +27,28 @@ class Walk:
     time round, and its ``j``-th turn takes the step ``j × world_size + rank``."""
 
     def __init__(
-        self, members: Members, weights: NDArray[Any], seed: int, *, rank: int, world_size: int
+        self,
+        members: Members,
+        weights: NDArray[Any],
+        seed: int,
+        size: int,
+        rank: int,
+        world_size: int,
     ) -> None:
-        self._members, self._seed, self._rank, self._world_size = members, seed, rank, world_size
-        self._live = np.flatnonzero(weights)
-        self._turns = Turns(weights[self._live])
+        self._members, self._seed, self._size = members, seed, size
+        self._rank, self._world_size, self._live = rank, world_size, np.flatnonzero(weights)
+        self._turns = Turns.of(weights[self._live], size, stream_key(seed, TURNS + rank))
         # Each cluster's first `_known` rows in its latest epoch, laid out as in the index.
         self._order = np.empty_like(members.rows)
         self._epoch, self._known = np.full(len(weights), -1), members.sizes.copy()
 
-    def batches(self, numbers: range, size: int) -> Rows:
-        """Return these batches of ``size`` rows, end to end. The numbers ascend."""
-        parts, together = [], max(_TURNS_AT_ONCE // (size * numbers.step), 1)
+    def batches(self, numbers: range) -> Rows:
+        """Return these batches, end to end. The numbers ascend."""
+        size, parts = self._size, []
+        together = max(_TURNS_AT_ONCE // (size * numbers.step), 1)
         for at in range(0, len(numbers), together):
             some = numbers[at : at + together]
-            self._turns.seek(some[0] * size)
-            turns = self._turns.take((some[-1] + 1 - some[0]) * size)
+            turns = self._turns.between(some[0] * size, (some[-1] + 1) * size)
             parts.append([each.reshape(-1, size)[:: some.step].ravel() for each in turns])
         return self._rows(*map(np.concatenate, zip(*parts, strict=True)))
 

@@ -42,7 +42,7 @@ class SampleOptions:
         strategy: Any = self.strategy
         exclude = None
         if self.exclude:
-            exclude = labels_typed_as(self.exclude, tally_of(labels).values, "exclude")
+            exclude = labels_typed_as(self.exclude, tally_of(labels).values)
         selection = balanced_indices(
             labels,
             self.n,

@@ -116,13 +116,17 @@ class Members:
             raise ArgumentError("The mapping is empty. Give it at least one array or table.")
         return cls({name: Member.opened(repr(name), data[name], storage_options) for name in data})
 
-    def matched(self, labels: Any, axis: Any, where: Any = None) -> tuple[Members, Matched]:
+    def matched(
+        self, labels: Any, axis: Any, where: Any = None, exclude: Any = None
+    ) -> tuple[Members, Matched]:
         """Lay the members along labels, a ``Strata`` or a ``Selection``, as `balanced_take` does.
 
-        Draw from the labels and the ``where`` that come back, which may have been transposed.
+        Draw from the labels and the filters that come back, which may have been transposed.
         """
         lead = self._named_first()[0]
-        matched = match_labels(lead.dimensions, labels, lead.axes_for(axis), where, role=lead.role)
+        matched = match_labels(
+            lead.dimensions, labels, lead.axes_for(axis), where, exclude, role=lead.role
+        )
         if is_data_array(labels) and labels.dims != matched.labels.dims:
             self._warn_of_unnamed(lead, labels.shape)
         return self.along(axis, labels_dimensions(matched.labels), "labels"), matched

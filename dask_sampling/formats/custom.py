@@ -102,6 +102,9 @@ class CustomSource(Leaf):
             )
         return repr(token)
 
+    def decoded_unit(self) -> Shape | None:
+        return self.chunks
+
     def read(self, request: Request) -> np.ndarray:
         out, start = np.empty(request.shape, self.dtype), request.starts[0]
         if 0 not in request.axes:

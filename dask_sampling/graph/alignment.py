@@ -20,11 +20,12 @@ from dask_sampling.choose.selection import Selection, transposed
 from dask_sampling.errors import ArgumentError, warn
 from dask_sampling.formats.opening import cell_names
 from dask_sampling.formats.source import ArraySource
-from dask_sampling.graph.draw import labels_dimensions, lined_up
+from dask_sampling.graph.draw import filters_for, labels_dimensions, lined_up
 from dask_sampling.graph.indices import checked_axis
 from dask_sampling.graph.sharing import reordered
-from dask_sampling.labels.containers import reusable
+from dask_sampling.labels.containers import as_meant
 from dask_sampling.labels.dimensions import axes_by_name, in_order, require_aligned
+from dask_sampling.labels.filters import Filters
 from dask_sampling.plan.request import Shape
 
 _DEFAULT_AXES = (0,)
@@ -46,7 +47,7 @@ class Matched:
 
     axes: tuple[int, ...]
     labels: Any
-    where: Any
+    filters: Filters
     share_chunks: Any
 
 
@@ -55,32 +56,41 @@ def match_labels(
     labels: Any,
     axis: Any,
     where: Any = None,
+    exclude: Any = None,
     share_chunks: Any = None,
     role: str = "darr",
 ) -> Matched:
     """Lay labels, a ``Strata`` or a ``Selection`` along the data, or raise. Nothing is read."""
-    labels, has_names = reusable(labels), None not in data.dims
-    if has_names and is_data_array(labels) and labels.ndim:
+    labels = as_meant(labels)
+    filters = filters_for(labels, where, exclude)
+    if None not in data.dims and is_data_array(labels) and labels.ndim:
         named = axes_by_name(labels_dimensions(labels), "labels", data, role)
         given, axis = checked_axes(axis, len(data.shape)), tuple(sorted(named))
         if given != _DEFAULT_AXES and sorted(given) != list(axis):
             raise ArgumentError(f"The labels' dimensions are axes {axis} of the data, not {given}.")
         moves = tuple(map(named.index, axis))
-        where, share_chunks = _following(where, labels.shape, moves), reordered(share_chunks, moves)
-        labels = in_order(labels, data.dims)
+        filters = filters.map(partial(_following, labels.shape, moves))
+        labels, share_chunks = in_order(labels, data.dims), reordered(share_chunks, moves)
     axes = matched_axes(labels_dimensions(labels), "labels", data, role, axis, Clash.COORDINATES)
-    sampled, is_named = data.along(axes), has_names and is_data_array(where)
-    if is_named:
-        require_aligned(where, "where", data, role)
-        where = in_order(where, sampled.dims)
-    if not (is_named and set(where.dims) <= set(sampled.dims)):
-        where = lined_up(where, "where", sampled, role)
-    return Matched(axes, labels, where, share_chunks)
+    filters = filters.map(partial(_laid_along, data, role, axes))
+    return Matched(axes, labels, replace(filters, is_raster=len(axes) > 1), share_chunks)
 
 
-def _following(where: Any, shape: Shape, moves: tuple[int, ...]) -> Any:
-    """Make a ``where`` without names follow labels of ``shape``, which are being transposed."""
-    if where is None or is_data_array(where) or moves == tuple(sorted(moves)):
+def _laid_along(
+    data: Dimensions, data_role: str, axes: tuple[int, ...], mask: Any, role: str
+) -> Any:
+    sampled = data.along(axes)
+    if None not in data.dims and is_data_array(mask):
+        require_aligned(mask, role, data, data_role)
+        mask = in_order(mask, sampled.dims)
+        if set(mask.dims) <= set(sampled.dims):
+            return mask
+    return lined_up(mask, role, sampled, data_role)
+
+
+def _following(shape: Shape, moves: tuple[int, ...], where: Any, role: str) -> Any:
+    """Make a mask without names follow labels of ``shape``, which are being transposed."""
+    if is_data_array(where) or moves == tuple(sorted(moves)):
         return where
     where = np.asarray(where) if isinstance(where, list | tuple) else where
     if getattr(where, "shape", None) != shape:
@@ -90,7 +100,7 @@ def _following(where: Any, shape: Shape, moves: tuple[int, ...]) -> Any:
     if shape != tuple(shape[axis] for axis in moves):
         return np.transpose(where, moves)
     warn(
-        "labels and darr have their dimensions in different orders, and where names none, so it "
+        f"labels and darr have their dimensions in different orders, and {role} names none, so it "
         "is read in the order of darr. Pass it as a DataArray."
     )
     return where

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 from dask_sampling.choose.agreement import Clash, check_agreement
 from dask_sampling.choose.allocation import Strategy
 from dask_sampling.choose.amount import Amount, PerCluster
-from dask_sampling.choose.census import Blocks, count_labels, take_census
+from dask_sampling.choose.census import Blocks, Census, count_labels, take_census
 from dask_sampling.choose.chunks import SharedChunks
 from dask_sampling.choose.dimensions import Dimensions, is_data_array, is_labelled
 from dask_sampling.choose.draw import (
@@ -34,7 +35,8 @@ from dask_sampling.choose.split import SplitPart, check_parts, split_groups, spl
 from dask_sampling.errors import ArgumentError, ArgumentTypeError, warn
 from dask_sampling.graph.sharing import shared_chunks
 from dask_sampling.labels.blocks import LabelBlocks, blocks_of, open_blocks
-from dask_sampling.labels.containers import aligned, shape_of
+from dask_sampling.labels.containers import aligned, as_meant, shape_of
+from dask_sampling.labels.filters import Filters
 
 
 def balanced_indices(
@@ -60,13 +62,14 @@ def balanced_indices(
     ----------
     labels
         One label for each row: a list, a pandas or Arrow column, or a NumPy, dask, xarray, h5py,
-        zarr or blosc2 array of any shape. A DataFrame makes a cluster of each combination of its
-        columns. Rows with a missing label are left out, with a warning.
+        zarr or blosc2 array of any shape. A DataFrame, or a list of Series, makes a cluster of
+        each combination of its columns. Rows with a missing label are left out, with a warning.
     N
         The total wanted; 1000 unless ``per_cluster`` is given. More than there is gives all rows.
     per_cluster
         Up to this many rows from each cluster, instead of ``N``. A mapping gives each label its
-        own count, and the unlisted ones none. ``"min"`` is the size of the smallest cluster.
+        own count, and the unlisted ones none. ``"min"`` is the size of the smallest cluster. With
+        ``"nested"``, the count is for each value of the first label column.
     strategy
         How clusters are weighted: ``"blend"`` (half equal, half proportional), ``"equal"``,
         ``"proportional"``, ``"nested"``, ``"greedy"``, a mapping from label to weight, or a
@@ -74,10 +77,11 @@ def balanced_indices(
     clusters
         Draw only from these labels. One that does not occur is an error.
     exclude
-        Labels to leave out, such as ``-1`` for noise.
+        Labels to leave out, such as ``-1`` for noise. Or rows to leave out: a `Selection`, a list
+        of them, or a boolean mask shaped like ``labels``.
     where
-        A boolean mask of the eligible rows, shaped like ``labels``, or a `Selection` of them.
-        Indices still refer to the original rows.
+        The eligible rows: a boolean mask shaped like ``labels``, a `Selection`, or a list of
+        selections for their union. Indices still refer to the original rows.
     order
         ``"row"`` for ascending indices, ``"cluster"`` or ``"shuffle"``.
     rng
@@ -105,12 +109,20 @@ def balanced_indices(
     """
     options = DrawOptions.checked(strategy, clusters, order, rng)
     amount = Amount.checked(N, per_cluster, oversample, options.strategy)
+    labels = as_meant(labels)
+    return select(labels, filters_for(labels, where, exclude), options, amount, share_chunks)
+
+
+def select(
+    labels: Any, filters: Filters, options: DrawOptions, amount: Amount, share_chunks: Any
+) -> Selection:
+    """Draw from labels or a ``Strata``, with options that are checked."""
     if isinstance(labels, Strata):
-        return as_strata(labels, exclude, where)._select(options, amount, share_chunks)
-    blocks, dimensions = _opened(labels, where)
+        return as_strata(labels, filters)._select(options, amount, share_chunks)
+    blocks = _opened(labels, filters)
     if shared := shared_chunks(share_chunks, blocks.shape):
         blocks = blocks.keeping_whole(shared.chunk)
-    census = take_census(blocks, exclude, dimensions)
+    census = _census(blocks, labels, filters)
     if shared:
         sieve = sieve_shared_blocks(blocks, census.clusters, shared)
     else:
@@ -145,8 +157,12 @@ class Strata:
     """
 
     def __init__(self, labels: Any, *, exclude: Any = None, where: Any = None) -> None:
-        blocks, dimensions = _opened(labels, where)
-        self._census = take_census(blocks, exclude, dimensions)
+        labels = as_meant(labels)
+        self._index(labels, filters_for(labels, where, exclude))
+
+    def _index(self, labels: Any, filters: Filters) -> None:
+        blocks = _opened(labels, filters)
+        self._census = _census(blocks, labels, filters)
         self._members, self._left_out = index_clusters(blocks, self._census.clusters)
         if not np.array_equal(self._members.sizes, self._census.sizes):
             raise ArgumentError(LABELS_CHANGED)
@@ -200,11 +216,13 @@ class Strata:
         return f"Strata of {sizes.sum():,} rows in {len(sizes):,} clusters"
 
 
-def as_strata(labels: Any, exclude: Any, where: Any) -> Strata:
+def as_strata(labels: Any, filters: Filters) -> Strata:
     """Index the labels, unless they are an index already."""
     if not isinstance(labels, Strata):
-        return Strata(labels, exclude=exclude, where=where)
-    if exclude is not None or where is not None:
+        strata = Strata.__new__(Strata)
+        strata._index(labels, filters)
+        return strata
+    if filters.are_given:
         raise ArgumentError(
             "A Strata has its eligible rows fixed. Give exclude and where to Strata(...) instead."
         )
@@ -231,9 +249,19 @@ def labels_dimensions(labels: Any) -> Dimensions:
     )
 
 
-def _opened(labels: Any, where: Any) -> tuple[LabelBlocks, Dimensions]:
-    blocks = open_blocks(not_drawn(labels), _beside(where, "where", labels))
-    return blocks, Dimensions.of(labels, blocks.shape)
+def filters_for(labels: Any, where: Any, exclude: Any) -> Filters:
+    return Filters.checked(where, exclude, lambda: labels_dimensions(labels).shape)
+
+
+def _opened(labels: Any, filters: Filters) -> LabelBlocks:
+    return open_blocks(not_drawn(labels), filters.map(partial(_beside, labels=labels)))
+
+
+def _census(blocks: Blocks, labels: Any, filters: Filters) -> Census:
+    dimensions = Dimensions.of(labels, blocks.shape)
+    return take_census(
+        blocks, filters.exclude, dimensions, filters.seeds, is_raster=filters.is_raster
+    )
 
 
 def _beside(other: Any, role: str, labels: Any) -> Any:
@@ -272,7 +300,8 @@ def balanced_split(
 ) -> dict[str, Selection]:
     """Draw several samples that share no row, and with ``groups`` no group.
 
-    A warning names any part that falls short of its count or lacks a cluster.
+    A warning names any part that falls short of its count or lacks a cluster. A part that would
+    be empty is an error.
 
     Parameters
     ----------
@@ -280,7 +309,7 @@ def balanced_split(
         One label for each row, as for `balanced_indices`.
     parts
         Each part's name, and its count of rows (an int) or its fraction of each cluster (a float
-        up to 1.0). Parts are drawn in this order, each from the rows that remain.
+        below 1.0). ``1.0`` takes all the rows that the other parts leave.
     groups
         One id for each row, such as a patient's. Each group goes whole to one part before any
         row is drawn, so fractions are met only as nearly as the groups allow. Unlike the labels
@@ -297,14 +326,14 @@ def balanced_split(
 
     Notes
     -----
-    A fraction is of all eligible rows, so an earlier part can leave it short; ``1.0`` takes all
-    that remain. Fractions that sum to 1 use every row, and give each part a row of any cluster
-    that has enough.
+    A fraction gives that share of all eligible rows, rounded, with each cluster within one row of
+    its own share. Before all else, each part gets a row of every cluster that has enough. A
+    cluster that is too small for all the parts is shared in proportion to what they ask of it.
 
     Groups are dealt at random, and then moved to get every cluster into every part, every count
     met, and each part's ideal share, in that order. Up to 20 groups in two parts, or 12 in three,
     are searched in full; beyond that a tight assignment can be missed. Rows with no id are left
-    out. Where groups differ, the error that ``estimate_mean`` gives for a part is too small.
+    out.
 
     Examples
     --------
@@ -319,14 +348,16 @@ def balanced_split(
             "Every part is a fraction of each cluster, so strategy would have no effect. "
             "Leave it out, or give the parts as counts of rows."
         )
+    labels, groups = as_meant(labels), as_meant(groups, "groups")
+    filters = filters_for(labels, where, exclude)
     if is_labelled(groups) and not is_labelled(labels):
-        where = lined_up(where, "where", labels_dimensions(groups), "groups")
-    blocks, dimensions = _opened(labels, where)
-    groups = _beside(groups, "groups", labels)
+        named = labels_dimensions(groups)
+        filters = filters.map(lambda mask, role: lined_up(mask, role, named, "groups"))
+    blocks, groups = _opened(labels, filters), _beside(groups, "groups", labels)
     ids = None if groups is None else blocks_of(aligned(groups, labels, blocks.shape, "groups"))
-    scope = options.scope(take_census(blocks, exclude, dimensions))
+    scope = options.scope(_census(blocks, labels, filters))
     if not len(scope.chosen):
-        warn(f"Every part is empty: {NOTHING_ELIGIBLE}")
+        raise ArgumentError(f"Every part would be empty: {NOTHING_ELIGIBLE}")
     if ids is None:
         return split_rows(scope, checked, sieve_blocks(blocks, scope.census.clusters))
     return _split_by_group(scope, checked, blocks, ids)

@@ -9,15 +9,15 @@ import numpy as np
 from dask.array.core import Array
 
 from dask_sampling.choose.allocation import Strategy, whole_number
-from dask_sampling.choose.amount import PerCluster
-from dask_sampling.choose.draw import Order
+from dask_sampling.choose.amount import Amount, PerCluster
+from dask_sampling.choose.draw import DrawOptions, Order
 from dask_sampling.choose.priority import Seed
 from dask_sampling.choose.selection import Selection
 from dask_sampling.errors import ArgumentError, IndexShapeError
 from dask_sampling.formats.source import ArraySource
 from dask_sampling.graph.alignment import check_points, check_rows, dimensions_of, match_labels
 from dask_sampling.graph.dask_compat import from_classic
-from dask_sampling.graph.draw import balanced_indices
+from dask_sampling.graph.draw import select
 from dask_sampling.graph.explain import remember
 from dask_sampling.graph.indices import checked_axis, checked_positions, checked_rows, checked_slice
 from dask_sampling.graph.recognise import source_of
@@ -233,30 +233,22 @@ def balanced_take(
     """
     source = source_of(darr)
     is_own = share_chunks is True or share_chunks is np.True_ or share_chunks is darr
-    matched = match_labels(dimensions_of(darr, source), labels, axis, where, share_chunks)
-    labels, axes = matched.labels, matched.axes
-    options: dict[str, Any] = {
-        "per_cluster": per_cluster,
-        "clusters": clusters,
-        "exclude": exclude,
-        "where": matched.where,
-        "share_chunks": None if share_chunks is False else matched.share_chunks,
-    }
-    if isinstance(labels, Selection):
+    matched = match_labels(dimensions_of(darr, source), labels, axis, where, exclude, share_chunks)
+    selection = matched.labels
+    if isinstance(selection, Selection):
         defaults = strategy == "blend" and order == "row" and not oversample
-        _refuse_options(N=N, rng=rng, **options, defaults=defaults)
-        selection = labels
+        shared = None if share_chunks is False else share_chunks
+        _refuse_options(N, rng, per_cluster, clusters, exclude, where, shared, defaults=defaults)
     else:
-        if is_own:
-            options["share_chunks"] = unit_along(source, axes)
-        selection = balanced_indices(
-            labels, N, strategy=strategy, order=order, rng=rng, oversample=oversample, **options
-        )
-    return sample_at(source, axes, selection.indices, parallelism, selection=selection)
+        options = DrawOptions.checked(strategy, clusters, order, rng)
+        amount = Amount.checked(N, per_cluster, oversample, options.strategy)
+        shared = unit_along(source, matched.axes) if is_own else matched.share_chunks
+        selection = select(matched.labels, matched.filters, options, amount, shared)
+    return sample_at(source, matched.axes, selection.indices, parallelism, selection=selection)
 
 
-def _refuse_options(*, defaults: bool, **options: object) -> None:
-    if not defaults or any(value is not None for value in options.values()):
+def _refuse_options(*options: object, defaults: bool) -> None:
+    if not defaults or any(value is not None for value in options):
         raise ArgumentError(
             "labels is a Selection, which is already drawn, so N and the other options of a draw "
             "cannot apply. Give them to balanced_indices instead."

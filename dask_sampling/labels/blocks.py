@@ -20,7 +20,6 @@ from dask.base import is_dask_collection
 from dask.core import flatten
 from dask.delayed import Delayed
 from dask.task_spec import DataNode, Task, TaskRef
-from numpy.typing import NDArray
 
 from dask_sampling.choose.census import (
     FAN_IN,
@@ -30,11 +29,11 @@ from dask_sampling.choose.census import (
     count_labels,
     merge_in_a_tree,
 )
-from dask_sampling.choose.coding import Coded, encode, is_missing
-from dask_sampling.errors import ArgumentTypeError
-from dask_sampling.labels.containers import mask_for, sliceable
+from dask_sampling.choose.coding import Coded, encode
+from dask_sampling.labels.containers import sliceable
+from dask_sampling.labels.filters import ALL_ELIGIBLE, NO_FILTERS, Eligible, Filters, both
 from dask_sampling.plan.boxes import clipped_to, pieces, times, whole, whole_chunks, within
-from dask_sampling.plan.request import Box, Shape, grid_shape
+from dask_sampling.plan.request import Box, Shape, box_shape, grid_shape
 
 BLOCK_ROWS = 1 << 20
 _BLOCK_BYTES = 1 << 25
@@ -44,11 +43,10 @@ _MOST_KEPT = 8 * BLOCK_ROWS
 _MOST_GROWN = 32 * BLOCK_ROWS
 
 
-def open_blocks(labels: Any, where: Any = None) -> LabelBlocks:
-    """Check labels and their mask, and return them ready to be passed over."""
+def open_blocks(labels: Any, filters: Filters = NO_FILTERS) -> LabelBlocks:
+    """Check labels and their masks, and return them ready to be passed over."""
     array = sliceable(labels, "labels")
-    shape = tuple(map(int, array.shape))
-    return blocks_of(array, None if where is None else mask_for(where, labels, shape))
+    return blocks_of(array, filters.eligible(labels, tuple(map(int, array.shape))))
 
 
 def tally_of(labels: Any) -> Tally:
@@ -56,16 +54,16 @@ def tally_of(labels: Any) -> Tally:
     return count_labels(open_blocks(labels), "labels")
 
 
-def blocks_of(array: Any, where: Any = None) -> LabelBlocks:
-    """Return the blocks of a sliceable array, under a mask of the same shape."""
+def blocks_of(array: Any, eligible: Eligible = ALL_ELIGIBLE) -> LabelBlocks:
+    """Return the blocks of a sliceable array, under masks of the same shape."""
     shape = tuple(map(int, array.shape))
-    return (OnWorkers if is_dask_collection(array) else _Here)(array, where, shape)
+    return (OnWorkers if is_dask_collection(array) else _Here)(array, eligible, shape)
 
 
 @dataclass(frozen=True)
 class _Here:
     labels: Any
-    where: Any
+    eligible: Eligible
     shape: tuple[int, ...]
     unit: Shape | None = None
 
@@ -85,18 +83,19 @@ class _Here:
 
     def _read(self) -> Iterator[Block]:
         tile = tile_shape(self.labels, self.unit)
-        for outer, where in self._masks(tile):
+        for outer, computed in self._computed_masks(tile):
             for region in pieces(outer, tile):
-                mask = None if where is None else where[within(region, outer)]
+                part = None if computed is None else computed[within(region, outer)]
+                mask = both(part, self.eligible.read(region))
                 yield make_block(self.labels[region], mask, region, self.shape)
 
-    def _masks(self, tile: tuple[int, ...]) -> Iterator[tuple[Box, Any]]:
-        if not is_dask_collection(self.where):
-            yield whole(self.shape), self.where
+    def _computed_masks(self, tile: tuple[int, ...]) -> Iterator[tuple[Box, Any]]:
+        mask = self.eligible.lazy
+        if mask is None:
+            yield whole(self.shape), None
             return
         # Compute each block of the mask once, and tiny ones several at a time.
-        small = math.prod(map(max, self.where.chunks)) < math.prod(tile)
-        mask = self.where.rechunk(tile) if small else self.where
+        mask = mask.rechunk(tile) if math.prod(map(max, mask.chunks)) < math.prod(tile) else mask
         yield from computed_blocks(mask if self.unit is None else _realigned(mask, self.unit))
 
 
@@ -141,28 +140,8 @@ def make_block(labels: Any, where: Any, region: Box, shape: tuple[int, ...]) -> 
     if where is not None:
         left_out = len(coded.values) + 1
         codes = codes.astype(np.min_scalar_type(left_out))
-        np.putmask(codes, ~as_mask(where).ravel(), left_out)
+        np.putmask(codes, ~where.ravel(), left_out)
     return Block(coded.values, codes, unmasked, region, shape)
-
-
-def as_mask(where: Any) -> NDArray[np.bool_]:
-    """Return a part of ``where`` as booleans. A missing entry is not eligible."""
-    if not isinstance(where, Coded):
-        array = np.asanyarray(where)
-        if array.dtype == bool:
-            return np.asarray(np.ma.filled(array, False))
-        coded = encode(array)
-        where = Coded(coded.values, coded.codes.reshape(array.shape))
-    present = ~is_missing(where.values)
-    truth = np.zeros(len(present) + 1, bool)
-    # Many files keep a mask as 0 and 1; anything else is more likely a list of rows.
-    if not set(where.values[present].tolist()) <= {0, 1}:
-        raise ArgumentTypeError(
-            "where must be a boolean mask, but holds other values. Compare them to make one, "
-            "as in where=quality > 0."
-        )
-    truth[:-1][present] = where.values[present].astype(bool)
-    return np.asarray(truth[where.codes])
 
 
 @dataclass(frozen=True)
@@ -191,7 +170,7 @@ class OnWorkers:
     """Dask labels, under a mask of any kind."""
 
     labels: Any
-    where: Any
+    eligible: Eligible
     shape: tuple[int, ...]
     unit: Shape | None = None
 
@@ -228,16 +207,18 @@ class OnWorkers:
 
     @cached_property
     def _masks(self) -> _Graph:
-        if self.where is None:
-            return _Graph({}, [])
-        if dask.is_dask_collection(self.where):
-            return _Graph.of(self.where.rechunk(self.labels.chunks))
+        lazy, computed = self.eligible.lazy, _Graph({}, [])
+        if lazy is not None:
+            computed = _Graph.of(lazy.rechunk(self.labels.chunks))
+        if not self.eligible.at_hand:
+            return computed
         # An open file cannot go to a worker, so a mask that is here travels as one bit a row.
         name, tasks = f"label-mask-{uuid.uuid4().hex}", {}
         for at, region in enumerate(chunk_regions(self.labels.chunks)):
-            mask = as_mask(self.where[region])
-            tasks[name, at] = Task((name, at), _unpack, np.packbits(mask), mask.shape)
-        return _Graph(tasks, list(tasks))
+            bits = np.packbits(self.eligible.read(region))
+            other = TaskRef(computed.keys[at]) if computed.keys else None
+            tasks[name, at] = Task((name, at), _unpack, bits, box_shape(region), other)
+        return _Graph(computed.tasks | tasks, list(tasks))
 
 
 LabelBlocks = _Here | OnWorkers
@@ -267,5 +248,5 @@ def _merge(merge: Callable[[list[Result]], Result], *parts: Result) -> Result:
     return merge(list(parts))
 
 
-def _unpack(bits: Any, shape: tuple[int, ...]) -> Any:
-    return np.unpackbits(bits, count=math.prod(shape)).view(bool).reshape(shape)
+def _unpack(bits: Any, shape: tuple[int, ...], other: Any) -> Any:
+    return both(np.unpackbits(bits, count=math.prod(shape)).view(bool).reshape(shape), other)

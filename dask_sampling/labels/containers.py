@@ -5,19 +5,20 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Iterable, Iterator, Mapping, Set
-from dataclasses import dataclass
+from itertools import combinations
 from typing import Any
 
 import dask.array as da
 import numpy as np
-from numpy.typing import NDArray
 
+from dask_sampling.choose.agreement import Clash, check_agreement
 from dask_sampling.choose.coding import Coded, combine, encode
-from dask_sampling.choose.selection import Selection
-from dask_sampling.errors import ArgumentError, ArgumentTypeError, warn
+from dask_sampling.choose.dimensions import Dimensions, is_table
+from dask_sampling.errors import ArgumentError, ArgumentTypeError, import_extra
 from dask_sampling.labels.dimensions import require_aligned
 from dask_sampling.plan.limits import MOST_LABELS
-from dask_sampling.plan.request import Box, box_shape
+
+_COLUMN_LIBRARIES = ("pandas", "pyarrow", "polars")
 
 
 def sliceable(labels: Any, argument: str) -> Any:
@@ -29,14 +30,30 @@ def sliceable(labels: Any, argument: str) -> Any:
     return array
 
 
-def reusable(labels: Any) -> Any:
-    """Return labels that can be looked at twice, which a ``zip`` or a generator cannot."""
-    return list(labels) if isinstance(labels, Iterator) else labels
+def as_meant(labels: Any, argument: str = "labels") -> Any:
+    """Return an iterator as a list, which can be read twice, and a list of columns as a table."""
+    labels = list(labels) if isinstance(labels, Iterator) else labels
+    ends = [*labels[:8], *labels[-8:]] if isinstance(labels, list | tuple) else []
+    if not any(_library(each) in _COLUMN_LIBRARIES and hasattr(each, "__len__") for each in ends):
+        return labels
+    lengths = {shape_of(column, argument) for column in labels}
+    if len(lengths) > 1 or len(min(lengths)) > 1:
+        raise ArgumentError(
+            f"{argument} is a list of columns, which need one length, but their shapes are "
+            f"{sorted(lengths)}."
+        )
+    named = [Dimensions.of(column, ()) for column in labels if is_table(column)]
+    for ours, theirs in combinations(named, 2):
+        check_agreement(ours, f"One column of {argument}", theirs, "another", Clash.DOUBT)
+    pd = import_extra("pandas", extra="pandas", purpose="A list of label columns")
+    columns = [each.array if is_table(each) else pd.array(each) for each in labels]
+    index = min((each.axes[0] for each in named), key=lambda axis: axis.only_counts, default=None)
+    return pd.DataFrame(dict(enumerate(columns)), index=index and index.coords)
 
 
 def shape_of(labels: Any, argument: str) -> tuple[int, ...]:
     """Return ``sliceable(labels).shape``, without coding a table's columns."""
-    if _library(labels) in ("pandas", "pyarrow", "polars") and hasattr(labels, "__len__"):
+    if _library(labels) in _COLUMN_LIBRARIES and hasattr(labels, "__len__"):
         return (len(labels),)
     return tuple(map(int, sliceable(labels, argument).shape))
 
@@ -56,37 +73,6 @@ def aligned(other: Any, labels: Any, shape: tuple[int, ...], argument: str) -> A
         )
     squeezed = array[tuple(0 if length == 1 else slice(None) for length in found)]
     return squeezed[tuple(None if length == 1 else slice(None) for length in shape)]
-
-
-def mask_for(where: Any, labels: Any, shape: tuple[int, ...]) -> Any:
-    """Return ``where`` as a sliceable mask of the labels' ``shape``."""
-    if not isinstance(where, Selection):
-        return aligned(where, labels, shape, "where")
-    if [n for n in where.shape if n != 1] != [n for n in shape if n != 1]:
-        raise ArgumentError(
-            f"where was drawn from labels of shape {where.shape}, but labels has shape {shape}. "
-            "It must come from labels for the same rows."
-        )
-    return _MaskOfRows(np.sort(where.indices), shape)
-
-
-@dataclass(frozen=True)
-class _MaskOfRows:
-    """A mask that is true at ascending flat ``rows``. Only the part that is sliced is made."""
-
-    rows: NDArray[np.int64]
-    shape: tuple[int, ...]
-
-    def __getitem__(self, region: Box) -> NDArray[np.bool_]:
-        mask = np.zeros(box_shape(region), bool)
-        if mask.size:
-            corners = np.array([(part.start, part.stop - 1) for part in region])
-            first, last = np.ravel_multi_index(tuple(corners), self.shape)
-            near = self.rows[slice(*self.rows.searchsorted([first, last + 1]))]
-            at = np.array(np.unravel_index(near, self.shape))
-            inside = ((at >= corners[:, :1]) & (at <= corners[:, 1:])).all(axis=0)
-            mask[tuple(at[:, inside] - corners[:, :1])] = True
-        return mask
 
 
 def _library(value: object) -> str:
@@ -143,11 +129,6 @@ def _as_objects(part: Any) -> Any:
 
 
 def _from_list(labels: list[Any], argument: str) -> Any:
-    if len(labels) > 1 and all(type(each).__name__ == "Series" for each in labels):
-        warn(
-            f"{argument} is a list of {len(labels)} Series, so each is one row of a 2-D array. If "
-            "they are columns whose combinations are the clusters, pass them as one DataFrame."
-        )
     if labels and isinstance(labels[0], str | bytes | tuple):
         return np.fromiter(labels, object, len(labels))
     try:

@@ -331,7 +331,7 @@ def test_ranks_take_the_batches_of_a_selection_in_turn():
     def batches(drawn, **options):
         return [rows.tolist() for rows, _ in iter_batches(ROWS, drawn, 10, **options)]
 
-    drawn = balanced_indices(LABELS, 65, rng=0)
+    drawn = balanced_indices(LABELS, 85, rng=0)
     every = batches(drawn)
     for rank in range(3):
         assert batches(drawn, rank=rank, world_size=3) == every[rank::3]
@@ -339,6 +339,26 @@ def test_ranks_take_the_batches_of_a_selection_in_turn():
     assert batches(drawn, n_batches=2) == every[:2]
     assert batches(drawn, n_batches=99) == every
     assert batches(balanced_indices(LABELS, 0)) == []
+
+
+@pytest.mark.parametrize(("size", "world_size"), [(1, 2), (2, 3), (4, 2), (5, 4)])
+def test_ranks_give_each_row_of_a_selection_once_in_equally_many_batches(size, world_size):
+    def of_rank(drawn, rank):
+        batches = iter_batches(ROWS, drawn, size, rank=rank, world_size=world_size)
+        return [rows.tolist() for rows, _ in batches]
+
+    for count in range(3, 2 * size * world_size + 3):
+        drawn = balanced_indices(LABELS, count, order="shuffle", rng=0)
+        steps = -(-count // (size * world_size))
+        if steps * world_size > count:
+            with pytest.raises(SamplingError, match="one would be empty"):
+                of_rank(drawn, 0)
+            continue
+        ranks = [of_rank(drawn, rank) for rank in range(world_size)]
+        in_turn = [batch for step in zip(*ranks, strict=True) for batch in step]
+        assert [row for batch in in_turn for row in batch] == list(drawn)
+        assert len(in_turn) == steps * world_size
+        assert all(0 < len(batch) <= size for batch in in_turn)
 
 
 def test_a_selection_that_fits_is_read_at_once(stretches):

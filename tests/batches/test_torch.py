@@ -24,7 +24,6 @@ from dask_sampling.torch import BalancedBatches  # noqa: E402
 pytestmark = [
     pytest.mark.filterwarnings("ignore:'set_vital' is deprecated"),
     pytest.mark.filterwarnings("ignore:This DataLoader will create"),
-    pytest.mark.filterwarnings("error:Epoch"),
 ]
 forks = pytest.mark.skipif(sys.platform != "linux", reason="forking is safe only on Linux")
 
@@ -88,21 +87,38 @@ def test_spawned_workers_follow_set_epoch_and_take_any_dask_array(darr):
         assert given(loader) == walk(epoch)
 
 
-def test_a_second_pass_over_one_epoch_warns():
+@pytest.mark.parametrize("reseeds", [False, True])
+@pytest.mark.parametrize("options", LOADERS)
+def test_a_pass_that_has_given_a_batch_is_followed_by_the_next_epoch(options, reseeds):
     dataset = dataset_of()
-    first = given(dataset)
-    with pytest.warns(UserWarning, match="Call set_epoch"):
-        assert given(dataset) == first
+    loader = DataLoader(dataset, batch_size=None, **options)
+
+    def one_pass(stop=None):
+        if reseeds:  # Every pass's workers then get the same seeds.
+            torch.manual_seed(0)
+        return given(itertools.islice(loader, stop))
+
+    assert [one_pass(), one_pass(1), one_pass()] == [walk(0), walk(1)[:1], walk(2)]
+    dataset.set_epoch(2)
+    assert [one_pass(), one_pass()] == [walk(2), walk(3)]
 
 
 @forks
-def test_a_second_pass_warns_in_new_workers_too():
-    loader = DataLoader(dataset_of(), batch_size=None, **FORKED)
-    given(loader)
-    again = iter(loader)
-    with pytest.raises(UserWarning, match="Call set_epoch"):
-        next(again)
-    assert given(again) == walk(0)[1::2]  # The worker that did not warn goes on, and ends.
+def test_epochs_go_on_when_the_number_of_workers_changes():
+    dataset = dataset_of()
+    for epoch, workers in enumerate([3, 0, 2, 3, 1]):
+        torch.manual_seed(0)
+        options = FORKED | {"num_workers": workers} if workers else {}
+        assert given(DataLoader(dataset, batch_size=None, **options)) == walk(epoch)
+
+
+def test_a_pass_that_gave_nothing_does_not_count_and_set_epoch_may_follow_iter():
+    dataset = dataset_of()
+    iter(dataset)
+    assert given(dataset) == walk(0)
+    running = iter(DataLoader(dataset, batch_size=None))
+    dataset.set_epoch(5)
+    assert given(running) == walk(5)
 
 
 def test_the_length_is_the_eligible_rows_over_all_ranks_batches():
@@ -112,8 +128,11 @@ def test_the_length_is_the_eligible_rows_over_all_ranks_batches():
 
 
 @pytest.mark.parametrize("options", LOADERS)
-@pytest.mark.parametrize("stop", [3, LENGTH, None])
-def test_a_run_that_is_stopped_and_resumed_gives_the_same_batches(darr, options, stop, tmp_path):
+@pytest.mark.parametrize("stop", [3, LENGTH - 1, LENGTH, None])
+@pytest.mark.parametrize("sets_epoch", [True, False])
+def test_a_run_that_is_stopped_and_resumed_gives_the_same_batches(
+    darr, options, stop, sets_epoch, tmp_path
+):
     def started():
         dataset = dataset_of(darr, rng=None)
         return dataset, StatefulDataLoader(dataset, batch_size=None, **options)
@@ -126,8 +145,10 @@ def test_a_run_that_is_stopped_and_resumed_gives_the_same_batches(darr, options,
 
     dataset, loader = started()
     loader.load_state_dict(torch.load(tmp_path / "state"))
-    for epoch in range(1 if stop else 2, 4):
-        dataset.set_epoch(epoch)
+    is_over = stop is None or (stop == LENGTH and not sets_epoch)
+    for epoch in range(1 + is_over, 4):
+        if sets_epoch:
+            dataset.set_epoch(epoch)
         found += given(loader)
     assert found == walk(1, seed) + walk(2, seed) + walk(3, seed)
 
@@ -144,6 +165,18 @@ def test_a_state_from_an_epochs_last_step_goes_on_with_the_next_epoch(options):
         assert given(loader) == walk(epoch)
 
 
+@forks
+@pytest.mark.parametrize("stop", [1, 2])
+def test_a_resumed_run_can_be_stopped_and_resumed_again(stop):
+    state, found = {}, []
+    for count in (LENGTH, stop, None):
+        loader = StatefulDataLoader(dataset_of(), batch_size=None, **FORKED)
+        loader.load_state_dict(state)
+        found += given(itertools.islice(loader, count))
+        state = loader.state_dict()
+    assert found + given(loader) == walk(0) + walk(1) + walk(2)
+
+
 def test_a_state_that_undoes_set_epoch_warns():
     dataset = dataset_of()
     dataset.set_epoch(1)
@@ -157,14 +190,14 @@ def test_the_datasets_own_state_resumes_it_under_any_loader(options):
     dataset = dataset_of()
     dataset.set_epoch(2)
     given(itertools.islice(dataset, 3))
-    assert dataset.state_dict() == {"seed": 3, "epoch": 2, "batches": 3}
+    assert dataset.state_dict().items() >= {"seed": 3, "epoch": 2, "batches": 3}.items()
     resumed = dataset_of(rng=None)
     resumed.load_state_dict(dataset.state_dict())
     assert resumed.state_dict() == dataset.state_dict()
     loader = DataLoader(resumed, batch_size=None, **options)
     assert given(loader) == walk(2)[3:]
     resumed.set_epoch(3)
-    assert resumed.state_dict() == {"seed": 3, "epoch": 3, "batches": 0}
+    assert resumed.state_dict().items() >= {"seed": 3, "epoch": 3, "batches": 0}.items()
     assert given(loader) == walk(3)
 
 
@@ -172,8 +205,24 @@ def test_the_datasets_own_state_resumes_it_under_any_loader(options):
 def test_the_datasets_own_state_says_that_it_cannot_count_what_workers_gave():
     dataset = dataset_of()
     given(DataLoader(dataset, batch_size=None, **FORKED))
-    with pytest.warns(UserWarning, match="StatefulDataLoader"):
-        assert dataset.state_dict()["batches"] == 0
+    with pytest.raises(SamplingError, match="StatefulDataLoader"):
+        dataset.state_dict()
+
+
+@pytest.mark.parametrize(
+    ("other", "message"),
+    [
+        ({"batch_size": 5}, "batch_size=10, not 5"),
+        ({"n_batches": 8}, "n_batches=7, not 8"),
+        ({"rank": 0, "world_size": 2}, "world_size=1, not 2"),
+        ({"strategy": "blend"}, "other labels, eligible rows or shares"),
+        ({"labels": LABELS[::-1]}, "other labels, eligible rows or shares"),
+    ],
+)
+def test_a_state_of_other_batches_is_refused(other, message):
+    options = {"labels": LABELS, "batch_size": 10, "n_batches": LENGTH, "rng": 3}
+    with pytest.raises(SamplingError, match=message):
+        BalancedBatches(ROWS, **options | other).load_state_dict(dataset_of().state_dict())
 
 
 def test_start_batch_counts_through_the_epochs():
@@ -182,6 +231,8 @@ def test_start_batch_counts_through_the_epochs():
         dataset.set_epoch(epoch)
         found.append(given(dataset))
     assert found == [[], walk(1)[2:], walk(2)]
+    dataset = dataset_of(start_batch=LENGTH + 2)
+    assert [given(dataset), given(dataset)] == found[1:]
 
 
 def test_a_copy_has_its_own_epoch():
@@ -195,7 +246,8 @@ def test_a_copy_has_its_own_epoch():
 def test_a_selection_is_the_same_pass_each_time_and_all_ranks_get_as_many_batches(options):
     drawn = balanced_indices(LABELS, 65, rng=0)
     every = [drawn.indices[at : at + 10].tolist() for at in range(0, 65, 10)]
-    for rank, expected in enumerate([every[::2], every[1::2] + every[:1]]):
+    every[-1:] = every[-1][:2], every[-1][2:]
+    for rank, expected in enumerate([every[::2], every[1::2]]):
         dataset = BalancedBatches(ROWS, drawn, 10, rank=rank, world_size=2)
         loader = DataLoader(dataset, batch_size=None, **options)
         dataset.load_state_dict({"seed": 0, "epoch": 0, "batches": 1})

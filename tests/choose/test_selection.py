@@ -8,7 +8,7 @@ import pytest
 from matplotlib.figure import Figure
 from scipy import sparse
 
-from dask_sampling import SamplingError, balanced_indices
+from dask_sampling import SamplingError, balanced_indices, balanced_split
 
 LABELS = np.array(["b", "a", "b", "c"] * 25)
 VALUES = np.arange(100.0) ** 2
@@ -65,24 +65,33 @@ def test_a_sample_of_everything_has_no_error():
     assert balanced_indices([0, 0, 1]).estimate_mean(np.uint8([200, 250, 150])) == (200, 0)
 
 
-def test_a_cluster_with_one_sampled_row_borrows_the_pooled_variance():
+@pytest.mark.filterwarnings("error")
+def test_a_clusters_only_row_is_measured_against_the_mean_of_the_others():
     selection = balanced_indices([0] * 3 + [1] * 5, 4, strategy={0: 3, 1: 1}, rng=0)
-    with pytest.warns(UserWarning, match="1 of 2 clusters have one sampled row"):
-        estimate = selection.estimate_mean([0, 2, 4, 10])
-    assert estimate == pytest.approx((7, ((5 / 8) ** 2 * (1 - 1 / 5) * 4) ** 0.5))
+    estimate = selection.estimate_mean([0, 2, 4, 10])
+    assert estimate == pytest.approx((7, ((5 / 8) ** 2 * (1 - 1 / 5) * (10 - 2) ** 2) ** 0.5))
 
 
-def test_with_one_row_from_every_cluster_the_error_is_unknown():
-    with pytest.warns(UserWarning, match="is NaN"):
-        mean, error = balanced_indices([0, 0, 1, 1], per_cluster=1).estimate_mean([1, 3])
-    assert mean == 2
+def test_one_row_in_all_gives_no_error_bar():
+    with pytest.warns(UserWarning, match="is NaN, because a single row"):
+        mean, error = balanced_indices([0, 0], 1).estimate_mean([3])
+    assert mean == 3
     assert np.isnan(error)
 
 
-def test_a_cluster_with_no_sampled_row_is_left_out_of_the_estimate():
-    selection = balanced_indices([0, 0, 1, 1, 1], strategy={0: 1, 1: 0})
-    with pytest.warns(UserWarning, match="only the 2 rows of the others, out of 5"):
-        assert selection.estimate_mean([1, 3]) == (2, 0)
+def test_a_part_made_of_groups_gives_no_error_bar():
+    part = balanced_split(LABELS, {"a": 0.5, "b": 0.5}, groups=np.arange(100) % 10, rng=0)["a"]
+    with pytest.warns(UserWarning, match="is NaN, because .* whole groups"):
+        assert np.isnan(part.estimate_mean(VALUES[part]).standard_error)
+
+
+def test_an_estimate_needs_every_cluster_of_its_population():
+    selection = balanced_indices([0, 0, 1, 1, 1, 2], strategy={0: 1, 1: 0, 2: 1})
+    for clusters in (None, [0, 1]):
+        with pytest.raises(SamplingError, match=r"no row of the cluster 1, .* clusters="):
+            selection.estimate_mean([1, 3, 8], clusters=clusters)
+    assert selection.estimate_mean([1, 3, 8], clusters=[0, 2]) == pytest.approx((4, 0))
+    assert selection.estimate_mean([1, 3, 8], clusters=0) == (2, 0)
 
 
 @pytest.mark.parametrize(

@@ -114,12 +114,21 @@ def test_very_many_labels_are_streamed_to_the_same_sample(run, data, labels, mon
 def test_text_labels_are_excluded_as_text_and_a_typo_gets_a_warning(run):
     np.save("x.npy", np.arange(5))
     Path("y.csv").write_text("id,y\n1,7\n2,007\n3,\n4,noise\n5,7\n")
-    result = run("sample x.npy -l y.csv -c -1 -o out.npz --exclude 007 --exclude Noise")
+    result = run("sample x.npy -l y.csv -c -1 -o out.npz --exclude 007 --exclude nosie")
     assert plain(load("out.npz")["labels"]) == ["7", "noise", "7"]
-    assert "label 'Noise' that --exclude names. The labels are 'noise'" in result.stderr
+    assert "label 'nosie' that --exclude names. The labels are 'noise'" in result.stderr
     assert "Warning: 1 row has a missing label" in result.stderr
     assert "or pass --exclude '' to leave" in result.stderr
     assert "Warning" not in run("sample x.npy -l y.csv -c y --dry-run --exclude", "").stderr
+    refused = run("sample x.npy -l y.csv -c y --dry-run --exclude Noise", status=1)
+    assert "--exclude has 'Noise', which is no label, so 'noise' would stay in" in refused.stderr
+
+
+def test_a_nested_count_is_for_each_value_of_the_first_column(run):
+    np.save("x.npy", np.arange(60))
+    Path("y.csv").write_text("kind,donor\n" + "".join(f"{n % 2},{n % 3}\n" for n in range(60)))
+    run("sample x.npy -l y.csv -c kind -c donor --strategy nested --per-cluster 6 -o out.npz")
+    assert np.bincount(load("out.npz")["rows"] % 6).tolist() == [2] * 6
 
 
 def test_several_columns_and_files_combine(run):

@@ -5,7 +5,14 @@ from dataclasses import dataclass, field
 import numpy as np
 import pytest
 
-from dask_sampling import SamplingError, open_array, take, take_points
+from dask_sampling import (
+    SamplingError,
+    balanced_indices,
+    balanced_take,
+    open_array,
+    take,
+    take_points,
+)
 from dask_sampling.formats import custom
 from tests.arrays import assert_same, positional
 
@@ -103,3 +110,12 @@ def test_missing_members_are_named():
 
     with pytest.raises(TypeError, match="with chunks, token"):
         open_array(Partial())
+
+
+def test_clusters_share_the_chunks_that_a_source_declares():
+    darr, labels = open_array(Recording()), np.arange(100) % 5
+    expected = balanced_indices(labels, 10, share_chunks=10, rng=0)
+    assert list(balanced_indices(labels, 10, share_chunks=darr, rng=0)) == list(expected)
+    assert_same(
+        balanced_take(darr, labels, 10, share_chunks=True, rng=0).compute(), VALUES[expected]
+    )

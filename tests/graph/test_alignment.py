@@ -247,15 +247,26 @@ def test_estimate_mean_finds_the_sampled_dimension_and_checks_its_order():
 LABELS = ["noise", "good", "T cell", "CD4+", "class_11", "doublet"] * 2
 
 
-@pytest.mark.parametrize("slip", ["Noise", " noise", "nosie", b"NOISE", "T-cell", "doublets"])
-def test_a_misspelt_exclude_warns(slip):
+@pytest.mark.parametrize("slip", ["Noise", " noise", b"NOISE", "Tcell", "t  cell"])
+def test_an_excluded_label_in_another_case_or_spacing_is_refused(slip):
+    with pytest.raises(SamplingError, match=r"'(noise|T cell)' would stay in"):
+        balanced_indices(LABELS, exclude=[slip])
+
+
+@pytest.mark.parametrize("slip", [("a", "Noise"), "noise"])
+def test_a_combination_is_excluded_only_as_it_is_written(slip):
+    with pytest.raises(SamplingError, match=r"\('a', 'noise'\) would stay in"):
+        Strata([("a", "noise"), ("a", "good")], exclude=slip)
+
+
+@pytest.mark.parametrize("slip", ["nosie", "T-cell", "doublets"])
+def test_an_absent_label_that_is_spelled_like_another_warns(slip):
     with pytest.warns(UserWarning, match="'(noise|T cell|doublet)' stays in"):
         assert len(balanced_indices(LABELS, exclude=[slip])) == 12
-    with pytest.warns(UserWarning, match="stays in"):
-        Strata([("a", "noise"), ("a", "good")], exclude=("a", "Noise"))
 
 
 def test_exclude_may_name_labels_that_do_not_occur():
     absent = ["unknown", "B cell", "CD4-", "CD8+", "class_1", "class_12", "Noise"]
     assert len(balanced_indices(LABELS, exclude=[*absent, "noise"])) == 10
-    assert len(balanced_indices([254, 25], exclude=255)) == 2
+    assert len(balanced_indices([254, 25], exclude=[255, "noise"])) == 2
+    assert len(balanced_indices(["007", "a"], exclude=["7", -1])) == 2

@@ -222,9 +222,16 @@ def test_data_arrays_are_matched_by_dimension_name():
 @pytest.mark.parametrize(
     "labels", [np.eye(4)[IDS], da.from_array(np.eye(4, dtype=bool)[IDS]), pd.get_dummies(IDS)]
 )
-def test_one_hot_labels_get_a_warning(labels):
-    with pytest.warns(UserWarning, match="one-hot"):
+def test_one_hot_labels_are_refused(labels):
+    with pytest.raises(SamplingError, match=r"one-hot.*argmax"):
         balanced_indices(labels)
+
+
+def test_a_raster_that_only_looks_one_hot_is_drawn_from():
+    raster = np.eye(4, dtype=int)
+    assert balanced_take(raster, raster, per_cluster=1, axis=(0, 1)).compute().sum() == 1
+    raster[:2, :2], raster[2:, 2:] = 1, 0
+    assert balanced_indices(raster).sizes.tolist() == [12, 4]
 
 
 def test_a_two_class_raster_gets_no_warning():
@@ -269,7 +276,18 @@ def test_what_is_not_labels_is_refused_with_advice(labels, message):
         balanced_indices(labels)
 
 
-def test_a_list_of_series_stays_a_raster_with_a_warning():
-    table = pd.DataFrame({"site": list("xxyy"), "kind": list("abab")})
-    with pytest.warns(UserWarning, match="list of 2 Series.*DataFrame"):
-        assert balanced_indices([table.site, table.kind]).shape == (2, 4)
+@pytest.mark.parametrize("second", [pd.Series, pd.Categorical, np.array, pa.array])
+def test_a_list_of_columns_is_a_table(second):
+    table = pd.DataFrame({"site": list("xxyy") * 5, "kind": list("ab") * 10})
+    columns = [table.site, second(table.kind.tolist())]
+    expected = balanced_indices(table, 8, rng=0)
+    assert_same(balanced_indices(columns, 8, rng=0), expected)
+    assert balanced_take(np.arange(20), columns, 8, rng=0).compute().tolist() == list(expected)
+
+
+def test_listed_columns_must_be_of_the_same_rows():
+    column = pd.Series(list("abab"), index=list("wxyz"))
+    with pytest.raises(SamplingError, match="different orders"):
+        balanced_indices([column, column[::-1]])
+    with pytest.raises(SamplingError, match="one length"):
+        balanced_indices([column, column[1:]])

@@ -73,10 +73,19 @@ def test_a_label_is_named_as_people_write_it(labels, name):
     assert balanced_indices(labels, exclude=[name]).indices.tolist() == [0]
 
 
-@pytest.mark.parametrize(("labels", "name"), [([-1, 0], "-1"), (["-1", "0"], -1)])
-def test_excluding_a_label_of_the_wrong_type_warns(labels, name):
-    with pytest.warns(UserWarning, match="cannot match"):
-        assert len(balanced_indices(labels, exclude=name)) == 2
+@pytest.mark.parametrize(
+    ("labels", "name"),
+    [
+        ([-1, 0], "-1"),
+        (["-1", "0"], -1),
+        ([-1.0, 0.5], "-1"),
+        (["-1.0", "a"], -1),
+        ([True], "true"),
+    ],
+)
+def test_excluding_a_label_in_another_type_is_refused(labels, name):
+    with pytest.raises(SamplingError, match="would stay in"):
+        balanced_indices(labels, exclude=name)
 
 
 @pytest.mark.parametrize(

@@ -39,9 +39,9 @@ def test_parts_take_each_clusters_rows_in_order_of_priority():
         ({"a": 0.7, "b": 0.2, "c": 0.1}, [[630, 63, 21], [180, 18, 6], [90, 9, 3]]),
         ({"a": 1 / 3, "b": 1 / 3, "c": 1 / 3}, [[300, 30, 10]] * 3),
         ({"a": np.float32(0.8), "b": 1 - 0.8}, [[720, 72, 24], [180, 18, 6]]),
-        ({"a": 0.25, "b": 0.75}, [[225, 23, 8], [675, 67, 22]]),
         ({"a": 0.999, "b": 0.001}, [[899, 89, 29], [1, 1, 1]]),
-        ({"a": 0.1, "b": 0, "c": 0.1}, [[90, 9, 3], [0, 0, 0], [90, 9, 3]]),
+        ({"a": 0.1, "c": 0.1}, [[90, 9, 3], [90, 9, 3]]),
+        ({"b": 1.0, "a": 3}, [[899, 89, 29], [1, 1, 1]]),
         ({"a": 3, "b": 1.0}, [[1, 1, 1], [899, 89, 29]]),
     ],
 )
@@ -60,9 +60,29 @@ def test_the_options_of_a_draw_apply_to_every_part():
             assert LABELS[part].tolist() == np.repeat([1, 2], part.counts).tolist()
 
 
-def test_a_part_left_without_rows_or_clusters_gets_a_warning():
-    with pytest.warns(UserWarning, match="'b' has 420 of the 500 rows .* clusters 1, 2"):
-        balanced_split(LABELS, {"a": 600, "b": 500})
+def test_parts_that_ask_for_more_than_there_is_fall_short_alike_with_a_warning():
+    with pytest.warns(UserWarning, match="of the [56]00 rows asked for"):
+        split = balanced_split(LABELS, {"a": 600, "b": 500}, rng=0)
+    assert len(split["a"]) + len(split["b"]) == len(LABELS)
+    assert len(split["a"]) == pytest.approx(1020 * 6 / 11, abs=3)
+
+
+@pytest.mark.parametrize("step", [1, -1])
+@pytest.mark.parametrize(
+    ("parts", "rare"),
+    [
+        ({"train": 400, "test": 100}, {"train": 16, "test": 4}),
+        ({"train": 200, "val": 100, "test": 100}, {"train": 10, "val": 5, "test": 5}),
+        ({"train": 900, "test": 4}, {"train": 19, "test": 1}),
+        ({"train": 1.0, "test": 160}, {"train": 4, "test": 16}),
+    ],
+)
+def test_a_small_cluster_is_shared_as_the_parts_ask_in_whatever_order(parts, rare, step):
+    labels, parts = np.repeat([0, 1], [1000, 20]), dict(list(parts.items())[::step])
+    split = balanced_split(labels, parts, strategy="equal", rng=0)
+    assert {name: part.counts[1] for name, part in split.items()} == rare
+    assert all(len(split[name]) == count for name, count in parts.items() if count > 1)
+    assert_apart(split, np.arange(len(labels)))
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -160,10 +180,9 @@ def test_rows_with_no_group_are_left_out():
 
 
 @pytest.mark.parametrize("groups", [None, PATIENTS])
-def test_a_split_of_no_eligible_rows_warns(groups):
-    with pytest.warns(UserWarning, match="no row is eligible"):
-        split = balanced_split(LABELS, {"a": 0.5, "b": 0.5}, groups=groups, where=LABELS > 9)
-    assert counts(split) == {"a": [], "b": []}
+def test_a_split_of_no_eligible_rows_is_refused(groups):
+    with pytest.raises(SamplingError, match="no row is eligible"):
+        balanced_split(LABELS, {"a": 0.5, "b": 0.5}, groups=groups, where=LABELS > 9)
 
 
 @pytest.mark.parametrize(
@@ -174,6 +193,9 @@ def test_a_split_of_no_eligible_rows_warns(groups):
         ({"a": 0.8, "b": 0.3}, {}, "sum to 1.1"),
         ({"a": 1.5}, {}, r"parts\['a'\]"),
         ({"a": -1}, {}, r"parts\['a'\]"),
+        ({"a": 5, "b": 0}, {}, r"parts\['b'\]"),
+        ({"a": 0.9, "b": 0.1}, {"where": np.arange(1020) == 0}, "'b' would be empty"),
+        ({"a": 0.8, "b": 0.2}, {"groups": np.zeros(1020)}, "'b' would be empty.*too few groups"),
         ({"a": "all"}, {}, r"parts\['a'\]"),
         ({"a": 0.5}, {"strategy": "equal"}, "no effect"),
         ({"a": 5}, {"groups": [1, 2]}, r"groups has shape \(2,\)"),
@@ -188,6 +210,6 @@ def test_bad_parts_and_groups_are_named(parts, options, message):
 @pytest.mark.parametrize("groups", [None, np.arange(2000) % 100])
 def test_a_fraction_that_a_count_cuts_short_is_reported(groups):
     labels, parts = np.repeat([0, 1], 1000), {"test": 300, "train": 0.8, "val": 0.2}
-    with pytest.warns(UserWarning, match="where its fraction would give .* with a count"):
+    with pytest.warns(UserWarning, match="where its fraction would give .* with a count|asked for"):
         split = balanced_split(labels, parts, groups=groups, rng=1)
-    assert len(split["val"]) == (100 if groups is None else 340)
+    assert len(split["val"]) == pytest.approx(400 * 2000 / 2300 if groups is None else 340, abs=2)

@@ -1,0 +1,115 @@
+"""Whose turn it is in an endless walk, told for any place without walking there.
+
+A cluster has its ``j``-th turn at the time ``(j + phase) / share``, with a phase in [0, 1), and
+turns are taken in order of time. So no cluster is ever a whole turn from its share of the time.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dask_sampling.choose.draw import ranks
+from dask_sampling.choose.priority import priorities, uniforms
+
+#: The times of turns are floats, which tell places apart up to here.
+FARTHEST = 10**14
+
+Ints = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class _Tier:
+    """Clusters that take turns among themselves. A last share stands for all lighter tiers."""
+
+    clusters: NDArray[np.intp]
+    shares: NDArray[np.float64]
+    phases: NDArray[np.float64]
+    #: Which shares get a new phase at each turn, from their own key.
+    is_random: NDArray[np.bool_] | None = None
+    keys: NDArray[np.uint64] | None = None
+
+    def between(self, start: int, stop: int) -> tuple[Ints, Ints]:
+        """Return whose turn it is at these places, and how many turns each had had before."""
+        # By the time t, between t - k and t + k turns are due. Rounding may move each by one.
+        margin = len(self.shares) + 1
+        first, last = self._due_before(start - margin), self._due_before(stop + margin)
+        whose = np.repeat(np.arange(len(first)), last - first)
+        turn = first[whose] + ranks(last - first)
+        order = np.argsort(self._times(whose, turn), kind="stable")
+        order = order[start - first.sum() : stop - first.sum()]
+        return whose[order], turn[order]
+
+    def _due_before(self, time: int) -> Ints:
+        every = np.arange(len(self.shares))
+        taken = (time * self.shares - 1).astype(np.int64).clip(0)
+        while (due := self._times(every, taken) < time).any():
+            taken += due
+        return taken
+
+    def _times(self, whose: Ints, turn: Ints) -> NDArray[np.float64]:
+        phases = self.phases[whose]
+        if self.keys is not None and self.is_random is not None:
+            phases = np.where(self.is_random[whose], uniforms(self.keys[whose], turn), phases)
+        return np.asarray((turn + phases) / self.shares[whose])
+
+
+@dataclass(frozen=True)
+class Turns:
+    """The order of the clusters in one rank's batches."""
+
+    tiers: tuple[_Tier, ...]
+
+    @classmethod
+    def of(cls, weights: NDArray[Any], batch_size: int, key: NDArray[np.uint64]) -> Turns:
+        """Go round in order if every cluster is due a row in each batch, and else at random."""
+        is_rare = weights * batch_size < weights.sum()
+        if is_rare.any():
+            keys = priorities(key, np.arange(len(weights)))
+            return cls(tuple(_random_tiers(weights, is_rare.astype(bool), keys)))
+        every = np.arange(len(weights))
+        return cls((_Tier(every, _shares(weights), (every + 0.5) / len(weights)),))
+
+    def between(self, start: int, stop: int) -> tuple[Ints, Ints]:
+        """Return the cluster at each of these places, and how many turns it had had before."""
+        clusters, turns = np.empty((2, stop - start), np.int64)
+        places = np.arange(stop - start)
+        for tier in self.tiers:
+            whose, turn = tier.between(start, stop)
+            clusters[places], turns[places] = tier.clusters.take(whose, mode="clip"), turn
+            lighter = np.flatnonzero(whose == len(tier.clusters))
+            if not len(lighter):
+                break
+            places, start, stop = places[lighter], int(turn[lighter[0]]), int(turn[lighter[-1]]) + 1
+        return clusters, turns
+
+
+def _random_tiers(
+    weights: NDArray[Any], is_rare: NDArray[np.bool_], keys: NDArray[np.uint64]
+) -> Iterator[_Tier]:
+    """Yield clusters of like weight, heaviest first.
+
+    In one tier, the chance surplus of many light clusters would hold a heavy one far from its
+    share. Here it sees them as a single cluster, which keeps exact time.
+    """
+    left = np.arange(len(weights))
+    while len(left):
+        is_heavy = (3 * weights[left] > 2 * weights[left].max()).astype(bool)
+        own, left = left[is_heavy], left[~is_heavy]
+        count = len(own) + bool(len(left))
+        yield _Tier(
+            own,
+            _shares(np.append(weights[own], np.array([weights[left].sum()], object))[:count]),
+            np.append(uniforms(keys[own], np.zeros_like(own)), 0.5)[:count],
+            np.append(is_rare[own], False)[:count],
+            np.append(keys[own], np.uint64(0))[:count],
+        )
+
+
+def _shares(weights: NDArray[Any]) -> NDArray[np.float64]:
+    # A share too small for a float still has to be divided by.
+    return np.asarray(weights / weights.sum(), np.float64).clip(1e-290)

@@ -1,0 +1,211 @@
+"""``where`` and ``exclude``: which rows a draw may take, and which labels it leaves out."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping, ValuesView
+from dataclasses import dataclass, replace
+from functools import reduce
+from operator import and_
+from typing import Any
+
+import numpy as np
+from dask.base import is_dask_collection
+from numpy.typing import NDArray
+
+from dask_sampling.choose.coding import Coded, encode, is_missing
+from dask_sampling.choose.selection import Selection, are_drawn_indices, seeds_behind
+from dask_sampling.errors import ArgumentError, ArgumentTypeError
+from dask_sampling.labels.containers import aligned, sliceable
+from dask_sampling.plan.request import Box, Shape, box_shape
+
+Mask = NDArray[np.bool_]
+
+
+@dataclass(frozen=True)
+class Filters:
+    """Masks and selections as the caller gave them, apart from the labels that are left out."""
+
+    #: One mask, or selections whose union is eligible. With none, every row is.
+    where: tuple[Any, ...] = ()
+    #: Masks and selections of rows that are not eligible.
+    without: tuple[Any, ...] = ()
+    exclude: Any = None
+    #: Whether several axes of the labels are known to be axes of the data.
+    is_raster: bool = False
+
+    @classmethod
+    def checked(cls, where: Any, exclude: Any, labels_shape: Callable[[], Shape]) -> Filters:
+        where, exclude = _unpacked(where), _unpacked(exclude)
+        pools = tuple(where) if _lists_selections(where) else () if where is None else (where,)
+        if len(pools) > 1 and not all(isinstance(pool, Selection) for pool in pools):
+            raise ArgumentTypeError(
+                "A list in where must hold only Selections. Combine masks with | instead."
+            )
+        if _are_rows(exclude, labels_shape):
+            return cls(pools, (exclude,))
+        if not isinstance(exclude, list | tuple):
+            return cls(pools, (), exclude)
+        is_rows = [_are_rows(each, labels_shape) for each in exclude]
+        if not any(is_rows):
+            return cls(pools, (), exclude)
+        pairs = list(zip(exclude, is_rows, strict=True))
+        return cls(
+            pools, tuple(x for x, rows in pairs if rows), [x for x, rows in pairs if not rows]
+        )
+
+    @property
+    def are_given(self) -> bool:
+        return bool(self.where or self.without) or self.exclude is not None
+
+    @property
+    def seeds(self) -> frozenset[int]:
+        """The seeds that chose the selections."""
+        drawn = (each for each in (*self.where, *self.without) if isinstance(each, Selection))
+        return frozenset().union(*map(seeds_behind, drawn))
+
+    def map(self, change: Callable[[Any, str], Any]) -> Filters:
+        """Apply a function to each mask or selection, with the name of its argument."""
+        where = tuple(change(each, "where") for each in self.where)
+        return replace(self, where=where, without=tuple(change(x, "exclude") for x in self.without))
+
+    def eligible(self, labels: Any, shape: Shape) -> Eligible:
+        """Check the masks against the labels, and return them ready to be read."""
+        terms = [
+            _Term(_sliceable((each,), labels, shape, "exclude"), False) for each in self.without
+        ]
+        if self.where:
+            terms.append(_Term(_sliceable(self.where, labels, shape, "where"), True))
+        lazy = [term.lazy() for term in terms if is_dask_collection(term.mask)]
+        at_hand = tuple(term for term in terms if not is_dask_collection(term.mask))
+        return Eligible(reduce(and_, lazy) if lazy else None, at_hand)
+
+
+@dataclass(frozen=True)
+class _Term:
+    """A mask whose true rows are the only ones to keep, or else are the ones to drop."""
+
+    mask: Any
+    keeps: bool
+
+    def lazy(self) -> Any:
+        return self.mask.map_blocks(_passing, self.keeps, dtype=bool, meta=np.empty(0, bool))
+
+
+@dataclass(frozen=True)
+class Eligible:
+    """The rows that are true in a dask array, if there is one, and pass the masks at hand."""
+
+    lazy: Any = None
+    at_hand: tuple[_Term, ...] = ()
+
+    def read(self, region: Box) -> Any:
+        """Return which rows of a region pass the masks at hand, or None if there are none."""
+        return reduce(both, (_passing(t.mask[region], t.keeps) for t in self.at_hand), None)
+
+
+NO_FILTERS, ALL_ELIGIBLE = Filters(), Eligible()
+
+
+def both(one: Any, other: Any) -> Any:
+    """Return the rows that pass two masks, of which None passes all."""
+    return other if one is None else one if other is None else one & other
+
+
+def _passing(part: Any, keeps: bool) -> Mask:
+    return _as_mask(part, "where") if keeps else ~_as_mask(part, "exclude")
+
+
+def _as_mask(part: Any, argument: str) -> Mask:
+    """Return a part of a mask as booleans. A missing entry counts as false."""
+    if not isinstance(part, Coded):
+        array = np.asanyarray(part)
+        if array.dtype == bool:
+            return np.asarray(np.ma.filled(array, False))
+        coded = encode(array)
+        part = Coded(coded.values, coded.codes.reshape(array.shape))
+    present = ~is_missing(part.values)
+    truth = np.zeros(len(present) + 1, bool)
+    # Many files keep a mask as 0 and 1; anything else is more likely a list of rows.
+    if not _are_truth_values(part.values):
+        raise ArgumentTypeError(
+            f"{argument} must be a boolean mask, but holds other values. Compare them to make one, "
+            f"as in {argument}=quality > 0."
+        )
+    truth[:-1][present] = part.values[present].astype(bool)
+    return np.asarray(truth[part.codes])
+
+
+def _unpacked(given: Any) -> Any:
+    """Return the parts of a split, or whatever an iterator gives, as a list."""
+    if isinstance(given, Mapping) and _lists_selections(list(given.values())):
+        return list(given.values())
+    return list(given) if isinstance(given, Iterator | ValuesView) else given
+
+
+def _lists_selections(given: Any) -> bool:
+    return isinstance(given, list | tuple) and Selection in set(map(type, given))
+
+
+def _are_rows(given: Any, labels_shape: Callable[[], Shape]) -> bool:
+    """Tell whether ``exclude``, or an entry of it, marks rows and does not list labels."""
+    if are_drawn_indices(given):
+        raise ArgumentTypeError(
+            "exclude has the indices of a Selection, which would be read as labels. Pass the "
+            "Selection itself, or a boolean mask."
+        )
+    if isinstance(given, Selection):
+        return True
+    if isinstance(given, list):
+        if any(map(_has_axes, given)):
+            return False
+    elif not (hasattr(given, "to_pylist") or _has_axes(given)):
+        return False
+    array = sliceable(given, "exclude")
+    size, values = math.prod(array.shape), array.values if isinstance(array, Coded) else array
+    # No list of labels needs more than two truth values, or a 0 or a 1 for every row.
+    if values.dtype == bool:
+        return size > 2 or size == math.prod(labels_shape())
+    if size <= 2 or values.dtype.kind not in "iufO" or size != math.prod(labels_shape()):
+        return False
+    return not isinstance(values, np.ndarray) or _are_truth_values(np.ma.compressed(values))
+
+
+def _has_axes(given: Any) -> bool:
+    return bool(getattr(given, "shape", ()))
+
+
+def _are_truth_values(values: NDArray[Any]) -> bool:
+    return set(values[~is_missing(values)].tolist()) <= {0, 1}
+
+
+def _sliceable(masks: tuple[Any, ...], labels: Any, shape: Shape, argument: str) -> Any:
+    """Return one mask, or the union of selections, as a sliceable mask of the labels' shape."""
+    if not isinstance(masks[0], Selection):
+        return aligned(masks[0], labels, shape, argument)
+    for selection in masks:
+        if [n for n in selection.shape if n != 1] != [n for n in shape if n != 1]:
+            raise ArgumentError(
+                f"{argument} was drawn from labels of shape {selection.shape}, but labels has "
+                f"shape {shape}. It must come from labels for the same rows."
+            )
+    return _MaskOfRows(np.sort(np.concatenate([each.indices for each in masks])), shape)
+
+
+@dataclass(frozen=True)
+class _MaskOfRows:
+    """A mask that is true at ascending flat ``rows``. Only the part that is sliced is made."""
+
+    rows: NDArray[np.int64]
+    shape: Shape
+
+    def __getitem__(self, region: Box) -> Mask:
+        mask = np.zeros(box_shape(region), bool)
+        if mask.size:
+            corners = np.array([(part.start, part.stop - 1) for part in region])
+            first, last = np.ravel_multi_index(tuple(corners), self.shape)
+            near = self.rows[slice(*self.rows.searchsorted([first, last + 1]))]
+            at = np.array(np.unravel_index(near, self.shape))
+            inside = ((at >= corners[:, :1]) & (at <= corners[:, 1:])).all(axis=0)
+            mask[tuple(at[:, inside] - corners[:, :1])] = True
+        return mask
