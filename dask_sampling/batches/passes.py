@@ -21,6 +21,8 @@ from dask_sampling.errors import ArgumentError, warn
 
 # The shared memory stays under 32 KiB. PyTorch copies more with OpenMP, which hangs in a fork.
 _MOST_WORKERS = 512
+# A worker cannot learn its loader's prefetch_factor, which is 2 by default.
+_FETCHED_AHEAD = 4
 
 _Name = tuple[int, int, int]
 _SLOT = np.dtype(
@@ -156,25 +158,29 @@ class Passes:
             # The loader goes on with the worker whose turn it was, so each counts on.
             place = Place(epoch + int(is_over), (place.given - length) % step)
 
-        def at_end() -> None:
+        def count_as_given(n_given: int, has_ended: bool) -> None:
             # If the saved loop had ended, StatefulDataLoader fetches ahead from this pass and then
-            # throws it away. So a pass that went on into a new epoch counts only once it has ended.
-            self._write(name, "has_ended", True)
-            if self._slots_of(name)["has_ended"].sum() == step:
+            # throws it away. So a pass that went on into a new epoch counts only once it is used.
+            self._write(name, "has_ended", has_ended)
+            is_used = n_given > _FETCHED_AHEAD and chosen is None
+            if is_used or self._slots_of(name)["has_ended"].sum() == step:
                 self._write(name, "next_epoch", place.epoch + 1)
 
-        return self._pass(place, length, step, at_end)
+        return self._pass(place, length, step, count_as_given)
 
     def _pass(
-        self, place: Place, length: int, step: int, at_end: Callable[[], None] = lambda: None
+        self, place: Place, length: int, step: int, note: Callable[[int, bool], None] | None = None
     ) -> Pass:
         numbers, self._place = range(place.given, max(length, place.given), step), place
 
         def record() -> Generator[None, None, None]:
-            for number in numbers:
+            for count, number in enumerate(numbers, 1):
                 self._place = Place(place.epoch, number + step)
+                if note:
+                    note(count, False)
                 yield
-            at_end()
+            if note:
+                note(len(numbers), True)
 
         return Pass(place.epoch, numbers, record())
 
@@ -235,5 +241,7 @@ class Passes:
 
 
 def _warn_if_overruled(chosen: int | None, epoch: int) -> None:
-    if chosen == epoch + 1:
-        warn(f"The state is of epoch {epoch}, unfinished, so the next pass is its rest.")
+    if chosen is not None and chosen > epoch:
+        warn(
+            f"The state is of epoch {epoch}, so the next pass goes on from there, not from {chosen}."
+        )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
@@ -239,13 +240,14 @@ def _warn_if_continuous(tally: Tally) -> None:
 
 
 def _is_one_hot_array(tally: Tally, blocks: Blocks) -> bool:
-    """Tell a 2-D array of zeros with a single 1 in each row, or in each column."""
+    """Tell a 2-D array of zeros with a single 1 in nearly every row, or column, and no more."""
     shape = blocks.shape
     is_binary = len(tally.values) == 2 and tally.values.tolist() == [0, 1]
-    if len(shape) != 2 or min(shape) < 2 or not is_binary or tally.sizes[1] not in shape:
+    if len(shape) != 2 or min(shape) < 2 or not is_binary or tally.sizes[1] > max(shape):
         return False
     ones = np.unravel_index(blocks.fold(_rows_of_ones, np.concatenate), shape)
-    return any(len(np.unique(at)) == len(at) == n for at, n in zip(ones, shape, strict=True))
+    pairs = zip(ones, shape, strict=True)
+    return any(len(np.unique(at)) == len(at) >= 0.9 * length for at, length in pairs)
 
 
 def _rows_of_ones(block: Block) -> NDArray[np.int64]:
@@ -256,5 +258,5 @@ def _rows_of_ones(block: Block) -> NDArray[np.int64]:
 def _are_one_hot_columns(tally: Tally) -> bool:
     return len(tally.values) > 1 and all(
         isinstance(label, tuple) and label.count(1) == 1 and label.count(0) == len(label) - 1 > 0
-        for label in tally.values
+        for label in chain(tally.values, tally.left_out)
     )

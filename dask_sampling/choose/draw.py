@@ -307,7 +307,8 @@ class Scope:
         caps = sizes if caps is None else np.where(sizes > 0, caps, 0)
         if self.tree is not None:
             return self.tree.share_out(caps, wanted, self.ties(part))
-        return share_out_fairly(caps, wanted, self.weights(sizes), self.ties(part), greedy=greedy)
+        weights = np.where(caps > 0, self.weights(sizes), 0)
+        return share_out_fairly(caps, wanted, weights, self.ties(part), greedy=greedy)
 
     def draw(self, sieve: Sieve, counts: NDArray[np.int64]) -> Rows:
         """Draw through a sieve over all of the census's clusters. Counts past a size go round."""

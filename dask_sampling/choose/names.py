@@ -80,7 +80,7 @@ class Names:
     def refuse_slips(self, absent: list[Any]) -> None:
         """Raise if a label in ``exclude`` that no row has is one of these, written another way."""
         slips = {_spelling(label): label for label in map(_plain, absent) if label is not None}
-        for value in map(_plain, as_objects(self.values) if slips else []):
+        for value in map(_loose_float, map(_plain, as_objects(self.values) if slips else [])):
             for part in (value, *value) if isinstance(value, tuple) else (value,):
                 slip = slips.get(_spelling(part))
                 if slip is None or not _differ_only_in_form(slip, part):
@@ -158,21 +158,24 @@ def _plain(label: Any) -> Any:
     return label.decode(errors="surrogateescape") if isinstance(label, bytes) else label
 
 
+def _loose_float(label: Any) -> Any:
+    """Return a narrow float as it is written: a float32's 0.1 as 0.1."""
+    if not isinstance(label, float):
+        return label
+    with np.errstate(over="ignore"):
+        exact = [kind(label) for kind in (np.float16, np.float32) if float(kind(label)) == label]
+    return float(str(exact[0])) if exact else label
+
+
 def _loose(label: Any) -> Any:
     """Return one form for all spellings of a float or a time, as objects have no dtype to go by."""
     if isinstance(label, tuple):
         return tuple(map(_loose, label))
-    if isinstance(label, float):
-        with np.errstate(over="ignore"):
-            exact = [
-                kind(label) for kind in (np.float16, np.float32) if float(kind(label)) == label
-            ]
-        return float(str(exact[0])) if exact else label
     if isinstance(label, np.datetime64 | np.timedelta64):
         with suppress(TypeError, OverflowError):  # A span of months has no length.
             if (micro := label.astype(f"{label.dtype.kind}8[us]")) == label:
                 return micro.item()
-    return datetime.combine(label, time()) if type(label) is date else label
+    return datetime.combine(label, time()) if type(label) is date else _loose_float(label)
 
 
 def _spelled_like(label: Hashable, values: Iterable[Hashable]) -> Hashable:

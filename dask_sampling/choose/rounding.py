@@ -123,7 +123,7 @@ def _move_towards(
     while True:
         surplus = counts.sum(axis=1) - targets
         can_give, can_take = (counts > low)[:, order], (counts < high)[:, order]
-        routes = can_give.astype(np.int64) @ can_take.T.astype(np.int64)
+        routes = (can_give.astype(float) @ can_take.T.astype(float)).astype(np.int64)
         path = _shortest_path(routes > 0, surplus)
         if not path:
             return

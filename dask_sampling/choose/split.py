@@ -107,7 +107,8 @@ def _in_turn(scope: Scope, parts: Sequence[SplitPart], ideal: Table) -> Table | 
             alone[at] = scope.share_out(scope.sizes, count, part=at)
             counts[at] = scope.share_out(left, count, part=at)
             asked = scope.share_out(left, count, caps=_no_caps(scope), part=at)
-            is_short |= bool((asked > left).any() or alone[at][left == 0].any())
+            follows_a_count = any(part.count for part in parts[:at])
+            is_short |= bool(((asked > left) & follows_a_count).any() or alone[at][left == 0].any())
         else:
             alone[at] = 1 if parts[at].takes_the_rest else ideal[at]
             counts[at] = np.minimum(ideal[at], left)
@@ -120,15 +121,17 @@ def _in_proportion(scope: Scope, parts: Sequence[SplitPart], ideal: Table) -> Ta
     """Share each cluster that is too small for all parts in proportion to what they ask of it.
 
     A part with a count makes up for that in other clusters, which may become too small in turn.
+    A fraction cannot, so it is served first if that leaves enough rows for the counts.
     """
     sizes, key = scope.sizes, stream_key(scope.seed, ROUNDING + 1)
     is_rest = np.array([part.takes_the_rest for part in parts])
-    caps = np.array([_no_caps(scope)] * len(parts))
+    caps, served = np.array([_no_caps(scope)] * len(parts)), _served_first(scope, parts, ideal)
+    ideal, sizes = np.where(served.sum(axis=1)[:, None], 0, ideal), sizes - served.sum(axis=0)
     while True:
         counts = np.minimum(ideal, caps)
         for at, part in enumerate(parts):
             if part.count:
-                counts[at] = scope.share_out(sizes, part.count, caps=caps[at], part=at)
+                counts[at] = scope.share_out(scope.sizes, part.count, caps=caps[at], part=at)
         # A part that takes the rest is content with any, unless that is none.
         is_small = np.where(is_rest[:, None], counts > 0, counts).sum(axis=0) > sizes
         if not is_small.any():
@@ -140,9 +143,23 @@ def _in_proportion(scope: Scope, parts: Sequence[SplitPart], ideal: Table) -> Ta
         # Rounding can leave one part short, and rows that were set aside for another unused.
         if (short := part.count - int(counts[at].sum())) > 0:
             left = (sizes - counts.sum(axis=0) - is_rest.any()).clip(0)
-            counts[at] += scope.share_out(sizes, short, caps=left, part=at)
+            counts[at] += scope.share_out(scope.sizes, short, caps=left, part=at)
     counts[is_rest] = sizes - counts.sum(axis=0)
-    return np.asarray(counts)
+    return np.asarray(counts + served)
+
+
+def _served_first(scope: Scope, parts: Sequence[SplitPart], ideal: Table) -> Table:
+    """Return the fractions' rows, less any that the other parts need to have one of a cluster."""
+    served, n_counts = (
+        ideal * [[0 < p.fraction < 1] for p in parts],
+        sum(p.count > 0 for p in parts),
+    )
+    if served.sum() + sum(part.count for part in parts) > scope.sizes.sum():
+        return np.zeros_like(ideal)
+    most = np.where(scope.sizes >= len(parts), scope.sizes - n_counts, scope.sizes)
+    while (over := np.flatnonzero(served.sum(axis=0) > most)).size:
+        served[served[:, over].argmax(axis=0), over] -= 1
+    return np.asarray(served)
 
 
 def _no_caps(scope: Scope) -> NDArray[np.int64]:
@@ -164,15 +181,20 @@ def split_groups(
     is_count = np.array([part.count > 0 for part in parts])
     ideal = _ideal_fractions(scope, parts)
     aim = cut(scope.sizes, [part.fraction for part in parts])
-    # Rounding each cluster on its own is close enough if it shifts no total by half a group.
-    if 2 * abs((aim - ideal).sum(axis=1)).max() * len(holdings.starts) >= len(rows):
-        aim = ideal
     for at in np.flatnonzero(is_count).tolist():
         aim[at] = ideal[at] = scope.share_out(scope.sizes, parts[at].count, part=at)
+    # Rounding each cluster on its own is close enough if it shifts no total by half a group.
+    is_close = 2 * abs((aim - ideal).sum(axis=1)).max() * len(holdings.starts) < len(rows)
+    dealt = [
+        assign_groups(holdings, Demand(each, wanted, is_count), scope.seed)[holdings.group_of_row]
+        for each in ([aim] if is_close else [aim, ideal])
+    ]
+
+    def shortfall(owners: NDArray[np.intp]) -> int:
+        return int((ideal.sum(axis=1) - np.bincount(owners, minlength=len(parts))).clip(0).sum())
 
     owner = np.full(len(cluster), len(parts), np.min_scalar_type(len(parts)))
-    demand = Demand(aim, wanted, is_count)
-    owner[rows] = assign_groups(holdings, demand, scope.seed)[holdings.group_of_row]
+    owner[rows] = min(dealt, key=shortfall)
     members = [
         Members.of(np.where(owner == at, cluster, n_clusters), n_clusters)
         for at in range(len(parts))

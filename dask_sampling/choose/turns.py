@@ -67,7 +67,8 @@ class Turns:
     @classmethod
     def of(cls, weights: NDArray[Any], batch_size: int, key: NDArray[np.uint64]) -> Turns:
         """Go round in order if every cluster is due a row in each batch, and else at random."""
-        is_rare = weights * batch_size < weights.sum()
+        # A weight such as 1/3 has been rounded, and may fall short of its row by a hair.
+        is_rare = weights * batch_size * (10**12 + 1) < weights.sum() * 10**12
         if is_rare.any():
             keys = priorities(key, np.arange(len(weights)))
             return cls(tuple(_random_tiers(weights, is_rare.astype(bool), keys)))

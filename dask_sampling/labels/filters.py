@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, ValuesView
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Set, ValuesView
 from dataclasses import dataclass, replace
 from functools import reduce
 from operator import and_
@@ -137,10 +138,10 @@ def _as_mask(part: Any, argument: str) -> Mask:
 
 
 def _unpacked(given: Any) -> Any:
-    """Return the parts of a split, or whatever an iterator gives, as a list."""
+    """Return the parts of a split, or whatever an iterator or a set holds, as a list."""
     if isinstance(given, Mapping) and _lists_selections(list(given.values())):
         return list(given.values())
-    return list(given) if isinstance(given, Iterator | ValuesView) else given
+    return list(given) if isinstance(given, Iterator | ValuesView | Set | deque) else given
 
 
 def _lists_selections(given: Any) -> bool:
@@ -156,6 +157,8 @@ def _are_rows(given: Any, labels_shape: Callable[[], Shape]) -> bool:
         )
     if isinstance(given, Selection):
         return True
+    if isinstance(given, tuple) and len(given) > 2 and len(given) == math.prod(labels_shape()):
+        given = list(given)  # A shorter one is a combination of label columns.
     if isinstance(given, list):
         if any(map(_has_axes, given)):
             return False
@@ -163,10 +166,10 @@ def _are_rows(given: Any, labels_shape: Callable[[], Shape]) -> bool:
         return False
     array = sliceable(given, "exclude")
     size, values = math.prod(array.shape), array.values if isinstance(array, Coded) else array
-    # No list of labels needs more than two truth values, or a 0 or a 1 for every row.
+    # No list of labels needs more than two truth values, or a 0 or a 1 for most rows.
     if values.dtype == bool:
         return size > 2 or size == math.prod(labels_shape())
-    if size <= 2 or values.dtype.kind not in "iufO" or size != math.prod(labels_shape()):
+    if size <= 2 or values.dtype.kind not in "iufO" or 2 * size < math.prod(labels_shape()):
         return False
     return not isinstance(values, np.ndarray) or _are_truth_values(np.ma.compressed(values))
 

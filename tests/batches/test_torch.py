@@ -177,10 +177,23 @@ def test_a_resumed_run_can_be_stopped_and_resumed_again(stop):
     assert found + given(loader) == walk(0) + walk(1) + walk(2)
 
 
+@pytest.mark.parametrize("options", LOADERS)
+def test_an_epoch_that_a_resumed_run_leaves_early_is_not_given_again(options):
+    def started():
+        dataset = BalancedBatches(ROWS, LABELS, 10, n_batches=20, rng=3)
+        return StatefulDataLoader(dataset, batch_size=None, **options)
+
+    saved, resumed = started(), started()
+    given(itertools.islice(saved, 20))
+    resumed.load_state_dict(saved.state_dict())
+    for _ in range(2):
+        assert given(itertools.islice(resumed, 10)) == given(itertools.islice(saved, 10))
+
+
 def test_a_state_that_undoes_set_epoch_warns():
     dataset = dataset_of()
     dataset.set_epoch(1)
-    with pytest.warns(UserWarning, match="unfinished"):
+    with pytest.warns(UserWarning, match="goes on from there, not from 1"):
         dataset.load_state_dict({"seed": 3, "epoch": 0, "batches": 2})
     assert given(dataset) == walk(0)[2:]
 

@@ -196,7 +196,7 @@ def test_small_groups_meet_the_fractions_of_many_small_clusters(rest):
 
 
 @given(
-    st.lists(st.integers(3, 80), min_size=1, max_size=12),
+    st.lists(st.integers(1, 3) | st.integers(3, 800), min_size=1, max_size=12),
     st.lists(st.integers(1, 10), min_size=2, max_size=3),
     st.sampled_from(["blend", "equal", "proportional", "greedy"]),
     st.sampled_from([0.3, 0.8, 1]),
@@ -210,7 +210,7 @@ def test_counts_are_met_and_a_large_part_has_every_cluster(sizes, weights, strat
     assert [len(part) for part in split.values()] == counts
     assert hits(split.values(), len(labels)).max() == 1
     if strategy != "greedy" and min(counts) >= len(sizes):
-        assert all(part.counts.all() for part in split.values())
+        assert all(part.counts[np.array(sizes) >= len(counts)].all() for part in split.values())
 
 
 @pytest.mark.parametrize("name", NAMINGS)

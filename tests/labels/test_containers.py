@@ -220,7 +220,13 @@ def test_data_arrays_are_matched_by_dimension_name():
 
 
 @pytest.mark.parametrize(
-    "labels", [np.eye(4)[IDS], da.from_array(np.eye(4, dtype=bool)[IDS]), pd.get_dummies(IDS)]
+    "labels",
+    [
+        np.eye(4)[IDS],
+        da.from_array(np.eye(4, dtype=bool)[IDS]),
+        pd.get_dummies(IDS),
+        np.eye(4)[IDS] * (IDS != 1)[:, None],
+    ],
 )
 def test_one_hot_labels_are_refused(labels):
     with pytest.raises(SamplingError, match=r"one-hot.*argmax"):

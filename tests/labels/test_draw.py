@@ -81,6 +81,7 @@ def test_a_label_is_named_as_people_write_it(labels, name):
         ([-1.0, 0.5], "-1"),
         (["-1.0", "a"], -1),
         ([True], "true"),
+        (np.float32([0.1, 1]), "0.1"),
     ],
 )
 def test_excluding_a_label_in_another_type_is_refused(labels, name):

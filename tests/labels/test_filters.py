@@ -41,6 +41,7 @@ def in_blocks(values):
     [
         np.asarray,
         list,
+        tuple,
         pd.Series,
         pa.array,
         in_blocks,
@@ -64,7 +65,9 @@ def test_exclude_takes_a_mask_in_a_file(tmp_path):
         assert drawn(exclude=file["mask"]) == drawn(where=~UNWANTED)
 
 
-@pytest.mark.parametrize("parts", [list(SPLIT.values()), SPLIT.values(), SPLIT])
+@pytest.mark.parametrize(
+    "parts", [list(SPLIT.values()), set(SPLIT.values()), SPLIT.values(), SPLIT]
+)
 def test_several_selections_mean_their_union(parts):
     assert drawn(exclude=parts) == drawn(where=~HELD_OUT)
     assert drawn(where=parts) == drawn(where=HELD_OUT)
@@ -103,6 +106,7 @@ def test_one_or_two_truth_values_are_labels():
     ("options", "message"),
     [
         ({"exclude": UNWANTED[1:]}, r"exclude has shape \(299,\)"),
+        ({"exclude": UNWANTED[1:] * 1}, r"exclude has shape \(299,\)"),
         ({"exclude": balanced_indices([0, 1])}, r"exclude was drawn from labels of shape \(2,\)"),
         ({"exclude": SPLIT["test"].indices}, "Pass the Selection itself"),
         ({"where": [SPLIT["test"], WANTED]}, "only Selections"),

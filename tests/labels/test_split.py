@@ -67,6 +67,27 @@ def test_parts_that_ask_for_more_than_there_is_fall_short_alike_with_a_warning()
     assert len(split["a"]) == pytest.approx(1020 * 6 / 11, abs=3)
 
 
+@pytest.mark.parametrize("strategy", ["blend", "proportional", "greedy"])
+def test_counts_are_met_on_a_long_tail_of_single_rows(strategy):
+    labels = np.repeat(np.arange(300), (20_000 / np.arange(1, 301) ** 1.8).astype(int).clip(1))
+    with pytest.warns(UserWarning, match="no row of the clusters"):
+        split = balanced_split(labels, {"train": 1000, "test": 300}, strategy=strategy, rng=0)
+    assert [len(part) for part in split.values()] == [1000, 300]
+
+
+@pytest.mark.parametrize("step", [1, -1])
+def test_a_fraction_beside_a_count_keeps_its_share_of_a_small_cluster(step):
+    parts = dict([("test", 0.2), ("train", 300)][::step])
+    split = balanced_split(LABELS, parts, strategy="equal", rng=0)
+    assert counts(split) == {"test": [180, 18, 6], "train": [204, 72, 24]}
+
+
+def test_groups_that_meet_the_fractions_are_not_dealt_again():
+    rng = np.random.default_rng(25)
+    labels, groups = rng.integers(10, size=100), rng.integers(50, size=100)
+    assert len(balanced_split(labels, {"a": 0.5, "b": 0.5}, groups=groups, rng=0)["a"]) == 50
+
+
 @pytest.mark.parametrize("step", [1, -1])
 @pytest.mark.parametrize(
     ("parts", "rare"),
