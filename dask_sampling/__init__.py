@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from dask_sampling.batches import iter_batches
+    from dask_sampling.batches.iterate import iter_batches
     from dask_sampling.choose.allocation import allocate
     from dask_sampling.choose.selection import Selection
     from dask_sampling.convert.api import hdf5_to_zarr

@@ -9,17 +9,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
+from dask_sampling.errors import printable
+
 #: Takes the amount of work that has been done since the last call.
 Advance = Callable[[float], None]
 
 
 def no_progress(amount: float) -> None:
     """The ``Advance`` of work that nobody watches."""
-
-
-def printable(value: object) -> str:
-    """Return ``value`` as text, with control characters spelled out so that none acts."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(value))
 
 
 def format_bytes(count: float) -> str:

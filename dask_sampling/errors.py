@@ -8,11 +8,12 @@ import os
 import sys
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
+_MOST_NAMED = 10
 _shown: defaultdict[str, dict[Any, Any]] = defaultdict(dict)
 
 
@@ -31,6 +32,9 @@ class SamplingError(Exception):
     ...     print(isinstance(error, ValueError))
     True
     """
+
+    def __init__(self, message: str) -> None:
+        super().__init__(_escaped(message))
 
 
 class ArgumentError(SamplingError, ValueError):
@@ -120,6 +124,20 @@ class Message(str):
         return "".join(map(text, self.parts))
 
 
+def printable(value: object) -> str:
+    """Return ``value`` as text, with control characters spelled out so that none acts."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(value))
+
+
+def _escaped(message: str) -> str:
+    """Spell out the control characters that names of files, columns and labels can bring in."""
+    if message.isprintable():
+        return message
+    if not isinstance(message, Message):
+        return printable(message)
+    return Message(*(_escaped(part) if isinstance(part, str) else part for part in message.parts))
+
+
 def message_of(problem: BaseException | str) -> Message:
     """Return an error's text with its arguments, which formatting it into a string would lose."""
     text = problem.args[0] if isinstance(problem, BaseException) and problem.args else problem
@@ -154,6 +172,19 @@ def list_nearest(wanted: object, candidates: Iterable[object], *, limit: int = 1
     return f"{listed} and {len(ranked) - limit} more" if len(ranked) > limit else listed
 
 
+def report_unsupported(verb: str, problems: Sequence[str], *, skip: bool) -> None:
+    """Refuse the parts of an input that cannot be kept. With ``skip``, warn that they are not."""
+    if not problems:
+        return
+    more = f"; and {len(problems) - _MOST_NAMED:,} more" if len(problems) > _MOST_NAMED else ""
+    listed = "; ".join(problems[:_MOST_NAMED]) + more
+    if not skip:
+        option = Argument("skip_unsupported", "True")
+        text = Message(f"This cannot be {verb}: {listed}. To leave it out, pass ", option, ".")
+        raise FormatError(text)
+    warn(f"Skipped what cannot be {verb}: {listed}.")
+
+
 def warn(message: str) -> None:
     """Issue a ``UserWarning`` that points at the caller's own line."""
     package = os.path.dirname(__file__) + os.sep
@@ -162,4 +193,6 @@ def warn(message: str) -> None:
         frame = frame.f_back
     file, module = frame.f_code.co_filename, frame.f_globals.get("__name__", "<unknown>")
     # warnings.warn would note what it has shown among the caller's globals, which may be in use.
-    warnings.warn_explicit(message, UserWarning, file, frame.f_lineno, module, _shown[file])
+    warnings.warn_explicit(
+        _escaped(message), UserWarning, file, frame.f_lineno, module, _shown[file]
+    )

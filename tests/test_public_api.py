@@ -83,7 +83,7 @@ FLAGS = {
     ),
     "convert": (
         "source target --dataset -d --layout --chunks --shards --compressors --zarr-format "
-        "--verify --no-verify --overwrite --scheduler --storage-option"
+        "--verify --no-verify --overwrite --scheduler --storage-option --skip-unsupported"
     ),
 }
 

@@ -158,7 +158,7 @@ class Batches:
                     f"batch_size={size:,} is too large: a batch holds at most "
                     f"{MOST_BATCH_ROWS:,} rows and 64 GiB. Choose a smaller one."
                 )
-            return cls(members, choice.schedule(matched), size, format, _is_mapping(darr))
+            return cls(members.pinned(), choice.schedule(matched), size, format, _is_mapping(darr))
 
     def count(self, ranks: Ranks) -> int:
         """Return how many batches of each rank hold every eligible or selected row once."""

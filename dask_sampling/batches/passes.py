@@ -242,6 +242,4 @@ class Passes:
 
 def _warn_if_overruled(chosen: int | None, epoch: int) -> None:
     if chosen is not None and chosen > epoch:
-        warn(
-            f"The state is of epoch {epoch}, so the next pass goes on from there, not from {chosen}."
-        )
+        warn(f"The state is of epoch {epoch}, so the pass goes on from there, not from {chosen}.")

@@ -7,7 +7,7 @@ import time
 from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 
@@ -168,7 +168,8 @@ def _within(drawn: Rows, part: slice) -> Rows:
 
 
 def _arrays(members: Members) -> Members:
-    return Members({name: each for name, each in members.by_name.items() if not each.is_table})
+    arrays = {name: each for name, each in members.by_name.items() if not each.is_table}
+    return replace(members, by_name=arrays)
 
 
 def dense_row_bytes(members: Members) -> int:

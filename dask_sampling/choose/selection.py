@@ -16,8 +16,8 @@ from dask_sampling.choose.chunks import SharedChunks
 from dask_sampling.choose.dimensions import SAMPLE, Dimensions, is_data_array, is_table
 from dask_sampling.choose.estimate import Estimate, as_numbers, stratified_mean
 from dask_sampling.choose.names import Names, label_text, listed, name_clusters
-from dask_sampling.display import Table, printable
-from dask_sampling.errors import ArgumentError, import_extra
+from dask_sampling.display import Table
+from dask_sampling.errors import ArgumentError, import_extra, printable
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

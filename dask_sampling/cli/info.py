@@ -12,8 +12,8 @@ import numpy as np
 
 from dask_sampling.choose.names import label_text
 from dask_sampling.cli.inputs import Inputs
-from dask_sampling.display import Table, format_bytes, printable, progress
-from dask_sampling.errors import SamplingError
+from dask_sampling.display import Table, format_bytes, progress
+from dask_sampling.errors import SamplingError, printable
 from dask_sampling.formats.anndata import obs_of, sparse_format
 from dask_sampling.formats.hierarchy import inside_wrapper, survey
 from dask_sampling.formats.node import Node

@@ -90,6 +90,9 @@ _encoding = click.option(
 )
 _scheduler = click.option("--scheduler", metavar="ADDRESS", help="Read on this dask cluster.")
 _overwrite = click.option("--overwrite", is_flag=True, help="Replace an existing output.")
+_skip = click.option(
+    "--skip-unsupported", is_flag=True, help="Leave out what the output cannot hold, and say so."
+)
 _storage = click.option(
     "--storage-option",
     "options",
@@ -234,6 +237,7 @@ def sample(
 @_overwrite
 @_scheduler
 @_storage
+@_skip
 def convert(
     source: str, target: str, scheduler: str | None, options: dict[str, Any], **settings: Any
 ) -> None:

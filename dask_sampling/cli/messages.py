@@ -10,8 +10,7 @@ from contextlib import contextmanager
 import click
 
 from dask_sampling.cli import INTERRUPTED
-from dask_sampling.display import printable
-from dask_sampling.errors import Argument, SamplingError, message_of
+from dask_sampling.errors import Argument, SamplingError, message_of, printable
 
 # What stands for an argument that has no option of its own name.
 _OPTIONS = {"N": "-n", "storage_options": "--storage-option", "clusters": "--exclude some"}

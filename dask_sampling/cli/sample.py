@@ -101,4 +101,4 @@ def _origin(inputs: Inputs, draw: SampleOptions) -> dict[str, Any]:
 
 def _as_typed(address: str) -> str:
     location = Location.of(address)
-    return location.name() if location.remote else address
+    return location.public_name() if location.remote else address

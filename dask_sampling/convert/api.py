@@ -25,6 +25,7 @@ def hdf5_to_zarr(
     overwrite: bool = False,
     verify: bool = True,
     storage_options: Mapping[str, Any] | None = None,
+    skip_unsupported: bool = False,
 ) -> ConversionReport:
     """Copy an HDF5 file, or one group or dataset of it, to a Zarr store that samples fast.
 
@@ -56,11 +57,14 @@ def hdf5_to_zarr(
     storage_options : mapping, optional
         For fsspec, at whichever ends are URLs; between two protocols, at the target alone. To give
         each end its own, pass ``{"source": {...}, "target": {...}}``.
+    skip_unsupported : bool
+        Leave out what Zarr cannot hold, such as ragged datasets and references, and report it.
+        By default such an object is an error, before anything is written.
 
     Returns
     -------
     ConversionReport
-        What was copied, changed and skipped, with sizes and the time. Skipping also warns.
+        What was copied, changed and skipped, with sizes and the time.
 
     Examples
     --------
@@ -89,4 +93,6 @@ def hdf5_to_zarr(
     read, written = share_out(storage_options, origin.location, store.location)
     origin, store = replace(origin, location=read), replace(store, location=written)
     store.check([origin.location])
-    return convert(origin, store, options, verify=bool(verify))
+    return convert(
+        origin, store, options, verify=bool(verify), skip_unsupported=bool(skip_unsupported)
+    )

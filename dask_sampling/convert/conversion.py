@@ -23,7 +23,7 @@ from dask_sampling.convert import elements, plan
 from dask_sampling.convert.attributes import strict
 from dask_sampling.convert.design import ConversionOptions, Design, design, strings_to_measure
 from dask_sampling.convert.inventory import FoundArray, Inventory, Origin, take_inventory
-from dask_sampling.convert.report import ConversionReport, CopiedArray, Note
+from dask_sampling.convert.report import ConversionReport, CopiedArray
 from dask_sampling.convert.tasks import (
     AnyPart,
     CopiedPart,
@@ -33,8 +33,8 @@ from dask_sampling.convert.tasks import (
     measure_parts,
 )
 from dask_sampling.convert.workspace import FORMAT_VERSION, begin, publish
-from dask_sampling.display import no_progress, printable, progress
-from dask_sampling.errors import warn
+from dask_sampling.display import no_progress, progress
+from dask_sampling.errors import report_unsupported
 from dask_sampling.graph.dask_compat import block_bytes, default_parallelism
 from dask_sampling.plan.answers import item_bytes
 from dask_sampling.plan.boxes import whole_chunks
@@ -47,7 +47,6 @@ from dask_sampling.write.zarr_metadata import (
 )
 
 _STAMP = {"dask_sampling": {"format_version": FORMAT_VERSION, "must_understand": False}}
-_SKIPPED_IN_WARNING = 5
 Result = TypeVar("Result")
 Key = tuple[str, int]
 # A scheduler gets the tasks in graphs of this size, so that its memory is bounded too.
@@ -57,13 +56,21 @@ _SHOWN_FROM_BYTES = 64 << 20
 
 
 def convert(
-    origin: Origin, target: Destination, options: ConversionOptions, *, verify: bool
+    origin: Origin,
+    target: Destination,
+    options: ConversionOptions,
+    *,
+    verify: bool,
+    skip_unsupported: bool,
 ) -> ConversionReport:
     started = time.perf_counter()
     # The usual file systems of these two take "X" and "x" for one name.
     fold_case = not target.location.remote and sys.platform in ("darwin", "win32")
     with origin.open() as top:
         found = take_inventory(top, zarr_format=options.zarr_format, fold_case=fold_case)
+    report_unsupported(
+        f"converted from {origin}", list(map(str, found.skipped)), skip=skip_unsupported
+    )
     files = origin.files(found)
     target.refuse_to_change(files.locations())
     designs = _design_arrays(found, options)
@@ -78,7 +85,6 @@ def convert(
     stored: Counter[str] = Counter()
     for task in written:
         stored.update(task.stored_bytes)
-    _warn_of(found.skipped, origin)
     return ConversionReport(
         source=str(origin),
         target=target.location.name(),
@@ -157,13 +163,6 @@ def _described(each: Design, stored_bytes: int) -> CopiedArray:
         nbytes,
         stored_bytes,
     )
-
-
-def _warn_of(skipped: Sequence[Note], origin: Origin) -> None:
-    if skipped:
-        listed = "; ".join(printable(note) for note in skipped[:_SKIPPED_IN_WARNING])
-        more = "; the report lists the rest" if len(skipped) > _SKIPPED_IN_WARNING else ""
-        warn(f"Skipped {len(skipped)} of the objects of {origin}: {listed}{more}.")
 
 
 def run_tasks(

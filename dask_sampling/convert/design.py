@@ -188,13 +188,15 @@ def share_out(
 
 
 def _parse_compressors(compressors: object, zarr_format: int) -> tuple[Json, ...]:
-    """Return the numcodecs configuration of each compressor, in the order of writing."""
+    """Return the numcodecs configuration of each compressor, and in format 3 of a checksum."""
     given = compressors if isinstance(compressors, list | tuple) else [compressors]
     configs = [config for item in given if item is not None for config in _configs(item)]
     if zarr_format == 2 and len(configs) > 1:
         raise ArgumentError(
             Message("Zarr format 2 holds one compressor. Pass one, or ", _FORMAT_3, ".")
         )
+    if zarr_format == 3 and all(config["id"] != "crc32c" for config in configs):
+        configs.append({"id": "crc32c"})
     return tuple(configs)
 
 

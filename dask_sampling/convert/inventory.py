@@ -199,7 +199,8 @@ class _Walk:
                 dimensions = Dimensions()
                 for name, stored in self._names.members(node).items():
                     with self.reading(f"/{key_in(node.path, name)}"):
-                        child = self._child(node, name, stored)
+                        if (child := self._child(node, name, stored)) is None:
+                            continue
                         if child.is_array:
                             self.dataset(child, key_in(path, stored), dimensions, node)
                         else:
@@ -258,7 +259,7 @@ class _Walk:
                 part = FoundArray(path, origin, array.contents.field(name), {}, ())
                 self._array(part, declared, dimensions)
 
-    def _child(self, group: Hdf5Node, name: str, stored: str) -> Hdf5Node:
+    def _child(self, group: Hdf5Node, name: str, stored: str) -> Hdf5Node | None:
         if name.encode(errors="replace").decode() != name:
             raise Unconvertible("its name is no UTF-8")
         try:
@@ -268,7 +269,9 @@ class _Walk:
                 raise
             raise Unconvertible(str(error)) from error
         if not isinstance(child, Hdf5Node):
-            raise Unconvertible(_why_no_child(group.item, name))
+            _require_bare_type(group.item, name)
+            self._change(f"/{key_in(group.path, name)}", "it only names a type, and is not kept")
+            return None
         if was_escaped(name, stored):
             self._change(f"/{child.path}", f"its name is {stored!r} in the store")
         return child
@@ -306,15 +309,21 @@ class _Walk:
         self.found.changed.append(Note(origin, change))
 
 
-def _why_no_child(group: h5py.Group, name: str) -> str:
-    """Explain a member that is neither a group nor a dataset."""
+def _require_bare_type(group: h5py.Group, name: str) -> None:
+    """Refuse a member that is neither a group nor a dataset, unless nothing is lost with it."""
     link = group.get(name, getlink=True)
     if isinstance(link, h5py.HardLink) or _leads_to_object(group, name):
-        group[name]  # Unlike get, this raises for a damaged header.
-        return "it is a named type, which holds no values"
-    if isinstance(link, h5py.ExternalLink):
-        return f"it is a link to {link.path} in {link.filename}, which cannot be opened"
-    return f"it is a link to {getattr(link, 'path', 'something')}, which does not exist"
+        # Unlike get, indexing raises for a damaged header.
+        if group[name].attrs:
+            raise Unconvertible("it is a named type, whose attributes have no place in Zarr")
+    elif isinstance(link, h5py.ExternalLink):
+        raise Unconvertible(
+            f"it is a link to {link.path} in {link.filename}, which cannot be opened"
+        )
+    else:
+        raise Unconvertible(
+            f"it is a link to {getattr(link, 'path', 'something')}, which does not exist"
+        )
 
 
 def _leads_to_object(group: h5py.Group, name: str) -> bool:

@@ -118,8 +118,12 @@ def begin(target: Destination, fingerprint: str) -> Workspace:
 def publish(target: Destination, workspace: Workspace, documents: Mapping[str, bytes]) -> None:
     """Write the metadata, take the old store's place if there is one, and tidy up."""
     workspace.require_open()
+    built = folder_at(workspace.location)
+    # After a power cut, no metadata may be on the disk without the chunks that it describes.
+    built.sync(key for key in built.keys("") if not key.startswith(f"{UNFINISHED}/"))
     for batch in in_turns(documents):
         workspace.write({key: documents[key] for key in batch})
+    built.sync(documents)
     if workspace.location != target.location:
         _replace(target, workspace.location)
     if (left_over := _replacement(target)) is not None:
@@ -129,6 +133,7 @@ def publish(target: Destination, workspace: Workspace, documents: Mapping[str, b
     # While the marker is there, a later call finishes the tidying.
     for key in (_REPLACED, workspace.scratch, UNFINISHED):
         folder.delete(key)
+    folder.sync([])
 
 
 def _open(location: Location, found: Occupant, fingerprint: str) -> Workspace:

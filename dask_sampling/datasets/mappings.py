@@ -12,7 +12,7 @@ from dask_sampling.choose.dimensions import Dimensions, is_data_array, is_table
 from dask_sampling.choose.selection import Selection
 from dask_sampling.errors import ArgumentError, Message, SamplingError, message_of, warn
 from dask_sampling.formats.opening import is_instance
-from dask_sampling.formats.source import ArraySource
+from dask_sampling.formats.source import ArraySource, Pins
 from dask_sampling.graph.alignment import (
     Matched,
     checked_axes,
@@ -22,7 +22,7 @@ from dask_sampling.graph.alignment import (
     matched_axes,
 )
 from dask_sampling.graph.draw import labels_dimensions
-from dask_sampling.graph.indices import checked_rows
+from dask_sampling.graph.indices import checked_rows, refuse_wrapping
 from dask_sampling.graph.recognise import source_of
 from dask_sampling.graph.take import sample_at
 from dask_sampling.plan.request import Ints, Shape
@@ -43,6 +43,9 @@ def subset_mapping(
             f"axis={axis} needs a Selection that was drawn from a raster. For pixels that you "
             "chose yourself, use take_points."
         )
+    for member in members.by_name.values():
+        if not member.is_table:
+            refuse_wrapping(rows, member.content, member.axes[0])
     return members.take(checked_rows(rows, first.axes[0], first.sampled.shape[0]))
 
 
@@ -107,6 +110,7 @@ class Members:
     """
 
     by_name: Mapping[Any, Member]
+    pins: Pins | None = None
 
     @classmethod
     def opened(
@@ -115,6 +119,11 @@ class Members:
         if not data:
             raise ArgumentError("The mapping is empty. Give it at least one array or table.")
         return cls({name: Member.opened(repr(name), data[name], storage_options) for name in data})
+
+    def pinned(self) -> Members:
+        """Return the members so that all their samples are of one version of each file."""
+        arrays = (each.content for each in self.by_name.values() if not each.is_table)
+        return replace(self, pins=Pins(arrays))
 
     def matched(
         self, labels: Any, axis: Any, where: Any = None, exclude: Any = None
@@ -178,7 +187,9 @@ class Members:
         return {
             name: member.content.take(rows)
             if member.is_table
-            else sample_at(member.content, member.axes, rows, first=first, selection=selection)
+            else sample_at(
+                member.content, member.axes, rows, first=first, selection=selection, pins=self.pins
+            )
             for name, member in self.by_name.items()
         }
 

@@ -16,7 +16,7 @@ from dask_sampling.choose.dimensions import SAMPLE, Dimensions, is_data_array
 from dask_sampling.choose.selection import Selection
 from dask_sampling.errors import ArgumentError, UnknownNameError, list_nearest
 from dask_sampling.graph.alignment import checked_axes, dimensions_of_rows
-from dask_sampling.graph.indices import checked_rows
+from dask_sampling.graph.indices import checked_rows, refuse_wrapping
 from dask_sampling.graph.recognise import source_of
 from dask_sampling.graph.recognise.xarray import is_in_memory
 from dask_sampling.graph.take import classic_sample_of
@@ -105,7 +105,12 @@ def _picks(data: Any, rows: Any, axis: Any, dim: Any) -> _Picks:
         )
     selection, shape = rows if isinstance(rows, Selection) else None, [data.sizes[d] for d in dims]
     if len(dims) == 1:
-        return _Picks({dims[0]: checked_rows(rows, dims[0], shape[0])}, dims[0], selection)
+        (along,), at = dims, checked_rows(rows, dims[0], shape[0])
+        arrays = [data] if is_data_array(data) else data.data_vars.values()
+        for array in arrays if np.asarray(rows).min(initial=0) < 0 else ():
+            if array.chunks and along in array.dims:
+                refuse_wrapping(rows, source_of(array), array.dims.index(along))
+        return _Picks({along: at}, along, selection)
     if SAMPLE in data.dims and SAMPLE not in dims:
         raise ArgumentError(
             f"Pixels go along a new dimension {SAMPLE!r}, which data has already. Rename that."

@@ -48,6 +48,10 @@ class Description:
     #: The names of the genes, under the axis that counts them.
     genes: Mapping[int, ColumnArrays] = field(default_factory=dict)
 
+    @property
+    def says_anything(self) -> bool:
+        return bool(self.facts or self.coordinates or self.genes)
+
     @classmethod
     def of(cls, node: Node, root: Node, shape: Shape, joined: int = 0) -> Description:
         """Describe all but the axis that is ``joined``. ``root`` is that of the whole file."""
@@ -76,6 +80,11 @@ def _meaning(node: Node) -> dict[str, str]:
     if node.is_array and (marks := node.leaf().dtype.metadata) and "enum" in marks:
         facts["enumeration"] = repr(sorted(marks["enum"].items()))
     return {key: text for key, text in facts.items() if text not in _NOTHING}
+
+
+def packing_of(attrs: Mapping[str, Any]) -> dict[str, str]:
+    """Spell the attributes that give stored values their meaning, to compare them."""
+    return {key: _spelled(attrs[key]) for key in attrs if key in _MEANING}
 
 
 def _spelled(value: Any) -> str:

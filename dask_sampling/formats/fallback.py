@@ -6,6 +6,7 @@ import math
 import uuid
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise, product
 from typing import Any
 
@@ -43,9 +44,13 @@ class Slicer:
     call_bytes: int = _BOX_BYTES
     #: Reads single elements of a 1-D array, where that is cheaper than the stretch around them.
     points: Callable[[Ints], np.ndarray] | None = None
+    #: Raises for a request that the library would answer with made-up values.
+    check: Callable[[Request], None] | None = None
 
     def read(self, request: Request) -> np.ndarray:
         """Read the hull of the boxes that start in one chunk, chunk after chunk in C order."""
+        if self.check:
+            self.check(request)
         if len(request) == 1:
             return self._slice(request.hull())[None]
         groups = Grid(self.shape, self.chunks).groups(request)
@@ -117,8 +122,14 @@ class Slicer:
 class HandleSource(Leaf):
     """Slices the caller's own object. A task that leaves the process takes its rows along."""
 
-    def __init__(self, array: Any, reason: str, chunks: Shape | None = None) -> None:
-        self.array, self.reason = array, reason
+    def __init__(
+        self,
+        array: Any,
+        reason: str,
+        chunks: Shape | None = None,
+        check: Callable[[Request], None] | None = None,
+    ) -> None:
+        self.array, self.reason, self._check = array, reason, check
         # An HDF5 element may itself be an array, whose axes reads append.
         shape, self.dtype = (*array.shape, *array.dtype.shape), array.dtype.base
         if chunks:
@@ -135,9 +146,9 @@ class HandleSource(Leaf):
 
     def read(self, request: Request) -> np.ndarray:
         name = f"The open {type(self.array).__name__}"
-        return Slicer(
-            lambda box: slice_elements(self.array, box), self.shape, self.dtype, self.chunks, name
-        ).read(request)
+        getitem = partial(slice_elements, self.array)
+        slicer = Slicer(getitem, self.shape, self.dtype, self.chunks, name, check=self._check)
+        return slicer.read(request)
 
 
 def slice_elements(array: Any, box: Box) -> np.ndarray:

@@ -198,7 +198,7 @@ def _described_by_file(entry: Any, source: ArraySource, axis: int) -> Descriptio
     if is_instance(entry, "anndata", "AnnData") and axis == 0:
         genes = InMemory(np.asarray(entry.var_names, object))
         return Description(name_of(entry), genes={1: ColumnArrays("genes", genes)})
-    with _in_its_file(source) as found:
+    with node_behind(source) as found:
         if found:
             return Description.of(*found, source.shape, axis)
     return Description(str(source.address) if isinstance(source, StoredSource) else name_of(entry))
@@ -210,7 +210,7 @@ def cell_names(source: ArraySource, rows: Ints) -> list[Any]:
         isinstance(source, Mapped) and source.keeps_rows
     ):
         source = source.sources[0]
-    with _in_its_file(source) as found:
+    with node_behind(source) as found:
         names = found and cells_of(*found)
         if not names or names.values.shape != source.shape[:1] or rows[0] >= source.shape[0]:
             return []
@@ -218,7 +218,7 @@ def cell_names(source: ArraySource, rows: Ints) -> list[Any]:
 
 
 @contextmanager
-def _in_its_file(source: ArraySource) -> Iterator[tuple[Node, Node] | None]:
+def node_behind(source: ArraySource) -> Iterator[tuple[Node, Node] | None]:
     """Give an array's node and the root of its file, if a path leads there."""
     stored, found = source.indptr if isinstance(source, SparseSource) else source, None
     with ExitStack() as stack:
@@ -236,7 +236,8 @@ def _joined(arrays: Sequence[_Described], axis: int = 0) -> ArraySource:
     first, sources = arrays[0], []
     agreement, rows = Agreement(first.description), _row_type(first.source, axis)
     for array in arrays:
-        source = array.source
+        # What the files were found to agree in holds only for these versions.
+        source = array.source.pinned() if array.description.says_anything else array.source
         if array is not first:
             agreement.check(array.description)
             index = [agreement.gene_order(array.description, at) for at in range(len(source.shape))]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -34,6 +34,8 @@ class ArraySource(ABC):
     chunks: Shape
     #: ``"csr"`` or ``"csc"`` for a sparse matrix.
     sparse: str | None = None
+    #: How many of the first axes count the positions of windows.
+    n_position_axes = 0
     #: The names and coordinates of the axes, if this is a view of an array that has such.
     dimensions: Any = None
     #: The dask annotations that tasks which read it must carry.
@@ -47,9 +49,20 @@ class ArraySource(ABC):
     def leaves(self) -> Iterator[Leaf]:
         """Yield the sources that hold the values."""
 
+    def pinned(self) -> ArraySource:
+        """Return the source so that it reads the version that was opened, or fails.
+
+        Otherwise a leaf follows its file. A view is returned as it is: pin what it is built on.
+        """
+        return self
+
     def locations(self) -> list[Location]:
         """Return every file that holds values, those behind links and virtual datasets too."""
         return [location for leaf in self.leaves() for location in leaf.locations()]
+
+    def behind(self) -> Iterator[ArraySource]:
+        """Yield this source, and all that it is a view of."""
+        yield self
 
     def has_values(self) -> bool:
         """Tell whether there is anything to read or compute, as there is not for a constant."""
@@ -102,6 +115,10 @@ class Leaf(ArraySource):
     #: How to get a layout that samples well.
     advice = "rewrite the array in small chunks of whole rows"
 
+    @property
+    def is_pinned(self) -> bool:
+        return False
+
     @cached_property
     def shape(self) -> Shape:  # type: ignore[override]
         return self.grid.shape
@@ -121,6 +138,13 @@ class Leaf(ArraySource):
     def look_up(self) -> Leaf:
         """Return the same array as its file now has it."""
         return self
+
+    def pinned(self) -> Leaf:
+        return self
+
+    def has_changed(self) -> bool:
+        """Tell whether the array's file is no longer the version that was opened."""
+        return False
 
     def revision(self) -> str | None:
         """Return a name for the content as it is now, or ``None`` if that is costly to tell."""
@@ -198,6 +222,11 @@ class View(ArraySource):
         for source in self.sources:
             yield from source.leaves()
 
+    def behind(self) -> Iterator[ArraySource]:
+        yield self
+        for source in self.sources:
+            yield from source.behind()
+
     def decoded_unit(self) -> Shape | None:
         return next((each.decoded_unit() for each in self.sources if each.has_values()), None)
 
@@ -217,8 +246,30 @@ class Recipe:
     inputs: Sequence[Recipe | int]
 
 
+class Pins:
+    """Holds each file to one version, for a job that reads it in several steps."""
+
+    def __init__(self, sources: Iterable[ArraySource] = ()) -> None:
+        self._by_token: dict[str, Leaf] = {}
+        for source in sources:
+            for leaf in source.leaves():
+                self.of(leaf)
+
+    def of(self, leaf: Leaf) -> Leaf:
+        """Return the leaf, pinned to the version that its file had when it was first asked for."""
+        if leaf.token() not in self._by_token:
+            if leaf.is_pinned or leaf.pinned() is leaf:
+                return leaf
+            self._by_token[leaf.token()] = (leaf.look_up() if leaf.has_changed() else leaf).pinned()
+        return leaf if leaf.is_pinned else self._by_token[leaf.token()]
+
+
 def expand(
-    source: ArraySource, request: Request, asks: list[Ask], annotations: Any = None
+    source: ArraySource,
+    request: Request,
+    asks: list[Ask],
+    annotations: Any = None,
+    pins: Pins | None = None,
 ) -> Recipe | int:
     """Add to ``asks`` what leaves must read for a request; return how that makes its answer."""
     if 0 in request.shape:
@@ -226,9 +277,10 @@ def expand(
     annotations = source.annotations or annotations
     if isinstance(source, View):
         split = source.split(request)
-        inputs = [expand(ask.source, ask.request, asks, annotations) for ask in split.asks]
+        inputs = [expand(ask.source, ask.request, asks, annotations, pins) for ask in split.asks]
         return Recipe(split.combine, inputs)
     assert isinstance(source, Leaf)
+    source = source if pins is None else pins.of(source)
     first, pieces = len(asks), source.grid.cut(request)
     if pieces is None:
         asks.append(Ask(source, request, annotations))
@@ -262,7 +314,7 @@ def read_latest(leaf: Leaf, request: Request, attempts: int = _ATTEMPTS) -> Bloc
     try:
         return leaf.read(request)
     except FileChanged:
-        if attempts == 1:
+        if attempts == 1 or leaf.is_pinned:
             raise
     latest = leaf.look_up()
     # Windows were cut at the borders of the old chunks.

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -107,6 +107,19 @@ class SparseSource(Leaf):
         if len(homes) < 3 or homes != homes[:1] * 3:
             return self  # Its members are links, and their group is not known.
         return look_up(self, *homes[0], lambda group: is_matrix(group) and self.of(group))
+
+    @property
+    def is_pinned(self) -> bool:
+        return any(member.is_pinned for member in self.members)
+
+    def pinned(self) -> Leaf:
+        data, indices, indptr = (member.pinned() for member in self.members)
+        if (data, indices, indptr) == self.members:
+            return self
+        return replace(self, data=data, indices=indices, indptr=indptr)
+
+    def has_changed(self) -> bool:
+        return any(member.has_changed() for member in self.members)
 
     def token(self) -> str:
         return digest(self.sparse, self.shape, [member.token() for member in self.members])

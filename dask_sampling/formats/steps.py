@@ -349,7 +349,8 @@ class Values(View):
         return uuid.uuid4()
 
     def split(self, request: Request) -> Split:
-        return Split(partial(np.asarray, request.pick(self.array)), ())
+        # A copy each time, as the caller may change the result, and the graph may run again.
+        return Split(partial(np.array, request.pick(self.array)), ())
 
 
 class Constant(View):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from abc import abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -36,6 +37,8 @@ class Address:
     dataset: str
     key: str
     version: Version
+    #: The time in nanoseconds since when the array must not have changed, if it is pinned.
+    pinned_at: int | None = None
 
     @classmethod
     def seen_by(cls, reader: Reader, dataset: str = "", key: str = "") -> Address:
@@ -83,11 +86,32 @@ class StoredSource(Leaf):
                 raise
             # This also tells a store that has gone from one whose chunks were never written.
             reader.confirm([key])
+            self._require_no_later_write(reader)
             reader.meter.versions[str(self.address)] = self.address.version
         return values.astype(self.dtype, copy=False)
 
+    def _require_no_later_write(self, reader: Reader) -> None:
+        """In a folder, a chunk is rewritten without a trace in the array's own version."""
+        since = self.address.pinned_at
+        if since is not None and self.address.key and isinstance(reader, LocalReader):
+            for key in reader.written_since(since):
+                raise reader.changed(key)
+
     def look_up(self) -> Leaf:
         return look_up(self, self.address.location, self.address.dataset, _array_of)
+
+    @property
+    def is_pinned(self) -> bool:
+        return self.address.pinned_at is not None
+
+    def pinned(self) -> Leaf:
+        if self.is_pinned:
+            return self
+        return replace(self, address=replace(self.address, pinned_at=time.time_ns()))
+
+    def has_changed(self) -> bool:
+        with self.connect() as reader:
+            return reader.require(self.address.key) != self.address.version
 
     def token(self) -> str:
         return self._token

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from dask_sampling.errors import ArgumentTypeError, IndexShapeError, IndexTypeError, RowIndexError
+from dask_sampling.formats.source import ArraySource
 from dask_sampling.graph.dask_compat import is_dask_array
 from dask_sampling.plan.request import Ints
 
@@ -61,6 +62,21 @@ def checked_positions(indices: Any, axis: Hashable, length: int) -> Ints:
     if lowest < 0:
         positions[positions < 0] += length
     return positions
+
+
+def refuse_wrapping(indices: Any, source: ArraySource, axis: int) -> None:
+    """Refuse a negative position of a window: a time before a recording is none near its end."""
+    given = _as_array(indices)
+    if given.dtype.kind != "i" or given.min(initial=0) >= 0:
+        return
+    for view in source.behind():
+        # Steps may have moved the axes, so only its length tells one that is inside a window.
+        count = view.n_position_axes
+        if count and source.shape[axis] not in {*view.shape[count:]} - {*view.shape[:count]}:
+            raise RowIndexError(
+                f"The position {given.min()} lies before the start of the array, and would give a "
+                "window from its end. Drop the negative positions, or add the length to them."
+            )
 
 
 def checked_slice(part: slice) -> slice:

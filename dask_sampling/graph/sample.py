@@ -23,7 +23,7 @@ from dask.array.core import Array
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.task_spec import DataNode, GraphNode, Task, TaskRef
 
-from dask_sampling.formats.source import ArraySource, Ask, Recipe, expand
+from dask_sampling.formats.source import ArraySource, Ask, Leaf, Pins, Recipe, expand
 from dask_sampling.formats.steps import Step
 from dask_sampling.graph.dask_compat import (
     Annotated,
@@ -43,6 +43,7 @@ from dask_sampling.graph.tasks import (
     hand_on,
     pick_from_block,
     run_read,
+    unless_changed,
 )
 from dask_sampling.plan.answers import Stitch, gather
 from dask_sampling.plan.grid import even_blocks
@@ -59,9 +60,9 @@ class Batch:
     asks: list[Ask]
 
     @classmethod
-    def of(cls, source: ArraySource, request: Request) -> Batch:
+    def of(cls, source: ArraySource, request: Request, pins: Pins | None) -> Batch:
         asks: list[Ask] = []
-        return cls(len(request), widen(expand(source, request, asks), asks), asks)
+        return cls(len(request), widen(expand(source, request, asks, pins=pins), asks), asks)
 
     def bytes_read(self) -> int:
         stored = (ask for ask in self.asks if not isinstance(ask.source, DaskBlock))
@@ -83,26 +84,37 @@ class SamplePlan:
     reads: Reads
     #: The asks that are put to blocks of dask arrays.
     picks: dict[AskNumber, Ask]
+    #: The files behind those blocks, which must still be these versions afterwards.
+    watched: list[Leaf]
 
     @classmethod
-    def of(cls, source: ArraySource, request: Request, parallelism: int | None) -> SamplePlan:
+    def of(
+        cls,
+        source: ArraySource,
+        request: Request,
+        parallelism: int | None,
+        pins: Pins | None = None,
+    ) -> SamplePlan:
         limits = TaskLimits(parallelism or default_parallelism(), block_bytes(), bool(parallelism))
         tiles = _tiles(source, request, limits.max_bytes)
         box_bytes = source.nbytes(tuple(map(max, tiles)))
         rows = block_rows(len(request), box_bytes, limits)
-        batches, inverse = _batches(source, request, tiles, rows)
+        batches, inverse = _batches(source, request, tiles, rows, pins)
         # A view may read far more than it gives, and a batch holds all that it reads.
         most = max(map(Batch.bytes_read, batches), default=0)
         if rows > 1 and most > max(limits.max_bytes // 4, 8 * rows * box_bytes):
             rows = block_rows(len(request), 4 * most // rows, limits)
-            batches, inverse = _batches(source, request, tiles, rows)
+            batches, inverse = _batches(source, request, tiles, rows, pins)
         stored, picks = dict[AskNumber, Ask](), dict[AskNumber, Ask]()
         for number, batch in enumerate(batches):
             for place, ask in enumerate(batch.asks):
                 (picks if isinstance(ask.source, DaskBlock) else stored)[number, place] = ask
         blocks = even_blocks(len(request), rows) if batches else (len(request),)
         reads = Reads.plan(stored, limits)
-        return cls(source, request, blocks, tiles, batches, inverse, reads, picks)
+        wholes = {id(ask.source.whole): ask.source.whole for ask in picks.values()}
+        behind = map((pins or Pins()).of, (leaf for at in wholes.values() for leaf in at.leaves()))
+        watched = [leaf for leaf in behind if leaf.is_pinned]
+        return cls(source, request, blocks, tiles, batches, inverse, reads, picks, watched)
 
     def array(self, axis: int) -> Array:
         """Build the graph, with the boxes along ``axis`` of the result."""
@@ -164,6 +176,9 @@ class SamplePlan:
             )
             for at, batch in enumerate(self.batches)
         ]
+        if self.watched:
+            files = graph.add("watched-files", 0, Task(None, partial(list, self.watched)))
+            batches = [Task(None, unless_changed, files, each) for each in batches]
         if self.inverse is None:
             return batches
         count = len(self.batches) // math.prod(map(len, self.tiles))
@@ -215,11 +230,13 @@ def _tiles(source: ArraySource, request: Request, max_bytes: int) -> Chunks:
 
 
 def _batches(
-    source: ArraySource, request: Request, tiles: Chunks, rows: int
+    source: ArraySource, request: Request, tiles: Chunks, rows: int, pins: Pins | None
 ) -> tuple[list[Batch], Ints | None]:
     if len(request):
         blocks = -(-len(request) // rows) * math.prod(map(len, tiles))
         check_sample(source.nbytes(tuple(map(max, tiles))), blocks)
+    if pins is None and (len(request) > rows or max(map(len, tiles)) > 1):
+        pins = Pins()  # No task sees all the blocks, so none could compare their versions.
     ordered, inverse, leading = request, None, request.positions[0]
     if len(request) > rows and (leading[1:] < leading[:-1]).any():
         ordered, inverse = request.distinct()
@@ -228,7 +245,7 @@ def _batches(
         for start, lengths in zip(ordered.starts, tiles, strict=True)
     ]
     return [
-        Batch.of(source, Request(*tile)[first : first + rows])
+        Batch.of(source, Request(*tile)[first : first + rows], pins)
         for tile in zip(product(*starts), product(*tiles), strict=True)
         for first in range(0, 0 if 0 in request.size else len(ordered), rows)
     ], inverse

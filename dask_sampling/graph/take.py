@@ -14,12 +14,18 @@ from dask_sampling.choose.draw import DrawOptions, Order
 from dask_sampling.choose.priority import Seed
 from dask_sampling.choose.selection import Selection
 from dask_sampling.errors import ArgumentError, IndexShapeError
-from dask_sampling.formats.source import ArraySource
+from dask_sampling.formats.source import ArraySource, Pins
 from dask_sampling.graph.alignment import check_points, check_rows, dimensions_of, match_labels
 from dask_sampling.graph.dask_compat import from_classic
 from dask_sampling.graph.draw import select
 from dask_sampling.graph.explain import remember
-from dask_sampling.graph.indices import checked_axis, checked_positions, checked_rows, checked_slice
+from dask_sampling.graph.indices import (
+    checked_axis,
+    checked_positions,
+    checked_rows,
+    checked_slice,
+    refuse_wrapping,
+)
 from dask_sampling.graph.recognise import source_of
 from dask_sampling.graph.sample import SamplePlan
 from dask_sampling.graph.sharing import unit_along
@@ -32,9 +38,10 @@ def sample_of(
     axis: int,
     parallelism: int | None,
     selection: Selection | None = None,
+    pins: Pins | None = None,
 ) -> Array:
     """Return the answer to a request as a lazy array, with its boxes along ``axis``."""
-    plan = _plan(source, request, parallelism)
+    plan = _plan(source, request, parallelism, pins)
     return remember(from_classic(plan.array(axis)), plan, selection)
 
 
@@ -54,6 +61,7 @@ def sample_at(
     *,
     first: bool = False,
     selection: Selection | None = None,
+    pins: Pins | None = None,
 ) -> Array:
     """Return the rows or pixels at positions that count in C order over ``axes``.
 
@@ -66,13 +74,17 @@ def sample_at(
         axis: np.ascontiguousarray(at, np.int64) for axis, at in zip(axes, coords, strict=True)
     }
     place = min(axes) if max(axes) - min(axes) < len(axes) and not first else 0
-    return sample_of(source, Request.at(positions, source.shape), place, parallelism, selection)
+    return sample_of(
+        source, Request.at(positions, source.shape), place, parallelism, selection, pins
+    )
 
 
-def _plan(source: ArraySource, request: Request, parallelism: int | None) -> SamplePlan:
+def _plan(
+    source: ArraySource, request: Request, parallelism: int | None, pins: Pins | None = None
+) -> SamplePlan:
     if parallelism is not None:
         parallelism = whole_number(parallelism, "parallelism", least=1)
-    return SamplePlan.of(source, request, parallelism)
+    return SamplePlan.of(source, request, parallelism, pins)
 
 
 def take(darr: Any, indices: Any, *, axis: int = 0, parallelism: int | None = None) -> Array:
@@ -108,6 +120,7 @@ def take(darr: Any, indices: Any, *, axis: int = 0, parallelism: int | None = No
     axis = checked_axis(axis, len(source.shape))
     check_rows(indices, darr, source, axis)
     rows = checked_rows(indices, axis, source.shape[axis])
+    refuse_wrapping(indices, source, axis)
     selection = indices if isinstance(indices, Selection) else None
     return sample_of(source, Request.at({axis: rows}, source.shape), axis, parallelism, selection)
 
@@ -150,6 +163,8 @@ def take_points(darr: Any, *coords: Any, parallelism: int | None = None) -> Arra
     }
     check_points({axis: index[axis] for axis in axes}, darr, source)
     positions = [checked_positions(index[axis], axis, source.shape[axis]) for axis in axes]
+    for axis in axes:
+        refuse_wrapping(index[axis], source, axis)
     try:
         broadcast = np.broadcast_arrays(*positions)
     except ValueError:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from dask_sampling.errors import StorageError
+from dask_sampling.errors import MissingFileError, StorageError
 from dask_sampling.formats.source import Ask, Leaf, Recipe, follow, read_latest
 from dask_sampling.plan.answers import Block, is_sparse, pick
 from dask_sampling.plan.indices import Indices, PackedRequest
@@ -101,6 +102,19 @@ def assemble(recipe: Recipe | int, *results: Result) -> Result:
     answers = [answer for result in results for answer in result.answers]
     versions = common_versions(results)
     return Result([follow(recipe, answers)], versions)
+
+
+def unless_changed(leaves: Sequence[Leaf], result: Result) -> Result:
+    """Vouch for blocks that dask computed, whose reads each followed their file."""
+    for leaf in leaves:
+        # Only the workers that read a file need be able to see it.
+        with suppress(MissingFileError):
+            if leaf.has_changed():
+                raise StorageError(
+                    f"{leaf.locations()[0].name()} was replaced in the middle of the sample. "
+                    "Take the sample again."
+                )
+    return result
 
 
 def common_versions(results: Sequence[Result]) -> dict[str, object]:

@@ -42,7 +42,7 @@ def window_view(
 
     Entry ``i`` is the stretch from ``i - before`` to ``i - before + size`` along ``axis``. Sample
     the view with `take` for waveforms around times, or with `balanced_take` for patches around
-    pixels.
+    pixels. A negative position is an error, and does not count from the end.
 
     Parameters
     ----------
@@ -108,6 +108,7 @@ class Windows(View):
             source = Joined([margins[0], source, margins[1]], axis)
             self._shifts.append(front - before)
         self.sources, self.axes, self.dtype = [source], axes, source.dtype
+        self.n_position_axes = len(axes)
         self.shape = (*(self._inner.shape[axis] for axis in axes), *window)
         self.chunks = (*(self._inner.chunks[axis] for axis in axes), *(max(n, 1) for n in window))
 

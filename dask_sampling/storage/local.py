@@ -71,6 +71,12 @@ class LocalReader(Reader):
         except OSError:
             return []
 
+    def written_since(self, time_ns: int) -> list[str]:
+        """Return the files, of those that were read, that have changed since a time."""
+        # A time in the future comes from a file server's clock, and tells nothing.
+        span = range(time_ns + 1, time.time_ns())
+        return [key for key, seen in self.pinned.items() if cast(_Times, seen.tag)[1] in span]
+
     def _path(self, key: str) -> str:
         return f"{self.location.url}/{key}" if key else self.location.url
 

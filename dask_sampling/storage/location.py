@@ -100,6 +100,17 @@ class Location:
         links = (link.partition("://") for link in _CHAIN.split(self.url))
         return [name.lower() for name, mark, _ in links if mark or name.isalnum()]
 
+    @property
+    def last_link(self) -> str:
+        """The URL that a chain such as ``simplecache::s3://bucket/a.h5`` ends in."""
+        return _CHAIN.split(self.url)[-1]
+
+    def public_name(self) -> str:
+        """Return a name that is safe to share. The path of an HTTP URL may itself be a secret."""
+        if self.remote and self.protocols[-1] in ("http", "https"):
+            return "/".join(without_credentials(self.last_link).partition("#")[0].split("/")[:3])
+        return self.name()
+
     def local_path(self) -> str | None:
         """Return the real path on this machine, that of ``zip://a.npy::b.zip`` included."""
         if not self.remote:

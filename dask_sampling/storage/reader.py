@@ -188,7 +188,7 @@ class Reader(ABC):
 
     def changed(self, key: str) -> FileChanged:
         return FileChanged(
-            f"{self.location.name(key)} changed while it was being read. Sample it again when "
+            f"{self.location.name(key)} changed while it was being read. Open it again when "
             "nothing is writing to it."
         )
 

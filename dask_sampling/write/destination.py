@@ -28,8 +28,15 @@ from dask_sampling.errors import (
 )
 from dask_sampling.formats.unfinished import MARKER, UNFINISHED
 from dask_sampling.storage.connect import connect
-from dask_sampling.storage.location import Location
-from dask_sampling.write.folders import Folder, FolderError, LocalFolder, RemoteFolder, folder_at
+from dask_sampling.storage.location import Location, without_credentials
+from dask_sampling.write.folders import (
+    Folder,
+    FolderError,
+    LocalFolder,
+    RemoteFolder,
+    folder_at,
+    sync_to_disk,
+)
 from dask_sampling.write.zarr_metadata import ROOT_DOCUMENTS, in_turns
 
 OVERWRITE = Argument("overwrite", "True")
@@ -206,10 +213,12 @@ class Destination:
             folder = Path(tempfile.mkdtemp(".partial", ".dask-sampling-", os.path.dirname(path)))
             try:
                 yield folder / "new"
-                _flush(folder / "new")
+                # The bytes go to the disk before the name, or a power cut could leave it empty.
+                sync_to_disk(str(folder / "new"), map(str, (folder / "new").rglob("*")))
                 if not self._link(folder / "new"):
                     self.require_free()
                     self.swap_in(Location(str(folder / "new")), str(folder / "old"))
+                sync_to_disk(path, [])
             finally:
                 shutil.rmtree(folder, ignore_errors=True)
         except FolderError as error:
@@ -233,13 +242,6 @@ def _not_saved(path: str, error: BaseException | None) -> StorageError:
     return StorageError(f"{path} was not saved: {cause}.")
 
 
-def _flush(path: Path) -> None:
-    """Put the bytes on the disk before the name is, so that a power cut leaves no empty output."""
-    for file in [path] if path.is_file() else filter(Path.is_file, path.rglob("*")):
-        with file.open("r+b") as stream:
-            os.fsync(stream.fileno())
-
-
 def empty_store(location: Location) -> None:
     """Delete a store's content, its metadata first, so that no array opens without its chunks."""
     folder = folder_at(location)
@@ -255,7 +257,7 @@ def _content_keys(folder: Folder) -> list[str]:
 def _overlap(place: Location, source: Location) -> str | None:
     """Say how a place and a source share files, if they do."""
     path = source.local_path()
-    if f"{path or _last_link(source)}/".startswith(f"{place.name()}/"):
+    if f"{path or without_credentials(source.last_link)}/".startswith(f"{place.name()}/"):
         return "is, or holds,"
     if path is None or place.remote:
         return None
@@ -267,12 +269,6 @@ def _overlap(place: Location, source: Location) -> str | None:
 def _lies_in(inner: Path, outer: Path) -> bool:
     """Tell whether a path is another or lies in it, whatever links or letter case hide that."""
     return outer.exists() and any(p.exists() and p.samefile(outer) for p in (inner, *inner.parents))
-
-
-def _last_link(source: Location) -> str:
-    """Return the URL that a chain such as ``simplecache::s3://bucket/a.h5`` ends in."""
-    name = source.name()
-    return name[max(name.rfind(f"{source.protocols[-1]}://"), 0) :]
 
 
 def _refuse_consolidated_ancestor(target: Location) -> None:

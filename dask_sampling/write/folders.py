@@ -55,6 +55,32 @@ class Folder(ABC):
     def clear(self, but: str) -> None:
         """Delete everything, apart from the entry named ``but``."""
 
+    def sync(self, keys: Iterable[str]) -> None:  # noqa: B027
+        """Wait until these objects would outlast a power cut. A server sees to that itself."""
+
+
+def sync_to_disk(top: str, files: Iterable[str]) -> None:
+    """Flush files, and the folders that name them, up to the one that holds ``top``."""
+    paths = {top, os.path.dirname(top)}
+    for path in files:
+        while path not in paths:
+            paths.add(path)
+            path = os.path.dirname(path)
+    # A journalling file system commits the flushes that wait together as one.
+    with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+        list(pool.map(_flush, paths))
+
+
+def _flush(path: str) -> None:
+    is_folder = os.path.isdir(path)
+    # Windows, and some network file systems, cannot flush a folder.
+    with suppress(*[OSError] * is_folder):
+        descriptor = os.open(path, os.O_RDONLY if is_folder else os.O_RDWR)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
 
 def folder_at(location: Location) -> Folder:
     return RemoteFolder(location) if location.remote else LocalFolder(location)
@@ -104,6 +130,10 @@ class LocalFolder(Folder):
     def delete_objects(self, keys: Iterable[str]) -> None:
         for key in keys:
             self.delete(key)
+
+    def sync(self, keys: Iterable[str]) -> None:
+        with self._failing("", "written"):
+            sync_to_disk(self.location.url, map(self._path, keys))
 
     def rename(self, path: str) -> None:
         """Move the folder itself, or a file at its place, if it exists."""

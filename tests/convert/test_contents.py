@@ -120,7 +120,7 @@ def test_attributes_become_strict_json(file, convert, target, zarr_format):
     assert_same(read_with_tensorstore(target / "x"), VALUES)
 
 
-def test_what_zarr_cannot_hold_is_listed_with_a_warning(file, convert, target, tmp_path):
+def test_what_zarr_cannot_hold_is_refused_or_else_listed(file, convert, target, tmp_path):
     file["x"] = VALUES
     file.create_dataset("ragged", (2,), h5py.vlen_dtype("i4"))
     file.create_dataset("references", (2,), h5py.ref_dtype)
@@ -130,11 +130,14 @@ def test_what_zarr_cannot_hold_is_listed_with_a_warning(file, convert, target, t
     layout = h5py.VirtualLayout((4,), "i4")
     layout[:] = h5py.VirtualSource("gone.h5", "x", (4,))
     file.create_virtual_dataset("virtual", layout)
-    with pytest.warns(UserWarning, match="Skipped 6 .*/ragged"):
-        report = convert()
+    with pytest.raises(SamplingError, match=r"/ragged: .*/references: .*skip_unsupported=True"):
+        convert()
+    assert not target.exists()
+    with pytest.warns(UserWarning, match="Skipped .*/ragged"):
+        report = hdf5_to_zarr(tmp_path / "in.h5", target, skip_unsupported=True)
     skipped = reasons(report.skipped)
     assert "UTF-8" in skipped.pop("/caf\udce9")
-    assert set(skipped) == {"/ragged", "/references", "/type", "/x@region", "/virtual"}
+    assert set(skipped) == {"/ragged", "/references", "/x@region", "/virtual"}
     assert "gone.h5" in skipped["/virtual"]
     assert all(path in str(report) for path in skipped)
     assert list(zarr.open_group(target, mode="r")) == ["x"]
@@ -155,7 +158,7 @@ def test_links_are_copied_but_cycles_and_dead_ends_are_not(file, convert, target
     layout[:] = h5py.VirtualSource("other.h5", "g/x", VALUES.shape)
     file.create_virtual_dataset("virtual", layout)
     with pytest.warns(UserWarning, match="Skipped"):
-        report = convert()
+        report = convert(skip_unsupported=True)
     assert set(reasons(report.skipped)) == {"/g/up", "/soft/up", "/dead", "/loop"}
     for path in ("g/x", "hard", "soft/x"):
         assert_same(read(target, path), VALUES)
@@ -170,7 +173,7 @@ def test_links_that_double_at_every_level_do_not_explode(file, convert, monkeypa
         group["b"] = group.create_group("a")
         group = group["a"]
     with pytest.warns(UserWarning, match="copied 4 times"):
-        report = convert()
+        report = convert(skip_unsupported=True)
     assert len(report.groups) <= 4 * 40
     assert "/".join("a" * 40) in report.groups
 

@@ -113,7 +113,7 @@ def test_compressors_of_either_library_work_in_either_format(
     hdf5_to_zarr(source, target, compressors=compressors, zarr_format=zarr_format, chunks=200)
     array = zarr.open_array(target, path="x", mode="r")
     found = [type(codec).__name__.lower().removesuffix("codec") for codec in array.compressors]
-    assert found == ([name] if name else [])
+    assert found == [name] * bool(name) + ["crc32c"] * (zarr_format == 3)
     assert_same(array[...], VALUES)
     assert_same(read_with_tensorstore(target / "x"), VALUES)
 

@@ -226,7 +226,9 @@ def compare_file(file, target):
     # One file holds two billion values, which take too long for a test.
     if any((file[name].size or 0) > 10**8 for name in names):
         return 0
-    skipped = {note.path for note in hdf5_to_zarr(file.filename, target).skipped}
+    skipped = {
+        note.path for note in hdf5_to_zarr(file.filename, target, skip_unsupported=True).skipped
+    }
     root = zarr.open_group(target, mode="r")
     for name in names:
         if f"/{name}" in skipped:
@@ -257,5 +259,6 @@ def test_labels_of_fixed_length_name_axes_and_a_tagged_opaque_type_is_skipped(tm
         tagged = h5py.h5t.create(h5py.h5t.OPAQUE, 4)
         tagged.set_tag(b"mine")
         h5py.h5d.create(file.id, b"blobs", tagged, h5py.h5s.create_simple((3,)))
-    assert [note.path for note in hdf5_to_zarr(tmp_path / "in.h5", target).skipped] == ["/blobs"]
+    report = hdf5_to_zarr(tmp_path / "in.h5", target, skip_unsupported=True)
+    assert [note.path for note in report.skipped] == ["/blobs"]
     assert xr.open_zarr(target)["x"].dims == ("a", "b")

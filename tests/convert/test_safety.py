@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import dask
 import h5py
@@ -16,7 +17,7 @@ import pytest
 import zarr
 from dask.callbacks import Callback
 
-from dask_sampling import SamplingError, hdf5_to_zarr, open_array
+from dask_sampling import SamplingError, hdf5_to_zarr, open_array, take
 from dask_sampling.convert.workspace import Workspace
 from dask_sampling.write import zarr_chunks
 from tests.arrays import assert_same, positional
@@ -337,3 +338,30 @@ def test_a_linked_file_of_tiny_arrays_is_never_replaced(source, target):
         linked["tiny"], file["link"] = 1, h5py.ExternalLink(linked.filename, "tiny")
     with pytest.raises(SamplingError, match="holds, the source"):
         hdf5_to_zarr(source, target, overwrite=True)
+
+
+@pytest.mark.parametrize("options", [{}, {"layout": "keep", "compressors": None}])
+def test_a_flipped_bit_in_a_store_is_an_error(source, target, options):
+    hdf5_to_zarr(source, target, **options)
+    chunk = min(filter(Path.is_file, (target / "x/c").rglob("*")))
+    stored = bytearray(chunk.read_bytes())
+    stored[100] ^= 1
+    chunk.write_bytes(stored)
+    with pytest.raises(SamplingError, match="checksum"):
+        take(open_array(target, "x"), [0]).compute()
+
+
+def test_every_file_is_synced_before_the_store_counts_as_finished(source, target, monkeypatch):
+    synced, fsync = {}, os.fsync
+
+    def record(descriptor):
+        state = (target / "zarr.json").exists(), (target / ".unfinished").exists()
+        synced.setdefault(os.fstat(descriptor).st_ino, state)
+        fsync(descriptor)
+
+    monkeypatch.setattr(os, "fsync", record)
+    hdf5_to_zarr(source, target)
+    for path in (target.parent, target, *target.rglob("*")):
+        opens, is_unfinished = synced[path.stat().st_ino]
+        assert is_unfinished
+        assert path.name == "zarr.json" or not opens

@@ -2,13 +2,17 @@
 
 import os
 import shutil
+import time
 
+import dask
 import h5py
 import numpy as np
 import pytest
+import xarray as xr
+import zarr
 from dask.callbacks import Callback
 
-from dask_sampling import SamplingError, open_array, take
+from dask_sampling import SamplingError, iter_batches, open_array, take
 from tests.arrays import assert_same, positional
 from tests.catalogue import LAYOUTS
 
@@ -169,3 +173,71 @@ def test_an_object_npy_is_refused(tmp_path):
     np.save(tmp_path / "objects.npy", np.array([{}, []], object))
     with pytest.raises(ValueError, match=r"objects\.npy.*unpickling"):
         open_array(tmp_path / "objects.npy")
+
+
+@pytest.mark.parametrize("step", [lambda x: x, lambda x: x.map_blocks(np.copy)])
+def test_the_blocks_of_a_sample_are_of_one_version(file, step):
+    darr = step(file.open())
+    file.write(VALUES + 1)
+    with dask.config.set({"array.chunk-size": "4KiB"}):
+        sample = take(darr, np.arange(400))
+    first = sample.blocks[0].compute()
+    assert_same(first, VALUES[: len(first)] + 1)
+    file.write(-VALUES)
+    assert_refused(sample.blocks[-1])
+
+
+def rewrite_chunks(file):
+    zarr.open_array(file.path, path=file.layout.dataset or "", mode="r+")[...] = -VALUES
+
+
+def rewrite_through_h5py(file):
+    file.handle = h5py.File(file.path, "r+")
+    file.handle[file.layout.dataset][...] = -VALUES
+
+
+REWRITES = [
+    *((name, lambda file: file.write(-VALUES)) for name in ("npy", "hdf5-gzip", "zarr3-zstd")),
+    ("hdf5-contiguous", rewrite_through_h5py),
+]
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "step"),
+    [
+        *((*each, lambda x: x) for each in [*REWRITES, ("zarr3-shards", rewrite_chunks)]),
+        *((*each, lambda x: {"x": x.map_blocks(np.copy)}) for each in REWRITES),
+    ],
+)
+def test_a_loop_of_batches_never_gives_rows_of_a_later_version(tmp_path, name, change, step):
+    file = File(name, tmp_path)
+    with dask.config.set({"array.chunk-size": "8KiB"}):
+        batches = iter_batches(step(file.open()), np.arange(400) % 2, 4, n_batches=99, rng=0)
+        next(batches)
+        time.sleep(0.02)  # A file's times move in ticks.
+        change(file)
+        given = []
+        with pytest.raises(SamplingError, match="the-file"):
+            given.extend(rows["x"] if isinstance(rows, dict) else rows for rows, _ in batches)
+    assert all((rows >= 0).all() for rows in given)
+
+
+@pytest.mark.parametrize("kind", ["h5netcdf", "netcdf4", "zarr"])
+@pytest.mark.parametrize("is_planned", [False, True])
+def test_new_bytes_are_never_unpacked_with_an_old_scale(tmp_path, kind, is_planned):
+    def write(path, scale):
+        data = xr.Dataset({"t": ("time", np.arange(100.0))})
+        data.t.encoding = {"dtype": "i2", "scale_factor": scale, "_FillValue": -1}
+        data.to_zarr(path, mode="w") if kind == "zarr" else data.to_netcdf(path, engine=kind)
+
+    write(tmp_path / "old", 1.0)
+    variable = xr.open_dataset(tmp_path / "old", engine=kind, chunks={}).t
+    sample = take(variable, [5]) if is_planned else None
+    write(tmp_path / "new", 0.01)
+    (tmp_path / "old").rename(tmp_path / "gone")
+    (tmp_path / "new").rename(tmp_path / "old")
+    try:
+        found = (sample if is_planned else take(variable, [5])).compute().tolist()
+    except SamplingError:
+        found = "refused"
+    assert found in ("refused", [5])

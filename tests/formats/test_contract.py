@@ -77,7 +77,7 @@ def test_windows_are_the_librarys_and_decode_each_chunk_once(stored, size, axes)
     expected = windows_of(stored.values, size, axes, before, fill=-1)
     view = window_view(stored.open(), size, axis=axes, before=before, fill=-1)
     rng = np.random.default_rng(0)
-    coords = [np.append(rng.integers(SHAPE[axis], size=30), [0, -1]) for axis in axes]
+    coords = [np.append(rng.integers(SHAPE[axis], size=30), [0, SHAPE[axis] - 1]) for axis in axes]
     sample = take_points(view, *coords, parallelism=3)
     assert_same(sample.compute(), expected[tuple(coords)])
     plan = explain(sample, analyze=True)

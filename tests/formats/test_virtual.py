@@ -98,8 +98,6 @@ NOT_PLAIN = {
     "overlap": lambda a, b: ((15, 4), [(S[:10], a), (S[5:], b)]),
     "same box": lambda a, b: ((10, 4), [(S[:], a), (S[:], b)]),
     "reshaped": lambda a, b: ((4, 10), [(S[:], a)]),
-    "missing file": lambda a, b: ((20, 4), [(S[:10], a), (S[10:], source_named("gone.h5", "x"))]),
-    "missing dataset": lambda a, b: ((20, 4), [(S[:10], a), (S[10:], source_named("b.h5", "y"))]),
 }
 
 
@@ -113,6 +111,32 @@ def test_layouts(path, name):
     b = part(path.with_name("b.h5"), first=100, chunks=(3, 3), compression="gzip")
     virtual(path, *(PLAIN | NOT_PLAIN)[name](a, b))
     assert_reads_as_h5py(path, raw=name in PLAIN)
+
+
+@pytest.mark.parametrize("opened", [str, lambda path: h5py.File(path, driver="core")["x"]])
+@pytest.mark.parametrize(
+    ("lack", "rows"),
+    [
+        *product(["file", "dataset", "rows", "file of a source"], [(S[:10], S[10:])]),
+        *product(["file", "dataset", "file of a source"], [(S[::2], S[1::2])]),
+    ],
+)
+def test_rows_of_a_missing_source_are_an_error_and_the_others_are_read(path, lack, rows, opened):
+    a = part(path.with_name("a.h5"))
+    part(path.with_name("b.h5"), (4, 4))
+    virtual(path.with_name("inner.h5"), (10, 4), [(S[:], source_named("gone.h5"))])
+    b = {
+        "file": source_named("gone.h5"),
+        "dataset": source_named("b.h5", "y"),
+        "rows": h5py.VirtualSource("b.h5", "x", (11, 4))[1:],
+        "file of a source": source_named("inner.h5"),
+    }[lack]
+    virtual(path, (20, 4), [(rows[0], a), (rows[1], b)])
+    darr = open_array(opened(path))
+    assert_same(take(darr, np.arange(20)[rows[0]]).compute(), by_h5py(path.with_name("a.h5")))
+    for lacking in (take(darr, [0, 19]), darr):
+        with pytest.raises(SamplingError, match=r"(gone|b)\.h5, which is missing or too short"):
+            lacking.compute()
 
 
 @pytest.mark.parametrize("seed", range(30))

@@ -3,6 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import dask
+import dask.array as da
 import numpy as np
 import pytest
 import zarr
@@ -107,3 +108,14 @@ def test_tasks_that_saw_different_versions_of_a_file_are_refused(tmp_path, monke
     monkeypatch.setattr(in_place, "read_latest", read_and_replace)
     with pytest.raises(SamplingError, match="replaced in the middle"):
         sample.compute(scheduler="sync")
+
+
+@pytest.mark.parametrize("rows", [[12, 15], [12], [3, 15], [3]])
+@pytest.mark.parametrize("step", [lambda x: x, lambda x: x.T.T[:, :1], lambda x: window_view(x, 3)])
+def test_changing_a_result_does_not_change_the_next(tmp_path, step, rows):
+    np.save(tmp_path / "x.npy", np.zeros((10, 2)))
+    sample = take(step(da.concatenate([open_array(tmp_path / "x.npy"), np.ones((10, 2))])), rows)
+    expected = sample.compute().copy()
+    for result in (sample.compute(), np.asarray(sample), dask.compute(sample)[0]):
+        result[...] = 100
+    assert_same(sample.compute(), expected)

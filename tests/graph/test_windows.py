@@ -18,6 +18,7 @@ from dask_sampling import (
     iter_batches,
     open_array,
     range_array,
+    subset,
     take,
     take_points,
     window_view,
@@ -128,10 +129,10 @@ def test_the_view_of_a_trillion_rows_has_a_small_graph(tmp_path):
     view = window_view(tmp_path / "long.h5", 82, before=20)
     assert view.shape == (10**12, 82, 384)
     assert sum(map(len, view.chunks)) < 2**18
-    assert_same(take(view, [-1]).compute()[0, 11:21], positional((10, 384), "i2"))
+    assert_same(take(view, [10**12 - 1]).compute()[0, 11:21], positional((10, 384), "i2"))
     doubled = window_view(range_array(10**12).map_blocks(np.negative), 3)
     assert not doubled.dask.layers[doubled.name].is_materialized()
-    assert take(doubled, [-2]).compute().tolist() == [[3 - 10**12, 2 - 10**12, 1 - 10**12]]
+    assert take(doubled, [10**12 - 2]).compute().tolist() == [[3 - 10**12, 2 - 10**12, 1 - 10**12]]
 
 
 def test_a_raw_recording_gives_waveforms_through_a_memory_map(tmp_path):
@@ -290,3 +291,19 @@ def test_fills_that_print_alike_stay_apart():
     darr, fills = da.from_array(np.array([1, 2], object), chunks=2), [0.1, 0.1 + 1e-12]
     views = [window_view(darr, 2, fill=np.array([fill, 0])) for fill in fills]
     assert [view[0, 0][0] for view in dask.compute(*views)] == fills
+
+
+@pytest.mark.parametrize(
+    "step", [lambda x: x, lambda x: x.astype("f4")[1:], lambda x: x.map_blocks(np.flip, 1)]
+)
+def test_a_negative_position_does_not_give_a_window_from_the_end(step):
+    windows = step(window_view(np.arange(100), 9))
+    for call in (
+        lambda: take(windows, [5, -10]),
+        lambda: take_points(windows, [-10], [0]),
+        lambda: subset({"x": windows}, [-10]),
+        lambda: subset(xr.DataArray(windows), [-10]),
+    ):
+        with pytest.raises(IndexError, match="-10 lies before the start"):
+            call()
+    assert_same(take(windows, [-1], axis=1).compute(), windows.compute()[:, -1:])

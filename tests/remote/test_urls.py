@@ -1,9 +1,11 @@
 """URLs and answers as the HTTP specification defines them."""
 
+import tarfile
 import time
 import zipfile
 from email.utils import formatdate
 
+import aiohttp
 import pytest
 
 from dask_sampling import open_array, take
@@ -29,10 +31,6 @@ def move(server, to="/", status=301, **headers):
         return (status, {"Location": to + seen.target[5:], **headers}) if moved else None
 
     server.redirect = redirect
-
-
-def redirects(server):
-    return sum(seen.path.startswith("old/") for seen in server.requests)
 
 
 @pytest.mark.parametrize("name", ["npy", "hdf5-gzip", "zarr-shards"])
@@ -105,53 +103,49 @@ def test_a_redirect_is_followed_as_it_is_given(status, http_server, tmp_path):
     assert {seen.target for seen in http_server.requests} == {"/old", f"/a%20b?{SIGNED}"}
 
 
-@pytest.mark.parametrize(("name", "status", "count"), [("npy", 301, 1), ("zarr-shards", 308, 2)])
-def test_a_permanent_redirect_is_remembered(name, status, count, http_server, tmp_path):
+@pytest.mark.parametrize(("name", "status"), [("npy", 301), ("zarr-shards", 307)])
+def test_credentials_follow_a_redirect_within_their_origin(name, status, http_server, tmp_path):
     write(tmp_path, name)
     move(http_server, status=status)
     url = http_server.url(f"old/{name}").replace("//", "//ada:hunter2@")
-    assert_same(sample(url), VALUES[ROWS])
-    assert redirects(http_server) == count
-    assert all("Authorization" in seen.headers for seen in http_server.requests)
-
-
-@pytest.mark.parametrize("how", [{"status": 302}, {"status": 307}, {"Cache-Control": "no-store"}])
-def test_any_other_redirect_is_asked_for_every_time(how, http_server, tmp_path):
-    write(tmp_path, "npy")
-    move(http_server, **how)
-    assert_same(sample(http_server.url("old/npy")), VALUES[ROWS])
-    assert 2 * redirects(http_server) == len(http_server.requests) > 2
-
-
-@pytest.mark.parametrize("given", ["headers", "session", "url"])
-def test_a_remembered_redirect_takes_no_credentials_to_another_origin(
-    given, http_server, other_server, tmp_path
-):
-    write(tmp_path, "npy")
-    move(http_server, other_server.url())
-    secrets = {
-        "headers": {"Authorization": "Bearer hunter2", "X-Key": "hunter2"},
-        "cookies": {"key": "hunter2"},
-    }
-    url = http_server.url("old/npy")
-    options = {"headers": secrets, "session": {"client_kwargs": secrets}}.get(given)
-    url = url if options else url.replace("//", "//ada:hunter2@")
-    darr = open_array(url, storage_options=options)
-    other_server.reset_counts()
+    darr = open_array(url, storage_options={"headers": {"X-Key": "hunter2"}})
     assert_same(take(darr, ROWS).compute(), VALUES[ROWS])
-    assert ["Authorization" in seen.headers for seen in http_server.requests] == [True]
+    assert all({"Authorization", "X-Key"} <= set(seen.headers) for seen in http_server.requests)
+
+
+SECRETS = {"headers": {"Authorization": "Bearer a", "X-API-Key": "b"}, "cookies": {"key": "c"}}
+
+
+async def own_session(**settings):
+    return aiohttp.ClientSession(headers=SECRETS["headers"], **settings)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("chain", ["", "simplecache::", "tar://npy::"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        lambda: SECRETS,
+        lambda: {"client_kwargs": SECRETS},
+        lambda: {"client_kwargs": {"auth": aiohttp.BasicAuth("ada", "hunter2")}},
+        lambda: {"get_client": own_session},
+        dict,
+    ],
+    ids=["request", "session", "password", "own session", "url"],
+)
+def test_no_credentials_follow_a_redirect_to_another_origin(
+    options, chain, http_server, other_server, tmp_path
+):
+    with tarfile.open(tmp_path / "tar", "w") as archive:
+        archive.add(write(tmp_path, "npy"), "npy")
+    move(http_server, other_server.url(), status=302)
+    url, options = http_server.url("old/tar" if "tar" in chain else "old/npy"), options()
+    url = url if options else url.replace("//", "//ada:hunter2@")
+    darr = open_array(chain + url, storage_options={"http": options})
+    assert_same(take(darr, ROWS).compute(), VALUES[ROWS])
+    assert all("Authorization" in seen.headers for seen in http_server.requests)
     sent = {name for seen in other_server.requests for name in seen.headers}
-    assert sent == {"Host", "Range", "Accept", "Accept-Encoding", "User-Agent"}
-
-
-def test_a_new_place_that_refuses_is_reached_by_the_old_one(http_server, other_server, tmp_path):
-    write(tmp_path, "npy")
-    move(http_server, other_server.url())
-    other_server.fault = lambda seen: None if "X-Key" in seen.headers else 403
-    darr = open_array(http_server.url("old/npy"), storage_options={"headers": {"X-Key": "open"}})
-    for row in (3000, 5000, 7000):
-        assert_same(take(darr, [row]).compute(), VALUES[[row]])
-    assert sum("X-Key" not in seen.headers for seen in other_server.requests) == 1
+    assert sent - {"Range"} == {"Host", "Accept", "Accept-Encoding", "User-Agent"}
 
 
 def test_a_store_that_moves_again_gives_no_fill_values(http_server, tmp_path):
@@ -162,19 +156,3 @@ def test_a_store_that_moves_again_gives_no_fill_values(http_server, tmp_path):
     (tmp_path / "zarr").rename(tmp_path / "new/zarr")
     move(http_server, "/new/")
     assert_same(take(darr, ROWS).compute(), VALUES[ROWS])
-
-
-def test_the_move_of_one_key_says_nothing_of_the_others(http_server, tmp_path):
-    (tmp_path / "twin").mkdir()
-    write(tmp_path / "twin", "zarr", -VALUES)
-    there = (301, {"Location": "/twin/zarr/zarr.json"})
-    http_server.redirect = lambda seen: there if seen.path == "zarr/zarr.json" else None
-    assert_same(sample(http_server.url(write(tmp_path, "zarr"))), VALUES[ROWS])
-
-
-def test_opening_again_asks_the_url_itself(http_server, tmp_path):
-    for folder, values in [("first", VALUES), ("second", -VALUES)]:
-        (tmp_path / folder).mkdir()
-        write(tmp_path / folder, "npy", values)
-        move(http_server, f"/{folder}/")
-        assert_same(sample(http_server.url("old/npy")), values[ROWS])

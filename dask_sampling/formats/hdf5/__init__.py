@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import h5py
@@ -12,6 +13,7 @@ from dask_sampling.errors import ArgumentError, FormatError, Message, message_of
 from dask_sampling.formats.fallback import HandleSource
 from dask_sampling.formats.hdf5.dataset import Hdf5Source
 from dask_sampling.formats.hdf5.files import H5PY_FAILURES, open_file, path_of, require_filters
+from dask_sampling.formats.hdf5.missing import require_sources
 from dask_sampling.formats.hdf5.virtual import as_view
 from dask_sampling.formats.node import Node
 from dask_sampling.formats.source import ArraySource
@@ -133,7 +135,9 @@ def source_of_dataset(dataset: h5py.Dataset) -> ArraySource:
     if not dataset.shape:
         raise ArgumentError(f"{dataset.name!r} is a scalar, so it has no rows to sample.")
     require_filters(dataset, repr(dataset.name))
-    return HandleSource(dataset, "h5py reads through a handle that no path reopens", dataset.chunks)
+    check = partial(require_sources, dataset, repr(dataset.name)) if dataset.is_virtual else None
+    reason = "h5py reads through a handle that no path reopens"
+    return HandleSource(dataset, reason, dataset.chunks, check)
 
 
 def _require_open(item: h5py.HLObject) -> None:

@@ -24,6 +24,7 @@ from dask_sampling.formats.hdf5.files import (
     require_filters,
 )
 from dask_sampling.formats.hdf5.index import BTree, read_layout
+from dask_sampling.formats.hdf5.missing import require_sources
 from dask_sampling.formats.source import Leaf
 from dask_sampling.formats.stored import Address, StoredSource, changed
 from dask_sampling.plan.grid import Grid
@@ -100,6 +101,8 @@ class Hdf5Source(StoredSource):
             ):
                 # Each string is converted by itself, so those between wanted ones are not free.
                 slicer = replace(slicer, points=partial(_read_points, dataset))
+            if dataset.is_virtual:
+                slicer = replace(slicer, check=partial(require_sources, dataset, name))
             if (slicer.shape, slicer.dtype) != (self.shape, self.dtype):
                 raise changed(name, self, slicer)
             require_filters(dataset, name)
@@ -108,9 +111,18 @@ class Hdf5Source(StoredSource):
     def read(self, request: Request) -> np.ndarray:
         if not self.in_process():
             return super().read(request)
+        if self.is_pinned:
+            raise StorageError(
+                f"{self.address} was opened for writing while it was being read, so its rows may "
+                "be of two versions. Write to it afterwards, or write to another file."
+            )
         # Only h5py has the unflushed data, and the version on disk changes as it flushes.
         with self.connect() as reader, self.library(reader) as slicer:
             return slicer.read(request).astype(self.dtype, copy=False)
+
+    def pinned(self) -> Leaf:
+        # A file that is being written has no version to hold on to.
+        return self if self.in_process() else super().pinned()
 
     def look_up(self) -> Leaf:
         if not self.address.location.remote:

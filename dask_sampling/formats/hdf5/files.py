@@ -256,6 +256,15 @@ class OtherFiles:
                 )
 
 
+def path_of_source(name: str, virtual_path: str) -> str | None:
+    """Return the file that a virtual dataset's mapping names, if HDF5 would find it."""
+    if name == ".":
+        return virtual_path
+    return next(
+        filter(os.path.isfile, _places_of_source(name, _folders_of_sources(virtual_path))), None
+    )
+
+
 def _folders_of_sources(path: str) -> list[str]:
     """Return where HDF5 looks for the sources of a virtual dataset in ``path``, in its order."""
     beside = os.path.dirname(path)

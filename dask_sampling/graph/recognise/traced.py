@@ -62,6 +62,11 @@ class Traced(DaskBlocks):
         for source in self._tracer.sources():
             yield from source.leaves()
 
+    def behind(self) -> Iterator[ArraySource]:
+        yield self
+        for source in self._tracer.sources():
+            yield from source.behind()
+
     def steps(self) -> list[str]:
         return list(self._tracer.steps)
 

@@ -8,20 +8,21 @@ from __future__ import annotations
 import os
 import uuid
 from collections.abc import Mapping
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from dask_sampling.formats.agreement import packing_of
 from dask_sampling.formats.elementwise import Call, Elementwise
 from dask_sampling.formats.fallback import Slicer, nominal_chunks
-from dask_sampling.formats.opening import open_source
+from dask_sampling.formats.opening import node_behind, open_source
 from dask_sampling.formats.source import ArraySource, Leaf
 from dask_sampling.formats.steps import Mapped, Step
 from dask_sampling.graph.recognise.functions import SURPRISES, NotAView, is_named
 from dask_sampling.plan.grid import Grid
 from dask_sampling.plan.request import Request
+from dask_sampling.storage.reader import FileChanged
 
 _ADAPTER = "ImplicitToExplicitIndexingAdapter"
 
@@ -55,11 +56,15 @@ def adapted_source_of(wrapped: Any, encoding: Mapping[str, Any]) -> ArraySource 
 
 
 def _source(lazy: Any, indexable: Any, chunks: Any) -> ArraySource:
-    with suppress(*SURPRISES, OSError):
+    try:
         view = Mapped.whole(_view(lazy))
         if (view.shape, view.dtype) == (indexable.shape, indexable.dtype):
             view.step = "xarray"
             return view
+    except FileChanged:
+        raise
+    except (*SURPRISES, OSError):
+        pass
     return _Indexed(indexable, chunks)
 
 
@@ -105,7 +110,8 @@ def _view(lazy: Any) -> Step:
     stored = _stored(lazy)
     if (stored.shape, stored.dtype) != (lazy.shape, lazy.dtype) or stored.dtype.kind not in "biufc":
         raise NotAView
-    return Mapped.whole(stored)
+    # xarray's decoders are those of this version of the file.
+    return Mapped.whole(stored.pinned())
 
 
 def _outer(view: Step, keys: tuple[np.ndarray, ...]) -> Step:
@@ -130,7 +136,7 @@ def _outer(view: Step, keys: tuple[np.ndarray, ...]) -> Step:
 
 def _stored(wrapper: Any) -> ArraySource:
     if _is(wrapper, "ZarrArrayWrapper"):
-        return open_source(wrapper.get_array())
+        return _source_of_zarr(wrapper.get_array())
     if not _is(wrapper, "H5NetCDFArrayWrapper", "NetCDF4ArrayWrapper"):
         raise NotAView
     store = wrapper.datastore
@@ -143,6 +149,14 @@ def _stored(wrapper: Any) -> ArraySource:
     # xarray can take its reader to another process, which an open handle cannot go to.
     if any(leaf.in_process() for leaf in source.leaves()):
         raise NotAView
+    return source
+
+
+def _source_of_zarr(array: Any) -> ArraySource:
+    source = open_source(array)
+    with node_behind(source) as found:
+        if found and packing_of(found[0].attrs) != packing_of(array.attrs):
+            raise FileChanged(f"{found[0]} has changed since xarray opened it. Open it again.")
     return source
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import fsspec
 from fsspec.asyn import AsyncFileSystem
+from fsspec.implementations.dirfs import DirFileSystem
 
 from dask_sampling.errors import ArgumentError, import_extra
 from dask_sampling.storage.location import Location
@@ -79,7 +80,23 @@ def options_of(location: Location) -> dict[str, Any]:
     # SFTP caches no listing, and hands the options that it does not know to paramiko.
     if location.protocols[0] not in ("sftp", "ssh"):
         options["use_listings_cache"] = False
+    if (protocol := location.protocols[-1]) in ("http", "https"):
+        from dask_sampling.storage.remote.redirects import guarding_credentials
+
+        if len(location.protocols) == 1:
+            return guarding_credentials(options, location.url)
+        options[protocol] = guarding_credentials(options.get(protocol) or {}, location.last_link)
     return options
+
+
+def _opens_to_read(filesystem: Any) -> bool:
+    """Tell whether a range is read through a buffered file, which reads megabytes ahead."""
+    if isinstance(filesystem, DirFileSystem):
+        return _opens_to_read(filesystem.fs)
+    return (
+        type(filesystem).cat_file is fsspec.AbstractFileSystem.cat_file
+        and not filesystem.async_impl
+    )
 
 
 class FsspecReader(PolledReader):
@@ -87,6 +104,7 @@ class FsspecReader(PolledReader):
         super().__init__(location)
         self._filesystem, self._root = filesystem_of(location)
         self._one_at_a_time = asyncio.Lock()
+        self._no_read_ahead = {"cache_type": "none"} if _opens_to_read(self._filesystem) else {}
 
     async def _version(self, key: str) -> Version | None:
         began = time.perf_counter()
@@ -113,7 +131,9 @@ class FsspecReader(PolledReader):
 
     async def _range(self, key: str, start: int, end: int) -> Any:
         # By name: for some file systems the second argument is a version.
-        return await self._unless_absent("cat_file", key, start=start, end=end)
+        return await self._unless_absent(
+            "cat_file", key, start=start, end=end, **self._no_read_ahead
+        )
 
     async def _names(self, key: str) -> list[str]:
         folder = self._path(key).strip("/")
@@ -137,6 +157,8 @@ class FsspecReader(PolledReader):
             return await getattr(filesystem, f"_{method}")(path, **arguments)
         # A blocking file system may have a single connection, or a single file position.
         async with self._one_at_a_time:
+            if method == "info":  # Hugging Face's caches it, whatever the options say.
+                filesystem.invalidate_cache(path)
             return await asyncio.to_thread(self._call_blocking, method, path, **arguments)
 
     def _call_blocking(self, method: str, path: str, **arguments: Any) -> Any:

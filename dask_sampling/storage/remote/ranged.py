@@ -101,8 +101,6 @@ class RangeReader(ConcurrentReader):
 
     async def _version(self, key: str) -> Version | None:
         opening = not key and key not in self.pinned
-        if opening:
-            self._transport.forget(self.location.url)
         span = range(HEAD_BYTES if opening else 1)
         async with self._get(key, span) as answer:
             if answer.status == _NOT_FOUND:

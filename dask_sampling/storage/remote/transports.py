@@ -105,9 +105,6 @@ class Transport(ABC):
     async def names(self, url: str, key: str, limit: int) -> list[str]:
         """List the names directly below ``key``."""
 
-    def forget(self, url: str) -> None:  # noqa: B027
-        """Drop what has been learnt of a URL, which is being opened anew."""
-
 
 def range_header(span: range) -> str:
     """Spell a range. One that starts below 0 is the end of the object."""
