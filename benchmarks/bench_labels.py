@@ -20,7 +20,7 @@ ENGINES = ("c", "pyarrow")
 
 
 @dataclass(frozen=True)
-class Table:
+class Summary:
     title: str
     values: np.ndarray
     other_columns: bool = False
@@ -38,10 +38,10 @@ class Table:
 
 
 TABLES = {
-    "integers": Table("integers", np.arange(CLUSTERS)),
-    "text": Table("text", NAMES),
-    "three": Table("text, last of three columns", NAMES, True),
-    "quoted": Table(
+    "integers": Summary("integers", np.arange(CLUSTERS)),
+    "text": Summary("text", NAMES),
+    "three": Summary("text, last of three columns", NAMES, True),
+    "quoted": Summary(
         "the same, quoted, with CRLF",
         NAMES,
         True,

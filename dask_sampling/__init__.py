@@ -4,21 +4,21 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from dask_sampling.batches.iterate import iter_batches
+    from dask_sampling.api.batches import iter_batches
+    from dask_sampling.api.convert import hdf5_to_zarr
+    from dask_sampling.api.labels import read_labels
+    from dask_sampling.api.open import open_array, open_frames, range_array
+    from dask_sampling.api.save import save_sample
+    from dask_sampling.api.subset import subset
+    from dask_sampling.api.take import balanced_take, take, take_points
+    from dask_sampling.api.windows import window_view
     from dask_sampling.choose.allocation import allocate
     from dask_sampling.choose.selection import Selection
-    from dask_sampling.convert.api import hdf5_to_zarr
-    from dask_sampling.datasets.subset import subset
     from dask_sampling.errors import SamplingError
-    from dask_sampling.formats.custom import Source
-    from dask_sampling.graph.draw import Strata, balanced_indices, balanced_split
     from dask_sampling.graph.explain import explain
-    from dask_sampling.graph.open import open_array, open_frames, range_array
-    from dask_sampling.graph.take import balanced_take, take, take_points
-    from dask_sampling.graph.windows import window_view
-    from dask_sampling.labels.read import read_labels
+    from dask_sampling.labels.population import Strata, balanced_indices, balanced_split
     from dask_sampling.plan.report import ReadPlan
-    from dask_sampling.write.api import save_sample
+    from dask_sampling.sources.custom import Source
 
 __all__ = [
     "ReadPlan",
@@ -49,24 +49,24 @@ _MODULES = {
     "ReadPlan": "plan.report",
     "SamplingError": "errors",
     "Selection": "choose.selection",
-    "Source": "formats.custom",
-    "Strata": "graph.draw",
+    "Source": "sources.custom",
+    "Strata": "labels.population",
     "allocate": "choose.allocation",
-    "balanced_indices": "graph.draw",
-    "balanced_split": "graph.draw",
-    "balanced_take": "graph.take",
+    "balanced_indices": "labels.population",
+    "balanced_split": "labels.population",
+    "balanced_take": "api.take",
     "explain": "graph.explain",
-    "hdf5_to_zarr": "convert.api",
-    "iter_batches": "batches",
-    "open_array": "graph.open",
-    "open_frames": "graph.open",
-    "range_array": "graph.open",
-    "read_labels": "labels.read",
-    "save_sample": "write.api",
-    "subset": "datasets.subset",
-    "take": "graph.take",
-    "take_points": "graph.take",
-    "window_view": "graph.windows",
+    "hdf5_to_zarr": "api.convert",
+    "iter_batches": "api.batches",
+    "open_array": "api.open",
+    "open_frames": "api.open",
+    "range_array": "api.open",
+    "read_labels": "api.labels",
+    "save_sample": "api.save",
+    "subset": "api.subset",
+    "take": "api.take",
+    "take_points": "api.take",
+    "window_view": "api.windows",
 }
 
 if not TYPE_CHECKING:  # or a type checker would accept any name

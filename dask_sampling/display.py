@@ -29,7 +29,7 @@ def format_bytes(count: float) -> str:
 
 
 @dataclass(frozen=True)
-class Table:
+class Summary:
     """A titled table with notes. The first column is text and the others align right."""
 
     title: str

@@ -12,10 +12,11 @@ from typing import TYPE_CHECKING, Any
 import cloudpickle  # type: ignore[import-untyped]
 from numpy.typing import NDArray
 
-from dask_sampling.batches.containers import Format
-from dask_sampling.batches.iterate import Batches, Choice
+from dask_sampling.align.indices import whole_number
+from dask_sampling.batches.containers import BatchFormat
 from dask_sampling.batches.schedule import OnePass, Ranks
-from dask_sampling.choose.allocation import Strategy, whole_number
+from dask_sampling.batches.stream import Batches, Choice
+from dask_sampling.choose.allocation import Strategy
 from dask_sampling.choose.draw import natural_dtype
 from dask_sampling.choose.priority import Seed, resolve_seed
 from dask_sampling.choose.turns import FARTHEST
@@ -77,7 +78,7 @@ class BalancedBatches(torch.utils.data.IterableDataset[tuple[Any, Any]]):
         clusters: Any = None,
         exclude: Any = None,
         where: Any = None,
-        format: Format = "torch",
+        format: BatchFormat = "torch",
         rank: int | None = None,
         world_size: int | None = None,
         axis: int | tuple[int, ...] = 0,

@@ -12,11 +12,11 @@ from numpy.typing import NDArray
 
 from dask_sampling.choose.coding import as_objects
 from dask_sampling.errors import ArgumentError, import_extra
-from dask_sampling.formats.opening import is_instance
+from dask_sampling.libraries import is_instance
 from dask_sampling.plan.answers import is_sparse
 from dask_sampling.plan.request import Ints
 
-Format = Literal["numpy", "arrow", "pandas", "list", "torch"]
+BatchFormat = Literal["numpy", "arrow", "pandas", "list", "torch"]
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Converter:
     labels: Callable[[NDArray[Any], Ints], Any]
 
 
-def converter(format: Format) -> Converter:
+def converter(format: BatchFormat) -> Converter:
     """Return the converter for a format, or fail now if its library is absent."""
     if format == "numpy":
         return Converter(lambda rows, _: rows, lambda labels, _: labels)

@@ -9,14 +9,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dask_sampling.choose.allocation import whole_number
-from dask_sampling.choose.draw import NOTHING_ELIGIBLE, DrawOptions, Members, Rows, natural_dtype
+from dask_sampling.align.indices import whole_number
+from dask_sampling.choose.draw import (
+    NOTHING_ELIGIBLE,
+    ClusterIndex,
+    DrawOptions,
+    Rows,
+    natural_dtype,
+)
 from dask_sampling.choose.selection import Selection
 from dask_sampling.choose.walk import Walk
 from dask_sampling.errors import ArgumentError
-from dask_sampling.formats.source import digest
-from dask_sampling.graph.draw import Strata
+from dask_sampling.labels.population import Strata
 from dask_sampling.plan.request import Ints, concatenated_ranges
+from dask_sampling.sources.source import digest
 
 
 @dataclass(frozen=True)
@@ -59,7 +65,7 @@ class Endless:
     """A walk in which each cluster holds its share."""
 
     clusters: NDArray[Any]
-    members: Members
+    members: ClusterIndex
     weights: NDArray[Any]
     seed: int
     seen: NDArray[Any]

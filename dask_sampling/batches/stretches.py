@@ -14,14 +14,14 @@ from typing import Any
 import numpy as np
 
 from dask_sampling.batches.background import Background, live_scheduler
-from dask_sampling.batches.keep import Held, Keep, row_bytes
+from dask_sampling.batches.cache import HeldRows, RowCache, row_bytes
 from dask_sampling.batches.schedule import Run
 from dask_sampling.choose.draw import Rows
-from dask_sampling.datasets.mappings import Member, Members
-from dask_sampling.formats.source import ArraySource
 from dask_sampling.graph.dask_compat import block_bytes
 from dask_sampling.graph.sharing import unit_along
+from dask_sampling.interop.mappings import Member, Members
 from dask_sampling.plan.request import Ints
+from dask_sampling.sources.source import ArraySource
 
 #: A batch's arrays and tables by name, and its rows.
 Batch = tuple[dict[Any, Any], Rows]
@@ -41,7 +41,7 @@ class _Stretch:
     drawn: Rows
     #: Where each batch ends among the rows.
     ends: Ints
-    held: Held
+    held: HeldRows
     places: Ints
     n_read: int
     seconds: float
@@ -99,7 +99,7 @@ class _Pace:
 def read_batches(members: Members, run: Run) -> Generator[Batch, None, None]:
     """Yield the batches of a run."""
     arrays, room, size = _arrays(members), block_bytes(), run.batch_size
-    keep, pace, left = Keep(run.sizes, run.laps, room), _Pace(arrays, run, room), run.numbers
+    keep, pace, left = RowCache(run.sizes, run.laps, room), _Pace(arrays, run, room), run.numbers
     with closing(Background()) as background:
 
         def start(*, is_alone: bool = False) -> Future[_Stretch]:
@@ -119,7 +119,7 @@ def read_batches(members: Members, run: Run) -> Generator[Batch, None, None]:
 
 
 def _start(
-    background: Background, arrays: Members, keep: Keep, drawn: Rows, ends: Ints, fitting: int
+    background: Background, arrays: Members, keep: RowCache, drawn: Rows, ends: Ints, fitting: int
 ) -> Future[_Stretch]:
     """Begin to read the longest run of batches that needs no more than ``fitting`` new rows."""
     began = time.perf_counter()

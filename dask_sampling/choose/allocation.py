@@ -15,8 +15,9 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from dask_sampling.align.indices import whole_number
 from dask_sampling.choose.coding import as_objects
-from dask_sampling.choose.names import Names
+from dask_sampling.choose.names import LabelLookup
 from dask_sampling.choose.nested import Tree
 from dask_sampling.choose.priority import priorities
 from dask_sampling.errors import (
@@ -78,22 +79,12 @@ def allocate(sizes: ArrayLike, N: int = 1000, *, strategy: Strategy = "blend") -
             "Pass a DataFrame of labels to balanced_indices."
         )
     if isinstance(strategy, Mapping):
-        names = Names(positions)
+        names = LabelLookup(positions)
         for position in strategy:
             names.require(position)
     weights = weigh(strategy, checked, positions)
     warn_if_too_few(wanted, weights)
     return share_out(checked, wanted, weights, greedy=strategy == "greedy")
-
-
-def whole_number(value: Any, argument: str, *, least: int = 0) -> int:
-    """Return a count as an int. A float such as ``1e6`` will do."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise ArgumentTypeError(f"{argument} must be a whole number, not {value!r}.")
-    number: Any = value
-    if not (least <= number < float("inf") and number == int(number)):
-        raise ArgumentError(f"{argument} must be a whole number, {least} or more, not {value}.")
-    return int(number)
 
 
 def warn_if_too_few(wanted: int, weights: NDArray[Any]) -> None:
@@ -250,7 +241,7 @@ def weigh(strategy: Strategy, sizes: NDArray[np.int64], clusters: NDArray[Any]) 
 
 
 def _looked_up(mapping: Mapping[Any, float], clusters: NDArray[Any]) -> list[Any]:
-    names = Names(clusters)
+    names = LabelLookup(clusters)
     given = {names.find(label): weight for label, weight in mapping.items()}
     if absent := [at for at in range(len(clusters)) if at not in given]:
         label = as_objects(clusters[absent[:1]])[0]

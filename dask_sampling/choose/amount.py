@@ -9,10 +9,11 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from dask_sampling.choose.allocation import Strategy, warn_if_too_few, whole_number
+from dask_sampling.align.indices import whole_number
+from dask_sampling.choose.allocation import Strategy, warn_if_too_few
 from dask_sampling.choose.coding import positions_in
 from dask_sampling.choose.draw import NOTHING_ELIGIBLE, Scope
-from dask_sampling.choose.names import Names
+from dask_sampling.choose.names import LabelLookup
 from dask_sampling.choose.nested import Tree
 from dask_sampling.errors import Argument, ArgumentError, ArgumentTypeError, Message, warn
 
@@ -66,7 +67,7 @@ class Amount:
         elif tree is None:
             counts = self._of_each(scope.clusters, scope.census.names, sizes, caps)
         else:
-            known = Names(Tree.of(scope.census.clusters).first_values)
+            known = LabelLookup(Tree.of(scope.census.clusters).first_values)
             sums = tree.first_totals(sizes), tree.first_totals(caps)
             counts = tree.spread(caps, self._of_each(tree.first_values, known, *sums), scope.ties())
         if (self.per_cluster == "min" or self._rows_asked(n_clusters=1)) and not counts.any():
@@ -74,7 +75,11 @@ class Amount:
         return counts
 
     def _of_each(
-        self, labels: NDArray[Any], known: Names, sizes: NDArray[np.int64], caps: NDArray[np.int64]
+        self,
+        labels: NDArray[Any],
+        known: LabelLookup,
+        sizes: NDArray[np.int64],
+        caps: NDArray[np.int64],
     ) -> NDArray[np.int64]:
         """Return what ``per_cluster`` gives some ``labels``. It may name any that are ``known``."""
         if isinstance(self.per_cluster, Mapping):

@@ -11,9 +11,9 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from dask_sampling.align.dimensions import Dimensions
 from dask_sampling.choose.coding import encode, is_missing, positions_in
-from dask_sampling.choose.dimensions import Dimensions
-from dask_sampling.choose.names import Names, listed
+from dask_sampling.choose.names import LabelLookup, listed
 from dask_sampling.errors import Argument, ArgumentError, ArgumentTypeError, Message, warn
 
 Result = TypeVar("Result")
@@ -25,7 +25,7 @@ _BIN_THEM = "Pass each row's cluster, or bin the values first (numpy.digitize, p
 
 
 @dataclass(frozen=True)
-class Block:
+class LabelBlock:
     """The labels in one ``region`` of an array of ``shape``, as flat codes into ``values``.
 
     Two codes lie past the values: ``len(values)`` for a missing label, and the next for a row
@@ -55,14 +55,14 @@ class Block:
         return np.append(positions_in(clusters, self.values), [len(clusters)] * 2)
 
 
-class Blocks(Protocol):
+class LabelBlocks(Protocol):
     """Labels that can be passed over any number of times, here or on workers."""
 
     @property
     def shape(self) -> tuple[int, ...]: ...
 
     def fold(
-        self, work: Callable[[Block], Result], merge: Callable[[list[Result]], Result]
+        self, work: Callable[[LabelBlock], Result], merge: Callable[[list[Result]], Result]
     ) -> Result:
         """Apply ``work`` to every block and ``merge`` the results, in any order and grouping."""
 
@@ -99,8 +99,8 @@ class Census:
     clusters: NDArray[Any]
     sizes: NDArray[np.int64]
     shape: tuple[int, ...]
-    names: Names
-    excluded: Names
+    names: LabelLookup
+    excluded: LabelLookup
     #: All the distinct labels, before ``where`` and ``exclude``, in no order.
     seen: NDArray[Any]
     dimensions: Dimensions | None = None
@@ -119,7 +119,7 @@ class Census:
 
 
 def take_census(
-    blocks: Blocks,
+    blocks: LabelBlocks,
     exclude: object,
     dimensions: Dimensions,
     seeds: frozenset[int] = frozenset(),
@@ -149,10 +149,10 @@ def take_census(
             )
         )
     _warn_if_continuous(tally)
-    kept = ~Names(tally.values).among(unwanted)
-    clusters, excluded = tally.values[kept], Names(tally.values[~kept])
+    kept = ~LabelLookup(tally.values).among(unwanted)
+    clusters, excluded = tally.values[kept], LabelLookup(tally.values[~kept])
     sizes, seen = tally.sizes[kept], _distinct([tally.values, tally.left_out])
-    names, known = Names(clusters), Names(seen)
+    names, known = LabelLookup(clusters), LabelLookup(seen)
     absent = [label for label in unwanted if known.find(label) is None]
     names.refuse_slips(absent)
     names.warn_of_misspelling(absent)
@@ -161,7 +161,7 @@ def take_census(
     )
 
 
-def count_labels(blocks: Blocks, argument: str) -> Tally:
+def count_labels(blocks: LabelBlocks, argument: str) -> Tally:
     """Return the tally of all blocks, sorted by label."""
     tally = blocks.fold(_tally, _merge)
     try:
@@ -174,7 +174,7 @@ def count_labels(blocks: Blocks, argument: str) -> Tally:
     return Tally(tally.values[order], tally.sizes[order], tally.missing, tally.left_out)
 
 
-def _tally(block: Block) -> Tally:
+def _tally(block: LabelBlock) -> Tally:
     width = len(block.values)
     counts = np.zeros(width + 2, np.int64)
     step = max(_SLAB, 8 * width)  # bincount widens its input, which is quickest within the cache.
@@ -197,7 +197,7 @@ def _tally(block: Block) -> Tally:
     return Tally(values, sizes[~absent], missing, _left_out(block, counts))
 
 
-def _left_out(block: Block, counts: NDArray[np.int64]) -> NDArray[Any]:
+def _left_out(block: LabelBlock, counts: NDArray[np.int64]) -> NDArray[Any]:
     """Return the block's labels that only rows outside ``where`` have."""
     uncounted, occurs = counts[:-2] == 0, np.zeros(len(counts), bool)
     if counts[-1] and uncounted.any():
@@ -239,7 +239,7 @@ def _warn_if_continuous(tally: Tally) -> None:
         )
 
 
-def _is_one_hot_array(tally: Tally, blocks: Blocks) -> bool:
+def _is_one_hot_array(tally: Tally, blocks: LabelBlocks) -> bool:
     """Tell a 2-D array of zeros with a single 1 in nearly every row, or column, and no more."""
     shape = blocks.shape
     is_binary = len(tally.values) == 2 and tally.values.tolist() == [0, 1]
@@ -250,8 +250,8 @@ def _is_one_hot_array(tally: Tally, blocks: Blocks) -> bool:
     return any(len(np.unique(at)) == len(at) >= 0.9 * length for at, length in pairs)
 
 
-def _rows_of_ones(block: Block) -> NDArray[np.int64]:
-    is_one = np.append(Names(block.values).among([1]), [False, False])
+def _rows_of_ones(block: LabelBlock) -> NDArray[np.int64]:
+    is_one = np.append(LabelLookup(block.values).among([1]), [False, False])
     return np.asarray(np.asarray(block.rows())[is_one[block.codes]])
 
 

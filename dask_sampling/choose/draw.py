@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dask_sampling.choose.allocation import Strategy, check_strategy, share_out_fairly, weigh
-from dask_sampling.choose.census import Block, Blocks, Census
+from dask_sampling.choose.census import Census, LabelBlock, LabelBlocks
 from dask_sampling.choose.coding import are_combinations
 from dask_sampling.choose.nested import Tree
 from dask_sampling.choose.priority import (
@@ -93,7 +93,7 @@ def ranks(lengths: NDArray[Any]) -> NDArray[np.int64]:
     return np.arange(len(starts)) - starts
 
 
-def sieve_blocks(blocks: Blocks, clusters: NDArray[Any]) -> Sieve:
+def sieve_blocks(blocks: LabelBlocks, clusters: NDArray[Any]) -> Sieve:
     """Return the sieve that makes one pass over ``blocks``."""
 
     def sieve(seed: int, shares: NDArray[np.float64]) -> Rows:
@@ -131,7 +131,7 @@ def sieve_rows(
 
 
 def _sieve_block(
-    clusters: NDArray[Any], key: NDArray[np.uint64], limits: NDArray[np.uint64], block: Block
+    clusters: NDArray[Any], key: NDArray[np.uint64], limits: NDArray[np.uint64], block: LabelBlock
 ) -> Rows:
     cluster = block.cluster_of_code(clusters)
     found = sieve_rows(block.rows(), block.codes, key, np.append(limits, np.uint64(0))[cluster])
@@ -160,7 +160,7 @@ _Piece = tuple[tuple[slice, ...], NDArray[Any]]
 
 
 @dataclass(frozen=True)
-class Members:
+class ClusterIndex:
     """Cluster ``i`` has the ``sizes[i]`` ascending rows that begin at ``rows[starts[i]]``."""
 
     rows: NDArray[Any]
@@ -168,17 +168,19 @@ class Members:
     sizes: NDArray[np.int64]
 
     @classmethod
-    def of(cls, cluster: NDArray[Any], n_clusters: int) -> Members:
+    def of(cls, cluster: NDArray[Any], n_clusters: int) -> ClusterIndex:
         """Index rows by their cluster's position. Those at ``n_clusters`` are left out."""
         sizes = np.bincount(cluster, minlength=n_clusters)[:n_clusters]
         rows = np.argsort(cluster, kind="stable")[: sizes.sum()]
         narrow = np.uint32 if len(cluster) < 2**32 else np.int64
         return cls(rows.astype(narrow), np.cumsum(sizes) - sizes, sizes)
 
-    def __getitem__(self, clusters: slice) -> Members:
+    def __getitem__(self, clusters: slice) -> ClusterIndex:
         """Return the index of some consecutive clusters, without copying their rows."""
         sizes, first = self.sizes[clusters], self.sizes[: clusters.start or 0].sum()
-        return Members(self.rows[first : first + sizes.sum()], self.starts[clusters] - first, sizes)
+        return ClusterIndex(
+            self.rows[first : first + sizes.sum()], self.starts[clusters] - first, sizes
+        )
 
     def gather(self, wanted: NDArray[np.intp]) -> tuple[NDArray[Any], NDArray[Any]]:
         """Return the rows of some clusters end to end, and each row's cluster."""
@@ -193,20 +195,22 @@ class Members:
         return _by_priority(sieve_rows(*self.gather(np.flatnonzero(limits)), key, limits), key)
 
 
-def index_clusters(blocks: Blocks, clusters: NDArray[Any]) -> tuple[Members, Members]:
+def index_clusters(
+    blocks: LabelBlocks, clusters: NDArray[Any]
+) -> tuple[ClusterIndex, ClusterIndex]:
     """Index each cluster's eligible rows, and apart from them those that ``where`` leaves out."""
     k = len(clusters)
-    both = Members.of(_for_each_row(blocks, partial(_locate_masked, clusters), 2 * k), 2 * k)
+    both = ClusterIndex.of(_for_each_row(blocks, partial(_locate_masked, clusters), 2 * k), 2 * k)
     return both[:k], both[k:]
 
 
-def cluster_of_rows(blocks: Blocks, clusters: NDArray[Any]) -> NDArray[Any]:
+def cluster_of_rows(blocks: LabelBlocks, clusters: NDArray[Any]) -> NDArray[Any]:
     """Return each row's position in ``clusters``, or ``len(clusters)`` where it has none."""
     return _for_each_row(blocks, partial(_locate, clusters), len(clusters))
 
 
 def _for_each_row(
-    blocks: Blocks, work: Callable[[Block], list[_Piece]], largest: int
+    blocks: LabelBlocks, work: Callable[[LabelBlock], list[_Piece]], largest: int
 ) -> NDArray[Any]:
     result = np.empty(blocks.shape, np.min_scalar_type(largest))
     for region, positions in blocks.fold(work, _chain):
@@ -214,12 +218,12 @@ def _for_each_row(
     return result.ravel()
 
 
-def _locate(clusters: NDArray[Any], block: Block) -> list[_Piece]:
+def _locate(clusters: NDArray[Any], block: LabelBlock) -> list[_Piece]:
     table = block.cluster_of_code(clusters).astype(np.min_scalar_type(len(clusters)))
     return [(block.region, table.take(block.codes))]
 
 
-def _locate_masked(clusters: NDArray[Any], block: Block) -> list[_Piece]:
+def _locate_masked(clusters: NDArray[Any], block: LabelBlock) -> list[_Piece]:
     """Of ``k`` clusters, put a row that is not eligible ``k`` further on, and one of none at 2k."""
     k, table = len(clusters), block.cluster_of_code(clusters)
     table = np.where(table < k, table, 2 * k).astype(np.min_scalar_type(2 * k))

@@ -53,7 +53,7 @@ def stratified_mean(
             "error bar, resample the groups"
         )
     elif len(uncertain) and chunk is not None:
-        cells = _Cells.of(chunk[order][uncertain], cluster[uncertain])
+        cells = _ChunkGroups.of(chunk[order][uncertain], cluster[uncertain])
         variance += cells.covariance(scaled)
         doubt = cells.doubt(weights[uncertain])
     if doubt:
@@ -63,7 +63,7 @@ def stratified_mean(
     return Estimate(mean.reshape(row_shape)[()], np.sqrt(variance).reshape(row_shape)[()])
 
 
-class _Cells(NamedTuple):
+class _ChunkGroups(NamedTuple):
     """Rows in ``order`` of chunk and cluster, and where each chunk and each such pair starts."""
 
     order: NDArray[np.intp]
@@ -71,7 +71,7 @@ class _Cells(NamedTuple):
     cells: NDArray[np.intp]
 
     @classmethod
-    def of(cls, chunk: NDArray[np.int64], cluster: NDArray[np.intp]) -> _Cells:
+    def of(cls, chunk: NDArray[np.int64], cluster: NDArray[np.intp]) -> _ChunkGroups:
         order = np.lexsort((cluster, chunk))
         new_chunk = np.diff(chunk[order], prepend=-1) != 0
         new_cell = new_chunk | (np.diff(cluster[order], prepend=-1) != 0)

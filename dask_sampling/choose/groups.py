@@ -55,7 +55,7 @@ class Holdings:
 
 
 @dataclass(frozen=True)
-class Demand:
+class PartTargets:
     """By part and cluster, the ``ideal`` rows and whether any are ``wanted``; and which parts
     must reach the sum of their ideal rows."""
 
@@ -85,7 +85,7 @@ class _Cost(NamedTuple):
     short_of_ideal: int
 
 
-def assign_groups(holdings: Holdings, demand: Demand, seed: int) -> NDArray[np.intp]:
+def assign_groups(holdings: Holdings, demand: PartTargets, seed: int) -> NDArray[np.intp]:
     """Return the part of each group."""
     if not len(holdings.starts):
         return np.empty(0, np.intp)
@@ -105,13 +105,13 @@ def assign_groups(holdings: Holdings, demand: Demand, seed: int) -> NDArray[np.i
     return min(found, key=lambda attempt: attempt[0])[1]
 
 
-def _is_small(holdings: Holdings, demand: Demand) -> bool:
+def _is_small(holdings: Holdings, demand: PartTargets) -> bool:
     (n_parts, n_clusters), n_groups = demand.ideal.shape, min(len(holdings.starts), 64)
     return bool(max(n_parts**n_groups, 2**n_groups * n_clusters // 4) <= _MOST_ASSIGNMENTS)
 
 
 def _best_of_all(
-    holdings: Holdings, demand: Demand, priority: NDArray[np.uint64]
+    holdings: Holdings, demand: PartTargets, priority: NDArray[np.uint64]
 ) -> NDArray[np.intp]:
     """Rate every assignment. A set of groups is a bit mask, whose bits are in priority order."""
     (n_parts, n_clusters), order = demand.ideal.shape, np.argsort(priority)
@@ -135,7 +135,7 @@ def _best_of_all(
 class _Search:
     """One assignment of groups to parts, and the moves that improve it."""
 
-    def __init__(self, holdings: Holdings, demand: Demand) -> None:
+    def __init__(self, holdings: Holdings, demand: PartTargets) -> None:
         self.holdings, self.demand = holdings, demand
         n_parts, n_clusters = demand.ideal.shape
         self.spread = np.bincount(holdings.cluster, minlength=n_clusters)

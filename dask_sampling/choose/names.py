@@ -31,7 +31,7 @@ _MOST_SPELLINGS_CHECKED = 20
 
 
 @dataclass(frozen=True)
-class Names:
+class LabelLookup:
     """Distinct labels, looked up by value. Text finds bytes, and 0.1 finds a float32's 0.1."""
 
     values: NDArray[Any]
@@ -221,7 +221,7 @@ def _differ_only_in_form(one: Any, other: Any) -> bool:
 
 def labels_typed_as(texts: Sequence[str], values: NDArray[Any]) -> list[Any]:
     """Return the values that people mean by these texts. An empty text is a missing label."""
-    names, shown = Names(values), {label_text(value): value for value in values}
+    names, shown = LabelLookup(values), {label_text(value): value for value in values}
     found: list[Any] = []
     for text in texts:
         position = None

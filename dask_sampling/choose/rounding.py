@@ -17,10 +17,10 @@ from numpy.typing import NDArray
 
 from dask_sampling.choose.priority import priorities, uniforms
 
-Table = NDArray[np.int64]
+PartCounts = NDArray[np.int64]
 
 
-def cut(sizes: NDArray[np.int64], fractions: Sequence[Fraction]) -> Table:
+def cut(sizes: NDArray[np.int64], fractions: Sequence[Fraction]) -> PartCounts:
     """Cut every size on its own at the running sums of ``fractions``, rounding half up.
 
     Where a size allows one for each positive fraction, each gets at least one.
@@ -44,7 +44,7 @@ def cut(sizes: NDArray[np.int64], fractions: Sequence[Fraction]) -> Table:
 
 def cut_to_totals(
     sizes: NDArray[np.int64], fractions: Sequence[Fraction], key: NDArray[np.uint64]
-) -> Table:
+) -> PartCounts:
     """Cut every size so that each part's total is its fraction of all rows, rounded.
 
     Many small clusters that are rounded alike would shift the totals. Then ``key`` decides which
@@ -73,7 +73,7 @@ def cut_to_totals(
 
 def round_at_random(
     weights: NDArray[Any], sizes: NDArray[np.int64], least: NDArray[Any], key: NDArray[np.uint64]
-) -> Table:
+) -> PartCounts:
     """Share each size among the parts by its column of ``weights``, giving each part its ``least``.
 
     A count is rounded up with a chance equal to its fractional part.
@@ -113,7 +113,11 @@ def _are_rounded(totals: list[int], fractions: Sequence[Fraction], total: int) -
 
 
 def _move_towards(
-    targets: NDArray[np.int64], counts: Table, low: Table, high: Table, luck: NDArray[np.uint64]
+    targets: NDArray[np.int64],
+    counts: PartCounts,
+    low: PartCounts,
+    high: PartCounts,
+    luck: NDArray[np.uint64],
 ) -> None:
     """Move rows between parts until their totals are the ``targets``, or the bounds allow no more.
 

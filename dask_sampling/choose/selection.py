@@ -11,13 +11,14 @@ from weakref import WeakValueDictionary
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from dask_sampling.choose.agreement import check_sampled
+from dask_sampling.align.dimensions import SAMPLE, Dimensions
+from dask_sampling.align.rule import check_sampled
 from dask_sampling.choose.chunks import SharedChunks
-from dask_sampling.choose.dimensions import SAMPLE, Dimensions, is_data_array, is_table
 from dask_sampling.choose.estimate import Estimate, as_numbers, stratified_mean
-from dask_sampling.choose.names import Names, label_text, listed, name_clusters
-from dask_sampling.display import Table
+from dask_sampling.choose.names import LabelLookup, label_text, listed, name_clusters
+from dask_sampling.display import Summary
 from dask_sampling.errors import ArgumentError, import_extra, printable
+from dask_sampling.libraries import is_data_array, is_pandas
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -158,7 +159,7 @@ class Selection:
         """Mark the clusters that an estimate is about, and refuse any that has no sampled row."""
         covered = self.sizes > 0
         if clusters is not None:
-            named = map(Names(self.clusters).require, listed(clusters, like=self.clusters))
+            named = map(LabelLookup(self.clusters).require, listed(clusters, like=self.clusters))
             covered &= np.isin(np.arange(len(covered)), list(named))
         if not covered.any():
             raise ArgumentError("clusters is empty, so there is no mean to estimate.")
@@ -234,7 +235,7 @@ def transposed(selection: Selection, axes: tuple[int, ...]) -> Selection:
 def _rows_first(selection: Selection, values: Any) -> Any:
     """Check values that name their rows, and put the sampled dimension first."""
     labels, indexes = drawn_from(selection).squeezed(), dict[Hashable, Any]()
-    if is_table(values):
+    if is_pandas(values):
         indexes = {None: values.index}
     elif is_data_array(values) and values.ndim:
         names = [name for name in values.dims if name in (*labels.dims, SAMPLE)]
@@ -255,7 +256,7 @@ def _read_only(array: _Array) -> _Array:
     return array
 
 
-def tabulate_clusters(selection: Selection) -> Table:
+def tabulate_clusters(selection: Selection) -> Summary:
     """Return a table of the clusters; of very many, the first and the last."""
     clusters, sizes, counts = selection.clusters, selection.sizes, selection.counts
     population, sample = int(sizes.sum()), int(counts.sum())
@@ -282,7 +283,7 @@ def tabulate_clusters(selection: Selection) -> Table:
     notes = [f"seed: {selection.seed}"]
     if selection.chunk_shape is not None:
         notes.append(f"shared chunks: {selection.chunk_shape}")
-    return Table(f"Selection of {_headline(sizes, counts)}", header, rows, notes)
+    return Summary(f"Selection of {_headline(sizes, counts)}", header, rows, notes)
 
 
 def plot_clusters(

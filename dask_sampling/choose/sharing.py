@@ -24,9 +24,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dask_sampling.choose.census import Block, Blocks
+from dask_sampling.choose.census import LabelBlock, LabelBlocks
 from dask_sampling.choose.chunks import SharedChunks
-from dask_sampling.choose.draw import Members, Rows, Sieve, limits_of, ranks
+from dask_sampling.choose.draw import ClusterIndex, Rows, Sieve, limits_of, ranks
 from dask_sampling.choose.priority import order_within, priorities, stream_key
 
 # Rows are screened in slabs that stay in the processor's cache, and timed in larger batches.
@@ -37,21 +37,23 @@ _BEFORE_ALL, _AFTER_ALL = -1.0, 1e4
 _SLACK = 1 + 1e-9
 
 
-def sieve_shared_blocks(blocks: Blocks, clusters: NDArray[Any], shared: SharedChunks) -> Sieve:
+def sieve_shared_blocks(blocks: LabelBlocks, clusters: NDArray[Any], shared: SharedChunks) -> Sieve:
     """Return the sieve that makes one pass over ``blocks``, each of which is whole chunks."""
 
     def sieve(seed: int, shares: NDArray[np.float64]) -> Rows:
-        race = _Race.of(shared, seed, shares)
+        race = _WaitingTimes.of(shared, seed, shares)
         return blocks.fold(partial(_in_block, race, clusters), _Arrivals.join).in_order()
 
     return sieve
 
 
-def sieve_shared_index(eligible: Members, left_out: Members, shared: SharedChunks) -> Sieve:
+def sieve_shared_index(
+    eligible: ClusterIndex, left_out: ClusterIndex, shared: SharedChunks
+) -> Sieve:
     """Return the sieve that visits only the wanted clusters of an index, a few at a time."""
 
     def sieve(seed: int, shares: NDArray[np.float64]) -> Rows:
-        race, wanted = _Race.of(shared, seed, shares), np.flatnonzero(shares)
+        race, wanted = _WaitingTimes.of(shared, seed, shares), np.flatnonzero(shares)
         reached = np.cumsum(eligible.sizes[wanted] + left_out.sizes[wanted])
         if shared.count < reached[-1]:
             race = replace(race, every_first_wait=race.first_waits(np.arange(shared.count)))
@@ -95,7 +97,7 @@ class _Arrivals:
 
 
 @dataclass(frozen=True)
-class _Race:
+class _WaitingTimes:
     """One seed's waits, and a cut-off for each cluster and then for the rows that have none."""
 
     shared: SharedChunks
@@ -106,7 +108,7 @@ class _Race:
     every_first_wait: NDArray[np.float64] | None = None
 
     @classmethod
-    def of(cls, shared: SharedChunks, seed: int, shares: NDArray[np.float64]) -> _Race:
+    def of(cls, shared: SharedChunks, seed: int, shares: NDArray[np.float64]) -> _WaitingTimes:
         stream = 2**64 - 2 * shared.size
         cutoffs = np.append(np.where(shares > 0, _AFTER_ALL, _BEFORE_ALL), _BEFORE_ALL)
         partly = np.flatnonzero((shares > 0) & (shares < 1))
@@ -174,7 +176,9 @@ def _lowest(
     return at[ranks(np.bincount(cell[at], minlength=len(sizes))) < counts[cell[at]]]
 
 
-def _in_index(race: _Race, eligible: Members, left_out: Members, wanted: NDArray[Any]) -> _Arrivals:
+def _in_index(
+    race: _WaitingTimes, eligible: ClusterIndex, left_out: ClusterIndex, wanted: NDArray[Any]
+) -> _Arrivals:
     rows, cluster = eligible.gather(wanted)
     n_eligible, has_others = len(rows), left_out.sizes[wanted].any()
     if has_others:
@@ -193,8 +197,8 @@ def _in_index(race: _Race, eligible: Members, left_out: Members, wanted: NDArray
     return race.arrivals(found)
 
 
-def _in_block(race: _Race, clusters: NDArray[Any], block: Block) -> _Arrivals:
-    tiles, cluster_of_code = _Tiles.of(block, race.shared), block.cluster_of_code(clusters)
+def _in_block(race: _WaitingTimes, clusters: NDArray[Any], block: LabelBlock) -> _Arrivals:
+    tiles, cluster_of_code = _ChunksOfBlock.of(block, race.shared), block.cluster_of_code(clusters)
     codes, chunks = tiles.arrange(block.unmasked_codes), race.shared.chunk_of(tiles.corners)
     at = _screen(codes, cluster_of_code, race.cutoffs, race.first_waits(chunks))
     # Narrow integers sort by radix, and a stable sort leaves each cluster's rows chunk by chunk.
@@ -242,7 +246,7 @@ def _screen(
 
 
 @dataclass(frozen=True)
-class _Tiles:
+class _ChunksOfBlock:
     """A block's chunks. Place ``i`` of the ``t``-th is the row ``corners[t] + offsets[i]``."""
 
     lengths: tuple[int, ...]
@@ -253,7 +257,7 @@ class _Tiles:
     missing: int
 
     @classmethod
-    def of(cls, block: Block, shared: SharedChunks) -> _Tiles:
+    def of(cls, block: LabelBlock, shared: SharedChunks) -> _ChunksOfBlock:
         def flat(positions: list[NDArray[np.int64]]) -> NDArray[np.int64]:
             moves = (at * math.prod(block.shape[axis + 1 :]) for axis, at in enumerate(positions))
             return np.ravel(reduce(np.add.outer, moves))

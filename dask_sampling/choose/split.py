@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dask_sampling.choose.allocation import whole_number
-from dask_sampling.choose.draw import Members, Scope, Sieve, draw_lowest, ranks
-from dask_sampling.choose.groups import Demand, Holdings, assign_groups
+from dask_sampling.align.indices import whole_number
+from dask_sampling.choose.draw import ClusterIndex, Scope, Sieve, draw_lowest, ranks
+from dask_sampling.choose.groups import Holdings, PartTargets, assign_groups
 from dask_sampling.choose.names import name_clusters
 from dask_sampling.choose.priority import ROUNDING, stream_key
-from dask_sampling.choose.rounding import Table, cut, cut_to_totals, round_at_random
+from dask_sampling.choose.rounding import PartCounts, cut, cut_to_totals, round_at_random
 from dask_sampling.choose.selection import Selection
 from dask_sampling.errors import ArgumentError, ArgumentTypeError, warn
 
@@ -93,12 +93,12 @@ def split_rows(scope: Scope, parts: Sequence[SplitPart], sieve: Sieve) -> dict[s
     return selections
 
 
-def _ideal_fractions(scope: Scope, parts: Sequence[SplitPart]) -> Table:
+def _ideal_fractions(scope: Scope, parts: Sequence[SplitPart]) -> PartCounts:
     key = stream_key(scope.seed, ROUNDING)
     return cut_to_totals(scope.sizes, [part.fraction for part in parts], key)
 
 
-def _in_turn(scope: Scope, parts: Sequence[SplitPart], ideal: Table) -> Table | None:
+def _in_turn(scope: Scope, parts: Sequence[SplitPart], ideal: PartCounts) -> PartCounts | None:
     """Serve each part from the rows that remain. Return None if that would cheat a later part."""
     counts, alone, left = np.zeros_like(ideal), ideal.copy(), scope.sizes.copy()
     is_short = False
@@ -117,7 +117,7 @@ def _in_turn(scope: Scope, parts: Sequence[SplitPart], ideal: Table) -> Table | 
     return None if is_short and (alone.sum(axis=0) > scope.sizes).any() else counts
 
 
-def _in_proportion(scope: Scope, parts: Sequence[SplitPart], ideal: Table) -> Table:
+def _in_proportion(scope: Scope, parts: Sequence[SplitPart], ideal: PartCounts) -> PartCounts:
     """Share each cluster that is too small for all parts in proportion to what they ask of it.
 
     A part with a count makes up for that in other clusters, which may become too small in turn.
@@ -148,7 +148,7 @@ def _in_proportion(scope: Scope, parts: Sequence[SplitPart], ideal: Table) -> Ta
     return np.asarray(counts + served)
 
 
-def _served_first(scope: Scope, parts: Sequence[SplitPart], ideal: Table) -> Table:
+def _served_first(scope: Scope, parts: Sequence[SplitPart], ideal: PartCounts) -> PartCounts:
     """Return the fractions' rows, less any that the other parts need to have one of a cluster."""
     served, n_counts = (
         ideal * [[0 < p.fraction < 1] for p in parts],
@@ -186,7 +186,9 @@ def split_groups(
     # Rounding each cluster on its own is close enough if it shifts no total by half a group.
     is_close = 2 * abs((aim - ideal).sum(axis=1)).max() * len(holdings.starts) < len(rows)
     dealt = [
-        assign_groups(holdings, Demand(each, wanted, is_count), scope.seed)[holdings.group_of_row]
+        assign_groups(holdings, PartTargets(each, wanted, is_count), scope.seed)[
+            holdings.group_of_row
+        ]
         for each in ([aim] if is_close else [aim, ideal])
     ]
 
@@ -196,7 +198,7 @@ def split_groups(
     owner = np.full(len(cluster), len(parts), np.min_scalar_type(len(parts)))
     owner[rows] = min(dealt, key=shortfall)
     members = [
-        Members.of(np.where(owner == at, cluster, n_clusters), n_clusters)
+        ClusterIndex.of(np.where(owner == at, cluster, n_clusters), n_clusters)
         for at in range(len(parts))
     ]
     counts = np.array([own.sizes for own in members])
@@ -223,7 +225,7 @@ def split_groups(
     return selections
 
 
-def _refuse_empty(parts: Sequence[SplitPart], counts: Table, cause: str) -> None:
+def _refuse_empty(parts: Sequence[SplitPart], counts: PartCounts, cause: str) -> None:
     for part, count in zip(parts, counts, strict=True):
         if not count.any():
             raise ArgumentError(f"The part {part.name!r} would be empty. {cause}.")

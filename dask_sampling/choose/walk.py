@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dask_sampling.choose.draw import Members, Rows, limits_of, ranks, sieve_rows
+from dask_sampling.choose.draw import ClusterIndex, Rows, limits_of, ranks, sieve_rows
 from dask_sampling.choose.priority import FIRST_EPOCH, TURNS, order_within, priorities, stream_key
 from dask_sampling.choose.turns import Turns
 
@@ -28,7 +28,7 @@ class Walk:
 
     def __init__(
         self,
-        members: Members,
+        members: ClusterIndex,
         weights: NDArray[Any],
         seed: int,
         size: int,

@@ -12,12 +12,12 @@ import dask.array as da
 import h5py
 import numpy as np
 
-from dask_sampling.display import Advance, Table, format_bytes, progress
-from dask_sampling.graph.draw import balanced_indices
+from dask_sampling.api.labels import read_labels
+from dask_sampling.api.open import open_array
+from dask_sampling.api.take import take
+from dask_sampling.display import Advance, Summary, format_bytes, progress
 from dask_sampling.graph.explain import explain
-from dask_sampling.graph.open import open_array
-from dask_sampling.graph.take import take
-from dask_sampling.labels.read import read_labels
+from dask_sampling.labels.population import balanced_indices
 
 _COLUMNS = 50
 _SHARES = {"huge": 0.8, "large": 0.15, "medium": 0.045, "small": 0.0048, "rare": 0.0002}
@@ -55,7 +55,7 @@ def _generate(path: Path, rows: int, advance: Advance) -> None:
             advance(count / rows)
 
 
-def _race(path: Path, indices: np.ndarray) -> Table:
+def _race(path: Path, indices: np.ndarray) -> Summary:
     def ours() -> np.ndarray:
         return np.asarray(take(open_array(path, "features"), indices).compute())
 
@@ -72,7 +72,7 @@ def _race(path: Path, indices: np.ndarray) -> Table:
     ]
     title = f"Both read the same {len(indices):,} rows"
     note = f"Best of {_REPEATS}, opening included, from a file that was just written."
-    return Table(title, ["reader", "time", "ratio"], times, [note])
+    return Summary(title, ["reader", "time", "ratio"], times, [note])
 
 
 def _best_time(read: Callable[[], object]) -> float:

@@ -10,22 +10,22 @@ from typing import Any
 import click
 import numpy as np
 
+from dask_sampling.align.indices import checked_axis
+from dask_sampling.api.take import take
 from dask_sampling.choose.names import label_text
 from dask_sampling.cli.inputs import Inputs
-from dask_sampling.display import Table, format_bytes, progress
+from dask_sampling.display import Summary, format_bytes, progress
 from dask_sampling.errors import SamplingError, printable
 from dask_sampling.formats.anndata import obs_of, sparse_format
-from dask_sampling.formats.hierarchy import inside_wrapper, survey
 from dask_sampling.formats.node import Node
-from dask_sampling.formats.opening import source_of_node
-from dask_sampling.formats.source import ArraySource
-from dask_sampling.graph.draw import balanced_indices
 from dask_sampling.graph.explain import explain
-from dask_sampling.graph.indices import checked_axis
 from dask_sampling.graph.sharing import saves_much, unit_along
-from dask_sampling.graph.take import take
 from dask_sampling.labels.blocks import tally_of
+from dask_sampling.labels.population import balanced_indices
+from dask_sampling.opening.inputs import source_of_node
+from dask_sampling.opening.search import inside_wrapper, survey
 from dask_sampling.plan.request import Request, replaced
+from dask_sampling.sources.source import ArraySource
 
 Facts = dict[str, Any]
 
@@ -174,7 +174,7 @@ def _listing_text(facts: Facts) -> str:
     if facts["obs_columns"]:
         notes.append(f"obs columns: {', '.join(facts['obs_columns'])}")
     notes.append("For one array's layout, add --dataset." if rows else "No array was found.")
-    return Table(facts["file"], ["dataset", "shape", "dtype", "size"], rows, notes).text()
+    return Summary(facts["file"], ["dataset", "shape", "dtype", "size"], rows, notes).text()
 
 
 def _dtype_text(facts: Facts) -> str:
@@ -232,4 +232,4 @@ def _clusters_text(facts: Facts) -> str:
         rows[half:-half] = [[f"({len(rows) - 2 * half:,} more)", "", ""]]
         notes.append("For all of them, add --json.")
     title = f"{len(clusters):,} cluster{'' if len(clusters) == 1 else 's'}, largest first"
-    return Table(title, ["cluster", "size", "share"], rows, notes).text()
+    return Summary(title, ["cluster", "size", "share"], rows, notes).text()

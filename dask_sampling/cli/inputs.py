@@ -13,24 +13,25 @@ import dask.array as da
 import numpy as np
 
 from dask_sampling.errors import FormatError, warn
-from dask_sampling.formats.agreement import as_text, match_names, read_index
 from dask_sampling.formats.anndata import obs_of, split_path
-from dask_sampling.formats.hierarchy import inside_wrapper, matrix_of
 from dask_sampling.formats.node import Node
-from dask_sampling.formats.opening import files_named, open_source, warn_of_disagreement
 from dask_sampling.formats.registry import UnknownFormat, open_tree
-from dask_sampling.formats.source import ArraySource
 from dask_sampling.graph.open import wrap_source
-from dask_sampling.labels.columns import Column
-from dask_sampling.labels.read import (
+from dask_sampling.opening.arrays import open_source, warn_of_disagreement
+from dask_sampling.opening.joining import as_text, match_names, read_index
+from dask_sampling.opening.labels import (
     has_name,
     label_locations,
     read_combined,
     require_one_each,
     sources_to_stream,
 )
+from dask_sampling.opening.search import inside_wrapper, matrix_of
 from dask_sampling.plan.request import Ints
+from dask_sampling.sources.source import ArraySource
+from dask_sampling.storage.globs import files_named
 from dask_sampling.storage.location import Location
+from dask_sampling.tables.keys import ColumnKey
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,7 @@ class Inputs:
         return open_source(self.data_files, self.array_path, axis=self.axis)
 
     @cached_property
-    def _wanted(self) -> list[Column]:
+    def _wanted(self) -> list[ColumnKey]:
         return [self._of_modality(self._column(text)) for text in self.columns] or [None]
 
     @cached_property
@@ -85,7 +86,7 @@ class Inputs:
         """Where the array's AnnData is, if it belongs to one."""
         return split_path(self.array_path or "")[0]
 
-    def _of_modality(self, column: Column) -> Column:
+    def _of_modality(self, column: ColumnKey) -> ColumnKey:
         """Look for a bare name in the array's own ``obs`` first. A MuData has another too."""
         if self.labels is not None or not self._cells_path:
             return column
@@ -93,7 +94,7 @@ class Inputs:
             obs = obs_of(group) if (group := root.child(self._cells_path)) else None
             return f"{obs.node.path}/{column}" if obs and column in obs.names else column
 
-    def _column(self, text: str) -> Column:
+    def _column(self, text: str) -> ColumnKey:
         """Read a whole number as a position, unless it is quoted or the file has that name."""
         if quoted := re.fullmatch(r'"(-?[0-9]+)"', text):
             return quoted[1]

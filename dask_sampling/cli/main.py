@@ -242,7 +242,7 @@ def convert(
     source: str, target: str, scheduler: str | None, options: dict[str, Any], **settings: Any
 ) -> None:
     """Copy an HDF5 file to a Zarr store that samples fast."""
-    from dask_sampling.convert.api import hdf5_to_zarr
+    from dask_sampling.api.convert import hdf5_to_zarr
 
     try:
         with _scheduler_at(scheduler):

@@ -9,18 +9,18 @@ from dataclasses import dataclass, replace
 import h5py
 import numpy as np
 
+from dask_sampling.codecs.decoders import NotOnAllowList
 from dask_sampling.convert import elements, plan
 from dask_sampling.convert.elements import Unconvertible
 from dask_sampling.errors import FormatError, MissingExtraError, StorageError
 from dask_sampling.formats.hdf5 import Hdf5Node
 from dask_sampling.formats.hdf5.files import OtherFiles
 from dask_sampling.formats.hdf5.index import ChunkTable
-from dask_sampling.formats.source import ArraySource
-from dask_sampling.formats.stored import StoredSource
 from dask_sampling.plan.answers import item_bytes
 from dask_sampling.plan.boxes import bounded_reads, part_of, within
 from dask_sampling.plan.request import Box, Ints, Request, Shape, box_shape, grid_shape
-from dask_sampling.storage.decoders import NotOnAllowList
+from dask_sampling.sources.source import ArraySource
+from dask_sampling.sources.stored import StoredSource
 from dask_sampling.write.zarr_metadata import Chunking
 
 _READ_BYTES = 16 << 20

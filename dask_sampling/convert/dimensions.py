@@ -12,8 +12,8 @@ import h5py
 import numpy as np
 
 from dask_sampling.convert.elements import Unconvertible
-from dask_sampling.formats.agreement import as_text
 from dask_sampling.formats.hdf5.files import H5PY_FAILURES
+from dask_sampling.opening.joining import as_text
 from dask_sampling.plan.request import Shape
 
 _BARE_DIMENSION = b"This is a netCDF dimension but not a netCDF variable"
@@ -138,7 +138,7 @@ def full_shape(declared: Sequence[DeclaredAxis | None], shape: Shape) -> Shape:
     )
 
 
-class Dimensions:
+class GroupDimensions:
     """The dimensions of one group. xarray needs each name to have one length there."""
 
     def __init__(self) -> None:

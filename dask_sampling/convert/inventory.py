@@ -16,7 +16,7 @@ from dask_sampling.convert.attributes import read_attributes
 from dask_sampling.convert.datasets import Contents, read_contents
 from dask_sampling.convert.dimensions import (
     DeclaredAxis,
-    Dimensions,
+    GroupDimensions,
     Scales,
     full_shape,
     identity,
@@ -38,9 +38,9 @@ from dask_sampling.errors import (
 from dask_sampling.formats.hdf5 import Hdf5Node
 from dask_sampling.formats.hdf5.dataset import Hdf5Source
 from dask_sampling.formats.hdf5.files import H5PY_FAILURES, path_of
-from dask_sampling.formats.hierarchy import survey
 from dask_sampling.formats.registry import open_tree
-from dask_sampling.formats.source import array_name
+from dask_sampling.opening.search import survey
+from dask_sampling.sources.source import array_name
 from dask_sampling.storage.connect import connect
 from dask_sampling.storage.location import Location, key_in
 from dask_sampling.storage.reader import Version
@@ -168,18 +168,18 @@ class Inventory:
 
 def take_inventory(top: Hdf5Node, *, zarr_format: int, fold_case: bool) -> Inventory:
     """List a group, or one dataset. ``fold_case`` tells that the target ignores case in names."""
-    walk = _Walk(top, zarr_format, fold_case)
+    walk = _FileWalk(top, zarr_format, fold_case)
     if not top.is_array:
         walk.group(top)
         return walk.found
     with walk.reading(f"/{top.path}"):
-        walk.dataset(top, "", Dimensions(), None)
+        walk.dataset(top, "", GroupDimensions(), None)
     if not walk.found.arrays:
         raise FormatError(f"{top} cannot be converted: {walk.found.skipped[-1].reason}.")
     return walk.found
 
 
-class _Walk:
+class _FileWalk:
     def __init__(self, top: Hdf5Node, zarr_format: int, fold_case: bool) -> None:
         self.found = Inventory(is_netcdf(top.item.file))
         self._top, self._zarr_format, self._fold_case = top, zarr_format, fold_case
@@ -196,7 +196,7 @@ class _Walk:
             with self.reading(f"/{node.path}"):
                 ancestors = above | {self._admit(node, above)}
                 self.found.groups[path] = self._attributes(node, node)
-                dimensions = Dimensions()
+                dimensions = GroupDimensions()
                 for name, stored in self._names.members(node).items():
                     with self.reading(f"/{key_in(node.path, name)}"):
                         if (child := self._child(node, name, stored)) is None:
@@ -207,7 +207,7 @@ class _Walk:
                             waiting.append((child, key_in(path, stored), ancestors))
 
     def dataset(
-        self, node: Hdf5Node, path: str, dimensions: Dimensions, parent: Hdf5Node | None
+        self, node: Hdf5Node, path: str, dimensions: GroupDimensions, parent: Hdf5Node | None
     ) -> None:
         origin, shape = f"/{node.path}", node.item.shape
         declared = self._scales.declared(node.item)
@@ -233,7 +233,7 @@ class _Walk:
             raise _damaged(self._top, origin, error) from error
 
     def _array(
-        self, array: FoundArray, declared: list[DeclaredAxis | None], dimensions: Dimensions
+        self, array: FoundArray, declared: list[DeclaredAxis | None], dimensions: GroupDimensions
     ) -> None:
         values = array.contents.values
         dtype = values.dtype
@@ -252,7 +252,7 @@ class _Walk:
     def _split(self, array: FoundArray, declared: list[DeclaredAxis | None]) -> None:
         self._change(array.origin, "Zarr has no such compound type, so each field is an array")
         self.found.groups[array.path] = array.attributes
-        dimensions, fields = Dimensions(), array.contents.values.dtype.names or ()
+        dimensions, fields = GroupDimensions(), array.contents.values.dtype.names or ()
         for name, safe in safe_names(fields, fold_case=self._fold_case).items():
             origin, path = f"{array.origin}[{name!r}]", key_in(array.path, safe)
             with self.reading(origin):

@@ -14,7 +14,7 @@ import h5py
 from dask_sampling.convert.dimensions import is_bare_dimension
 from dask_sampling.formats.hdf5 import Hdf5Node
 from dask_sampling.formats.hdf5.files import H5PY_FAILURES
-from dask_sampling.formats.unfinished import UNFINISHED
+from dask_sampling.storage.unfinished import UNFINISHED
 from dask_sampling.write.zarr_metadata import DOCUMENTS, Json
 
 _RESERVED = {*DOCUMENTS, UNFINISHED}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from dask_sampling.display import Table, format_bytes
+from dask_sampling.display import Summary, format_bytes
 
 _ARRAYS_SHOWN = 20
 
@@ -76,7 +76,7 @@ class ConversionReport:
     def _repr_html_(self) -> str:
         return self._table().html()
 
-    def _table(self) -> Table:
+    def _table(self) -> Summary:
         largest = sorted(self.arrays, key=lambda array: -array.stored_bytes)[:_ARRAYS_SHOWN]
         rows = [
             (
@@ -105,7 +105,7 @@ class ConversionReport:
             f"{verdict if self.verified else 'not verified'}."
         )
         header = ("array", "shape", "dtype", "chunks", "shards", "stored")
-        return Table(f"{self.source} -> {self.target}", header, rows, notes)
+        return Summary(f"{self.source} -> {self.target}", header, rows, notes)
 
 
 def _count(number: int, noun: str) -> str:

@@ -16,15 +16,15 @@ import numpy as np
 
 from dask_sampling.convert import elements, plan
 from dask_sampling.convert.datasets import DatasetValues
-from dask_sampling.convert.workspace import Sizes, Workspace
+from dask_sampling.convert.workspace import TextSizes, Workspace
 from dask_sampling.errors import StorageError
-from dask_sampling.formats.unfinished import MARKER
 from dask_sampling.formats.zarr.array import ZarrSource
 from dask_sampling.plan.answers import item_bytes
 from dask_sampling.plan.boxes import bounded_reads, part_of, within
 from dask_sampling.plan.request import Box, Request, box_shape, grid_shape
 from dask_sampling.storage.connect import connect
 from dask_sampling.storage.location import Location, key_in
+from dask_sampling.storage.unfinished import MARKER
 from dask_sampling.write.zarr_chunks import write_objects
 from dask_sampling.write.zarr_metadata import TEXT, ArrayFormat
 
@@ -111,9 +111,9 @@ def _read(part: CopiedPart) -> np.ndarray:
     return elements.converted(part.values.read(part.box), part.form.dtype)
 
 
-def _copy(workspace: Workspace, parts: Sequence[CopiedPart], verify: bool) -> Sizes:
+def _copy(workspace: Workspace, parts: Sequence[CopiedPart], verify: bool) -> TextSizes:
     """Write the parts. The objects of small arrays are written, and read back, all together."""
-    sizes: Sizes = {part.path: {} for part in parts}
+    sizes: TextSizes = {part.path: {} for part in parts}
     held: dict[str, bytes] = {}
     small: list[tuple[CopiedPart, np.ndarray]] = []
     for part in parts:

@@ -12,9 +12,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from dask_sampling.errors import Message, StorageError, TargetExistsError
-from dask_sampling.formats.unfinished import MARKER, UNFINISHED
 from dask_sampling.storage.connect import connect
 from dask_sampling.storage.location import Location
+from dask_sampling.storage.unfinished import MARKER, UNFINISHED
 from dask_sampling.write.destination import (
     OVERWRITE,
     Destination,
@@ -28,7 +28,7 @@ from dask_sampling.write.zarr_metadata import in_turns
 FORMAT_VERSION = 1
 _REPLACED = f"{UNFINISHED}/replaced"
 #: The size of each object that a task wrote, by the array's path and then by key.
-Sizes = dict[str, dict[str, int]]
+TextSizes = dict[str, dict[str, int]]
 
 
 def _marker_of(fingerprint: str) -> bytes:
@@ -62,17 +62,17 @@ class Workspace:
         if contents:
             folder_at(self.location).write(contents, self.scratch)
 
-    def leave_receipt(self, name: str, sizes: Sizes) -> None:
+    def leave_receipt(self, name: str, sizes: TextSizes) -> None:
         self.write({f"{self.scratch}/{name}.json": json.dumps(sizes).encode()})
 
-    def redeem(self, name: str) -> Sizes | None:
+    def redeem(self, name: str) -> TextSizes | None:
         """Return an earlier call's receipt, if all of its objects are still there at full size."""
         if not self.resuming:
             return None
         with connect(self.location) as reader:
             (receipt,) = reader.read_whole([f"{self.scratch}/{name}.json"])
             try:
-                sizes: Sizes = json.loads(receipt or b"")
+                sizes: TextSizes = json.loads(receipt or b"")
             except ValueError:
                 return None
             expected = {key: size for own in sizes.values() for key, size in own.items()}

@@ -14,8 +14,8 @@ import numpy as np
 
 from dask_sampling.errors import FormatError
 from dask_sampling.formats.node import Node
-from dask_sampling.formats.source import ArraySource
 from dask_sampling.plan.request import Shape
+from dask_sampling.sources.source import ArraySource
 
 MATRIX, OBS, VAR, UNS = "X", "obs", "var", "uns"
 #: The group in which MuData keeps an AnnData for each modality.

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any
 
-from dask_sampling.formats.source import ArraySource, array_name
+from dask_sampling.sources.source import ArraySource, array_name
 from dask_sampling.storage.location import Location
 
 

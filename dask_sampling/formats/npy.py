@@ -12,13 +12,14 @@ import numpy as np
 from numpy.lib import format as npy_format
 
 from dask_sampling.errors import FormatError, SamplingError
-from dask_sampling.formats.flat import FlatArray, FlatSource
-from dask_sampling.formats.memory import source_of_numpy
 from dask_sampling.formats.node import LoneArray, Node
-from dask_sampling.formats.source import ArraySource
-from dask_sampling.formats.stored import Address
+from dask_sampling.formats.registry import address_of
 from dask_sampling.plan.limits import check_declared
 from dask_sampling.plan.request import Shape
+from dask_sampling.sources.flat import FlatArray, FlatSource
+from dask_sampling.sources.memory import source_of_numpy
+from dask_sampling.sources.source import ArraySource
+from dask_sampling.sources.stored import Address
 from dask_sampling.storage.reader import Reader
 from dask_sampling.storage.stream import ReaderStream
 
@@ -27,7 +28,7 @@ _MAX_HEADER = 1 << 20
 
 
 def open_root(reader: Reader) -> AbstractContextManager[Node]:
-    address = Address.seen_by(reader)
+    address = address_of(reader)
     array = read_header(ReaderStream(reader), reader, address)
     return nullcontext(LoneArray(reader.location, FlatSource.of(address, array)))
 

@@ -15,14 +15,15 @@ import numpy as np
 
 from dask_sampling.errors import SamplingError, StorageError
 from dask_sampling.formats.anndata import sparse_attributes
-from dask_sampling.formats.fallback import Slicer
-from dask_sampling.formats.flat import FlatArray, FlatSource
 from dask_sampling.formats.node import Node
 from dask_sampling.formats.npy import read_header
-from dask_sampling.formats.stored import Address, StoredSource
+from dask_sampling.formats.registry import address_of
 from dask_sampling.plan.boxes import fitted
 from dask_sampling.plan.grid import Grid
 from dask_sampling.plan.request import Box, Request, Shape
+from dask_sampling.sources.flat import FlatArray, FlatSource
+from dask_sampling.sources.library import Slicer
+from dask_sampling.sources.stored import Address, StoredSource
 from dask_sampling.storage.archive import ArchiveReader
 from dask_sampling.storage.reader import Bytes, Ranges, Reader, Version, metered
 from dask_sampling.storage.stream import ReaderStream
@@ -72,7 +73,7 @@ class NpzNode(Node):
 
 
 def _open_member(archive: ArchiveReader, name: str) -> StoredSource:
-    address = Address.seen_by(archive, name, f"{name}.npy")
+    address = address_of(archive, name, f"{name}.npy")
     if archive.is_stored(address.key):
         array = read_header(ReaderStream(archive, address.key), archive, address)
         size = array.offset + math.prod(array.shape) * array.dtype.itemsize

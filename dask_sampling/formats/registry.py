@@ -20,7 +20,8 @@ from types import ModuleType
 
 from dask_sampling.errors import FormatError, StorageError
 from dask_sampling.formats.node import Node
-from dask_sampling.formats.source import ArraySource
+from dask_sampling.sources.source import ArraySource
+from dask_sampling.sources.stored import Address
 from dask_sampling.storage.archive import ArchiveReader
 from dask_sampling.storage.connect import connect
 from dask_sampling.storage.extents import Extents
@@ -104,6 +105,18 @@ def open_tree(location: Location) -> Iterator[Node]:
         wait_out_clock_tick(location.url)
     with connect(location) as reader, _root(reader) as root:
         yield root
+
+
+def address_of(reader: Reader, dataset: str = "", key: str = "") -> Address:
+    """Return where an array is, tied to the version of ``key`` that the reader has seen."""
+    version = reader.pinned.get(key) or reader.require(key)
+    return Address(reader.location, dataset, key, version, _reopen)
+
+
+def _reopen(location: Location, dataset: str) -> ArraySource | None:
+    with open_tree(location) as root:
+        node = root.child(dataset) if dataset else root
+        return node.leaf() if node is not None and node.is_array else None
 
 
 def adopt(item: object) -> Node | ArraySource | None:

@@ -19,12 +19,13 @@ from dask_sampling.formats.anndata import (
     sparse_shape,
 )
 from dask_sampling.formats.node import Node
-from dask_sampling.formats.source import Leaf, digest, scipy_sparse
-from dask_sampling.formats.stored import StoredSource, look_up
+from dask_sampling.formats.registry import open_tree
 from dask_sampling.plan.answers import Block, join
 from dask_sampling.plan.grid import Grid
 from dask_sampling.plan.request import Ints, Request, Shape, concatenated_ranges
 from dask_sampling.plan.tasks import ReadCost
+from dask_sampling.sources.source import Leaf, array_name, digest, scipy_sparse
+from dask_sampling.sources.stored import StoredSource, require_same_kind
 from dask_sampling.storage.extents import batches
 from dask_sampling.storage.location import Location
 
@@ -106,7 +107,11 @@ class SparseSource(Leaf):
         ]
         if len(homes) < 3 or homes != homes[:1] * 3:
             return self  # Its members are links, and their group is not known.
-        return look_up(self, *homes[0], lambda group: is_matrix(group) and self.of(group))
+        location, path = homes[0]
+        with open_tree(location) as root:
+            group = root.child(path) if path else root
+            current = group and is_matrix(group) and self.of(group)
+        return require_same_kind(array_name(location, path), self, current)
 
     @property
     def is_pinned(self) -> bool:

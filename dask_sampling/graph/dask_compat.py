@@ -26,8 +26,8 @@ from dask.system import CPU_COUNT
 from dask.task_spec import Alias
 from dask.utils import parse_bytes
 
-from dask_sampling.formats.source import ArraySource
 from dask_sampling.graph.in_place import InPlace
+from dask_sampling.sources.source import ArraySource
 
 
 class _EqualToArray(type):

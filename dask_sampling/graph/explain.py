@@ -20,7 +20,6 @@ from dask.task_spec import Task
 from dask_sampling.choose.selection import Selection
 from dask_sampling.display import format_bytes
 from dask_sampling.errors import ArgumentError
-from dask_sampling.formats.source import Ask
 from dask_sampling.graph.general import DaskBlocks, computed_parts
 from dask_sampling.graph.reads import Demand
 from dask_sampling.graph.sample import SamplePlan
@@ -28,6 +27,7 @@ from dask_sampling.graph.sharing import sharing_hint
 from dask_sampling.graph.tasks import Read
 from dask_sampling.plan.report import ExecStats, PlannedTask, ReadPlan, Schema
 from dask_sampling.plan.request import Shape
+from dask_sampling.sources.source import Ask
 from dask_sampling.storage.reader import metered
 
 # A layout earns a hint when a sample decodes this much, and this many times what it returns.

@@ -15,8 +15,11 @@ from dask.highlevelgraph import HighLevelGraph, Layer, MaterializedLayer
 from dask.task_spec import Task, TaskRef
 from dask.utils import cached_cumsum
 
-from dask_sampling.formats.joined import split_at_edges
-from dask_sampling.formats.source import (
+from dask_sampling.plan.answers import Block, is_sparse, pick
+from dask_sampling.plan.grid import Grid
+from dask_sampling.plan.request import Box, Ints, Request, Shape
+from dask_sampling.sources.joined import split_at_edges
+from dask_sampling.sources.source import (
     ArraySource,
     Ask,
     Leaf,
@@ -27,9 +30,6 @@ from dask_sampling.formats.source import (
     follow,
     read,
 )
-from dask_sampling.plan.answers import Block, is_sparse, pick
-from dask_sampling.plan.grid import Grid
-from dask_sampling.plan.request import Box, Ints, Request, Shape
 
 Chunks = tuple[tuple[int, ...], ...]
 
@@ -72,7 +72,7 @@ class DaskBlocks(View):
         return tuple(next(filter(None, lengths), 1) for lengths in self.darr.chunks)
 
     def split(self, request: Request) -> Split:
-        return _Slab(self, ()).split(request)
+        return _BlockGroup(self, ()).split(request)
 
     def empty(self, shape: Shape) -> Block:
         if self.sparse:
@@ -87,7 +87,7 @@ def is_plain(meta: Block) -> bool:
     return type(meta) is np.ndarray
 
 
-class _Slab(View):
+class _BlockGroup(View):
     """The blocks that share their place on the first axes."""
 
     sources = ()
@@ -100,7 +100,7 @@ class _Slab(View):
 
     def split(self, request: Request) -> Split:
         whole, axis = self.whole, len(self.place)
-        part = DaskBlock if axis + 1 == len(whole.shape) else _Slab
+        part = DaskBlock if axis + 1 == len(whole.shape) else _BlockGroup
         return split_at_edges(
             request, axis, whole.edge_arrays[axis], lambda at: part(whole, (*self.place, at))
         )

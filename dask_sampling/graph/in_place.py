@@ -13,12 +13,12 @@ from typing import Any
 import numpy as np
 from dask.task_spec import Task
 
-from dask_sampling.formats.source import Ask, Recipe, read_latest
 from dask_sampling.graph.reads import Reads, work_of
 from dask_sampling.graph.tasks import Result, assemble, common_versions
-from dask_sampling.plan.answers import Block, Pieces, Room, Stitch
+from dask_sampling.plan.answers import Block, OutputBuffer, Pieces, Stitch
 from dask_sampling.plan.request import Ints, Request, Shape
 from dask_sampling.plan.tasks import TaskLimits, split_tasks
+from dask_sampling.sources.source import Ask, Recipe, read_latest
 from dask_sampling.storage.reader import metered
 
 # Pieces are read this much at a time, so that their memory is used again.
@@ -47,7 +47,7 @@ class InPlace:
             inverse = self.inverse if inverse is None else inverse[self.inverse]
         rows = np.moveaxis(out, self.axis, 0)
         is_as_read = inverse is None and self.pieces is None
-        room = None if is_as_read else Room(rows, inverse, self.pieces)
+        room = None if is_as_read else OutputBuffer(rows, inverse, self.pieces)
 
         def fill(ask: Ask, first: int) -> Result:
             request, own = ask.request, rows[first : first + len(ask.request)]

@@ -14,9 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from dask_sampling.formats.source import Ask, Leaf
 from dask_sampling.plan.request import Ints, Request
 from dask_sampling.plan.tasks import Route, TaskLimits, Work, route, split_tasks
+from dask_sampling.sources.source import Ask, Leaf
 
 #: The number of a block, and of one of its asks.
 AskNumber = tuple[int, int]

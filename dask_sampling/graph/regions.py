@@ -7,10 +7,10 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
-from dask_sampling.formats.source import Ask, Recipe
 from dask_sampling.plan.answers import Block, is_sparse
 from dask_sampling.plan.grid import Grid
 from dask_sampling.plan.request import Box, Request, Shape, box_shape
+from dask_sampling.sources.source import Ask, Recipe
 
 # Where nothing is decoded, one read serves better than two only if it is short.
 _PAGE_BYTES = 4096

@@ -23,8 +23,6 @@ from dask.array.core import Array
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.task_spec import DataNode, GraphNode, Task, TaskRef
 
-from dask_sampling.formats.source import ArraySource, Ask, Leaf, Pins, Recipe, expand
-from dask_sampling.formats.steps import Step
 from dask_sampling.graph.dask_compat import (
     Annotated,
     SelfContained,
@@ -47,10 +45,12 @@ from dask_sampling.graph.tasks import (
 )
 from dask_sampling.plan.answers import Stitch, gather
 from dask_sampling.plan.grid import even_blocks
-from dask_sampling.plan.indices import Indices, PackedRequest
 from dask_sampling.plan.limits import check_sample
+from dask_sampling.plan.packed import Indices, PackedRequest
 from dask_sampling.plan.request import Ints, Request, Shape
 from dask_sampling.plan.tasks import Route, Share, TaskLimits, block_rows, deal
+from dask_sampling.sources.source import ArraySource, Ask, Leaf, Pins, Recipe, expand
+from dask_sampling.sources.steps import Step
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,7 @@ class SamplePlan:
 
     def array(self, axis: int) -> Array:
         """Build the graph, with the boxes along ``axis`` of the result."""
-        across, graph = self.request.others(self.tiles), _Graph(self._token(axis))
+        across, graph = self.request.others(self.tiles), _SampleGraph(self._token(axis))
         name, chunks = f"sample-rows-{graph.token}", (*across[:axis], self.blocks, *across[axis:])
         meta = self.source.empty((0,) * len(chunks))
         if self.batches:
@@ -156,7 +156,7 @@ class SamplePlan:
         finish = partial(as_block, self.request.others(self.request.size), axis, None)
         return in_place_of_view(name, reads, first.asks[0].request, first.recipe, finish)
 
-    def _blocks(self, graph: _Graph) -> list[Task]:
+    def _blocks(self, graph: _SampleGraph) -> list[Task]:
         """Add the tasks that read; return one that gives each block's answer."""
         answers, routes = [], dict(self.reads.routes)
         is_alone = len(self.batches) == len(self.reads.tasks) == 1
@@ -164,12 +164,12 @@ class SamplePlan:
             task, annotations = Task(None, run_read, Read.of(asks)), asks[0].annotations
             is_inline = is_alone and not annotations
             result = task if is_inline else graph.add("read-rows", number, task, annotations)
-            answers += [_Answer(result, place, len(asks)) for place in range(len(asks))]
+            answers += [_TaskAnswer(result, place, len(asks)) for place in range(len(asks))]
         for number, (asker, ask) in enumerate(self.picks.items()):
             block = TaskRef(ask.source.key)
             task = Task(None, pick_from_block, PackedRequest.of(ask.request), block)
             routes[asker] = Route([Share(len(answers), slice(None), is_whole=True)], None)
-            answers.append(_Answer(graph.add("pick-rows", number, task)))
+            answers.append(_TaskAnswer(graph.add("pick-rows", number, task)))
         batches = [
             graph.assembly(
                 batch.recipe, [routes[at, ask] for ask in range(len(batch.asks))], answers
@@ -185,7 +185,7 @@ class SamplePlan:
         held = [0, *accumulate(batch.size for batch in self.batches[:count])]
         for routes_of_round in deal(held, self.inverse, [0, *accumulate(self.blocks)]):
             answers = [
-                _Answer(graph.add("sorted-rows", len(graph.tasks), each)) for each in batches
+                _TaskAnswer(graph.add("sorted-rows", len(graph.tasks), each)) for each in batches
             ]
             batches = [
                 graph.assembly(0, [each], tile)
@@ -252,7 +252,7 @@ def _batches(
 
 
 @dataclass(frozen=True)
-class _Answer:
+class _TaskAnswer:
     """One of the answers in a task's result."""
 
     result: Task | TaskRef
@@ -260,7 +260,7 @@ class _Answer:
     among: int = 1
 
 
-class _Graph:
+class _SampleGraph:
     def __init__(self, token: str) -> None:
         self.token = token
         self.tasks: dict[Any, GraphNode] = {}
@@ -288,7 +288,7 @@ class _Graph:
         return HighLevelGraph(layers, needs)
 
     def assembly(
-        self, recipe: Recipe | int, routes: Sequence[Route], answers: Sequence[_Answer]
+        self, recipe: Recipe | int, routes: Sequence[Route], answers: Sequence[_TaskAnswer]
     ) -> Task:
         """Return the task that follows a recipe, whose numbers stand for the ends of routes."""
         by_task: dict[int, list[Share]] = defaultdict(list)

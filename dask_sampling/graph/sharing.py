@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 from dask_sampling.choose.chunks import SharedChunks
 from dask_sampling.choose.selection import Selection
 from dask_sampling.errors import ArgumentError
-from dask_sampling.formats.source import ArraySource
 from dask_sampling.graph.recognise import source_of
 from dask_sampling.plan.request import Request, Shape
+from dask_sampling.sources.source import ArraySource
 
 # A saving is worth a word when it is this many bytes, and this many times fewer chunks.
 _HINT_BYTES, _HINT_RATIO = 1 << 20, 2

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from dask_sampling.errors import MissingFileError, StorageError
-from dask_sampling.formats.source import Ask, Leaf, Recipe, follow, read_latest
 from dask_sampling.plan.answers import Block, is_sparse, pick
-from dask_sampling.plan.indices import Indices, PackedRequest
+from dask_sampling.plan.packed import Indices, PackedRequest
 from dask_sampling.plan.report import ExecStats
 from dask_sampling.plan.request import Shape
+from dask_sampling.sources.source import Ask, Leaf, Recipe, follow, read_latest
 from dask_sampling.storage.reader import metered
 
 

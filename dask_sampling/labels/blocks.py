@@ -23,7 +23,7 @@ from dask.task_spec import DataNode, Task, TaskRef
 
 from dask_sampling.choose.census import (
     FAN_IN,
-    Block,
+    LabelBlock,
     Result,
     Tally,
     count_labels,
@@ -43,7 +43,7 @@ _MOST_KEPT = 8 * BLOCK_ROWS
 _MOST_GROWN = 32 * BLOCK_ROWS
 
 
-def open_blocks(labels: Any, filters: Filters = NO_FILTERS) -> LabelBlocks:
+def open_blocks(labels: Any, filters: Filters = NO_FILTERS) -> AnyBlocks:
     """Check labels and their masks, and return them ready to be passed over."""
     array = sliceable(labels, "labels")
     return blocks_of(array, filters.eligible(labels, tuple(map(int, array.shape))))
@@ -54,34 +54,34 @@ def tally_of(labels: Any) -> Tally:
     return count_labels(open_blocks(labels), "labels")
 
 
-def blocks_of(array: Any, eligible: Eligible = ALL_ELIGIBLE) -> LabelBlocks:
+def blocks_of(array: Any, eligible: Eligible = ALL_ELIGIBLE) -> AnyBlocks:
     """Return the blocks of a sliceable array, under masks of the same shape."""
     shape = tuple(map(int, array.shape))
-    return (OnWorkers if is_dask_collection(array) else _Here)(array, eligible, shape)
+    return (OnWorkers if is_dask_collection(array) else InProcess)(array, eligible, shape)
 
 
 @dataclass(frozen=True)
-class _Here:
+class InProcess:
     labels: Any
     eligible: Eligible
     shape: tuple[int, ...]
     unit: Shape | None = None
 
-    def keeping_whole(self, unit: Shape) -> _Here:
+    def keeping_whole(self, unit: Shape) -> InProcess:
         """Return the same labels in blocks that cut no chunk of shape ``unit``."""
         return replace(self, unit=unit)
 
     def fold(
-        self, work: Callable[[Block], Result], merge: Callable[[list[Result]], Result]
+        self, work: Callable[[LabelBlock], Result], merge: Callable[[list[Result]], Result]
     ) -> Result:
         blocks = self._kept if math.prod(self.shape) <= _MOST_KEPT else self._read()
         return merge_in_a_tree(map(work, blocks), merge)
 
     @cached_property
-    def _kept(self) -> list[Block]:
+    def _kept(self) -> list[LabelBlock]:
         return list(self._read())
 
-    def _read(self) -> Iterator[Block]:
+    def _read(self) -> Iterator[LabelBlock]:
         tile = tile_shape(self.labels, self.unit)
         for outer, computed in self._computed_masks(tile):
             for region in pieces(outer, tile):
@@ -133,7 +133,7 @@ def chunk_regions(chunks: Sequence[Sequence[int]]) -> Iterator[Box]:
     return itertools.product(*([slice(*pair) for pair in axis] for axis in edges))
 
 
-def make_block(labels: Any, where: Any, region: Box, shape: tuple[int, ...]) -> Block:
+def make_block(labels: Any, where: Any, region: Box, shape: tuple[int, ...]) -> LabelBlock:
     """Code the labels that were read from ``region``, and mark the rows that are not eligible."""
     coded = labels if isinstance(labels, Coded) else encode(np.asanyarray(labels))
     codes = unmasked = coded.codes.ravel()
@@ -141,18 +141,18 @@ def make_block(labels: Any, where: Any, region: Box, shape: tuple[int, ...]) -> 
         left_out = len(coded.values) + 1
         codes = codes.astype(np.min_scalar_type(left_out))
         np.putmask(codes, ~where.ravel(), left_out)
-    return Block(coded.values, codes, unmasked, region, shape)
+    return LabelBlock(coded.values, codes, unmasked, region, shape)
 
 
 @dataclass(frozen=True)
-class _Graph:
+class _BlockGraph:
     """A dask array's tasks, and the keys of its blocks in C order."""
 
     tasks: dict[Any, Any]
     keys: list[Any]
 
     @classmethod
-    def of(cls, darr: Any) -> _Graph:
+    def of(cls, darr: Any) -> _BlockGraph:
         # With dask's query planning on, an array has optimize() but no to_delayed() or blocks.
         ready = darr.optimize() if hasattr(darr, "optimize") else dask.optimize(darr)[0]
         return cls(dict(ready.__dask_graph__()), list(flatten(ready.__dask_keys__())))
@@ -160,7 +160,7 @@ class _Graph:
 
 def computed_blocks(darr: Any) -> Iterator[tuple[Box, Any]]:
     """Compute a dask array's blocks one at a time."""
-    graph = _Graph.of(darr)
+    graph = _BlockGraph.of(darr)
     for region, key in zip(chunk_regions(darr.chunks), graph.keys, strict=True):
         yield region, Delayed(key, graph.tasks).compute()
 
@@ -179,7 +179,7 @@ class OnWorkers:
         return replace(self, labels=_realigned(self.labels, unit), unit=unit)
 
     def fold(
-        self, work: Callable[[Block], Result], merge: Callable[[list[Result]], Result]
+        self, work: Callable[[LabelBlock], Result], merge: Callable[[list[Result]], Result]
     ) -> Result:
         token, labels, masks = uuid.uuid4().hex, self._labels, self._masks
         # One node holds the job, so that its table of clusters is not sent with every task.
@@ -202,14 +202,14 @@ class OnWorkers:
         return result
 
     @cached_property
-    def _labels(self) -> _Graph:
-        return _Graph.of(self.labels)
+    def _labels(self) -> _BlockGraph:
+        return _BlockGraph.of(self.labels)
 
     @cached_property
-    def _masks(self) -> _Graph:
-        lazy, computed = self.eligible.lazy, _Graph({}, [])
+    def _masks(self) -> _BlockGraph:
+        lazy, computed = self.eligible.lazy, _BlockGraph({}, [])
         if lazy is not None:
-            computed = _Graph.of(lazy.rechunk(self.labels.chunks))
+            computed = _BlockGraph.of(lazy.rechunk(self.labels.chunks))
         if not self.eligible.at_hand:
             return computed
         # An open file cannot go to a worker, so a mask that is here travels as one bit a row.
@@ -218,14 +218,14 @@ class OnWorkers:
             bits = np.packbits(self.eligible.read(region))
             other = TaskRef(computed.keys[at]) if computed.keys else None
             tasks[name, at] = Task((name, at), _unpack, bits, box_shape(region), other)
-        return _Graph(computed.tasks | tasks, list(tasks))
+        return _BlockGraph(computed.tasks | tasks, list(tasks))
 
 
-LabelBlocks = _Here | OnWorkers
+AnyBlocks = InProcess | OnWorkers
 
 
 def _scan(
-    work: Callable[[Block], Result],
+    work: Callable[[LabelBlock], Result],
     merge: Callable[[list[Result]], Result],
     shape: tuple[int, ...],
     unit: Shape | None,
@@ -233,7 +233,7 @@ def _scan(
     where: Any,
     outer: Box,
 ) -> Result:
-    def block(region: Box) -> Block:
+    def block(region: Box) -> LabelBlock:
         part = within(region, outer)
         return make_block(labels[part], None if where is None else where[part], region, shape)
 

@@ -11,12 +11,13 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
-from dask_sampling.choose.agreement import Clash, check_agreement
-from dask_sampling.choose.coding import Coded, combine, encode
-from dask_sampling.choose.dimensions import Dimensions, is_table
+from dask_sampling.align.dimensions import Dimensions
+from dask_sampling.align.rule import Clash, check_agreement
 from dask_sampling.errors import ArgumentError, ArgumentTypeError, import_extra
 from dask_sampling.labels.dimensions import require_aligned
+from dask_sampling.libraries import is_pandas
 from dask_sampling.plan.limits import MOST_LABELS
+from dask_sampling.tables.frames import coded_arrow, coded_pandas
 
 _COLUMN_LIBRARIES = ("pandas", "pyarrow", "polars")
 
@@ -42,11 +43,11 @@ def as_meant(labels: Any, argument: str = "labels") -> Any:
             f"{argument} is a list of columns, which need one length, but their shapes are "
             f"{sorted(lengths)}."
         )
-    named = [Dimensions.of(column, ()) for column in labels if is_table(column)]
+    named = [Dimensions.of(column, ()) for column in labels if is_pandas(column)]
     for ours, theirs in combinations(named, 2):
         check_agreement(ours, f"One column of {argument}", theirs, "another", Clash.DOUBT)
     pd = import_extra("pandas", extra="pandas", purpose="A list of label columns")
-    columns = [each.array if is_table(each) else pd.array(each) for each in labels]
+    columns = [each.array if is_pandas(each) else pd.array(each) for each in labels]
     index = min((each.axes[0] for each in named), key=lambda axis: axis.only_counts, default=None)
     return pd.DataFrame(dict(enumerate(columns)), index=index and index.coords)
 
@@ -87,9 +88,9 @@ def _unwrap(labels: Any, argument: str) -> Any:
     if library == "xarray" and hasattr(labels, "variable"):
         return _unwrap(labels.data, argument)
     if library == "pandas":
-        return _from_pandas(labels, argument)
+        return coded_pandas(labels, argument)
     if library in ("pyarrow", "polars"):
-        return _from_arrow(labels.to_arrow() if library == "polars" else labels, argument)
+        return coded_arrow(labels.to_arrow() if library == "polars" else labels, argument)
     if library or isinstance(labels, str | bytes | os.PathLike | Mapping | Set):
         raise _not_an_array(labels, argument)
     return _from_array(labels, argument)
@@ -114,7 +115,7 @@ def _from_dask_column(column: Any, argument: str) -> Any:
             f"{argument} is a dask DataFrame. Pass one column, or compute() the columns first."
         )
     if da.array_expr_enabled():  # dask then makes no array of a column
-        return _from_pandas(column.compute(), argument)
+        return coded_pandas(column.compute(), argument)
     # dask may merge partitions as it optimises, after it has counted their rows.
     column = column.optimize()
     if isinstance(column.dtype, np.dtype):
@@ -140,49 +141,6 @@ def _from_list(labels: list[Any], argument: str) -> Any:
     # NumPy would turn a NaN among strings into "nan", and round huge ints among floats.
     lossy = array.dtype.kind in "SU" or (array.dtype.kind == "f" and (abs(array) >= 2**53).any())
     return np.array(labels, object) if lossy else array
-
-
-def _from_pandas(labels: Any, argument: str) -> Any:
-    if labels.ndim == 2:
-        columns = [_from_pandas(column, argument) for _, column in labels.items()]
-        return _from_columns(columns, argument)
-    if isinstance(labels.dtype, np.dtype):
-        return labels.to_numpy()
-    array = getattr(labels, "array", labels)
-    codes, values = (
-        (array.codes, array.categories) if hasattr(array, "categories") else array.factorize()
-    )
-    codes = codes.astype(np.min_scalar_type(-len(values) - 1))
-    codes[codes < 0] = len(values)
-    return Coded(np.asarray(values), codes)
-
-
-def _from_arrow(labels: Any, argument: str) -> Any:
-    if hasattr(labels, "columns"):
-        return _from_columns([_from_arrow(column, argument) for column in labels.columns], argument)
-    if not hasattr(labels, "dictionary_encode"):
-        raise _not_an_array(labels, argument)
-    if labels.null_count == len(labels):
-        return np.full(len(labels), None)
-    try:
-        array = labels.dictionary_encode()
-    except NotImplementedError:
-        return np.fromiter(labels.to_pylist(), object, len(labels))
-    if hasattr(array, "combine_chunks"):
-        array = array.combine_chunks()
-    if array.dictionary.null_count:
-        # to_numpy would make floats of integers that stand beside a null.
-        return _from_arrow(array.dictionary_decode(), argument)
-    values = array.dictionary.to_numpy(zero_copy_only=False)
-    return Coded(values, array.indices.cast("int64").fill_null(len(values)).to_numpy())
-
-
-def _from_columns(columns: list[Any], argument: str) -> Any:
-    if not columns:
-        raise ArgumentError(f"{argument} is a table with no columns.")
-    if len(columns) == 1:
-        return columns[0]
-    return combine([column if isinstance(column, Coded) else encode(column) for column in columns])
 
 
 def _match_dimensions(other: Any, labels: Any, argument: str) -> Any:

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from dask_sampling.choose.agreement import Clash, check_agreement
-from dask_sampling.choose.dimensions import Dimensions, is_data_array
+from dask_sampling.align.dimensions import Dimensions
+from dask_sampling.align.rule import Clash, check_agreement
 from dask_sampling.errors import ArgumentError
+from dask_sampling.libraries import is_data_array
 
 
 def require_aligned(array: Any, role: str, reference: Any, reference_role: str) -> None:

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from dask_sampling.errors import ArgumentError
-from dask_sampling.plan.indices import Indices
+from dask_sampling.plan.packed import Indices
 from dask_sampling.plan.request import Ints, Request, Shape
 
 #: Values in memory: a NumPy array or one like it, or a SciPy sparse matrix.
@@ -186,7 +186,7 @@ class Pieces:
             out[tuple(given)] = values[tuple(taken)]
 
 
-class Room:
+class OutputBuffer:
     """An answer that is filled from another, whose parts may arrive in any order or at once.
 
     The other answers its boxes or else their ``pieces``, once it has been put in ``order``.
@@ -230,7 +230,7 @@ class Stitch:
         out = (np.ma.empty if is_masked else np.empty)(self.shape, _common_dtype(answers))
         parts = iter(answers)
         for pieces, order in zip_longest(self.pieces, self.orders):
-            room, first = Room(out, None if order is None else order.array(), pieces), 0
+            room, first = OutputBuffer(out, None if order is None else order.array(), pieces), 0
             while first < room.wanted:
                 values = dense(next(parts), pieces.request.size)
                 room.put(values, first)

@@ -16,7 +16,7 @@ _WORTH_SKIPPING = 4096
 
 
 @dataclass(frozen=True)
-class Dimension:
+class StoredAxis:
     """One dimension of the stored bytes. A step along it is ``step`` positions along ``axis``."""
 
     axis: int
@@ -39,7 +39,7 @@ class ChunkLayout:
     blocks: Shape | None = None
 
     @cached_property
-    def dimensions(self) -> tuple[Dimension, ...]:
+    def dimensions(self) -> tuple[StoredAxis, ...]:
         axes = self.order or range(len(self.chunks))
         blocks = self.blocks or self.chunks
         counts = grid_shape(self.chunks, blocks)
@@ -48,7 +48,7 @@ class ChunkLayout:
         dimensions, stride = [], self.itemsize
         for axis, size, step in reversed(parts):
             if size > 1:
-                dimensions.append(Dimension(axis, size, step, stride))
+                dimensions.append(StoredAxis(axis, size, step, stride))
                 stride *= size
         return tuple(reversed(dimensions))
 
@@ -71,7 +71,7 @@ class ChunkLayout:
 
     def slab(self, request: Request) -> Slab:
         """Describe what each box needs of a chunk. On its own axes a box lies within one block."""
-        wanted: dict[Dimension, range] = {}
+        wanted: dict[StoredAxis, range] = {}
         origin = [0] * len(self.chunks)
         for axis, (start, size) in enumerate(zip(request.starts, request.size, strict=True)):
             if axis in request.axes:
@@ -93,7 +93,7 @@ class ChunkLayout:
             pattern = (pattern[:, None] + np.arange(dimension.size) * dimension.stride).ravel()
         return Slab(tuple(origin), kept, pattern, run_length)
 
-    def _of_axis(self, axis: int) -> list[Dimension]:
+    def _of_axis(self, axis: int) -> list[StoredAxis]:
         return [dimension for dimension in self.dimensions if dimension.axis == axis]
 
     def _narrows(self, request: Request, axis: int) -> bool:
@@ -112,7 +112,7 @@ class Slab:
 
     #: Where in its chunk it begins, on the axes on which all boxes start at one place.
     origin: Shape
-    dimensions: tuple[Dimension, ...]
+    dimensions: tuple[StoredAxis, ...]
     pattern: Ints
     run_length: int
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from dask_sampling.display import Table, format_bytes
+from dask_sampling.display import Summary, format_bytes
 from dask_sampling.errors import import_extra
 from dask_sampling.plan.request import Ints
 
@@ -104,7 +104,7 @@ class ReadPlan:
         axes.set_title(f"{self.chunks_touched:,} of {self.chunks_total:,} chunks touched")
         return axes
 
-    def _table(self) -> Table:
+    def _table(self) -> Summary:
         header = ["task", "rows", "size"]
         if any(task.exec_stats for task in self.tasks):
             header += ["wall", "cpu", "read", "decoded"]
@@ -126,7 +126,7 @@ class ReadPlan:
             f"ReadPlan: {self.path} path, {self.chunks_touched:,} of {self.chunks_total:,} chunks, "
             f"{len(self.tasks):,} task{'' if len(self.tasks) == 1 else 's'}"
         )
-        return Table(title, header, rows, notes)
+        return Summary(title, header, rows, notes)
 
     def __repr__(self) -> str:
         return self._table().text()

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from dask_sampling.datasets.tables import Column, Table
 from dask_sampling.display import Advance, no_progress
 from dask_sampling.formats import anndata
-from dask_sampling.formats.memory import SparseInMemory
-from dask_sampling.formats.source import ArraySource
+from dask_sampling.interop.tables import Column, Table
 from dask_sampling.plan.answers import is_sparse
 from dask_sampling.plan.request import Ints
+from dask_sampling.sources.memory import SparseInMemory
+from dask_sampling.sources.source import ArraySource
 from dask_sampling.write.rows import SampledRows, write_rows
 from dask_sampling.write.sinks import Sink, write_array
 

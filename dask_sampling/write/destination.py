@@ -26,9 +26,9 @@ from dask_sampling.errors import (
     StorageError,
     TargetExistsError,
 )
-from dask_sampling.formats.unfinished import MARKER, UNFINISHED
 from dask_sampling.storage.connect import connect
 from dask_sampling.storage.location import Location, without_credentials
+from dask_sampling.storage.unfinished import MARKER, UNFINISHED
 from dask_sampling.write.folders import (
     Folder,
     FolderError,

@@ -12,11 +12,11 @@ from dask.callbacks import Callback
 
 from dask_sampling.display import Advance, no_progress
 from dask_sampling.formats import anndata
-from dask_sampling.formats.source import ArraySource
 from dask_sampling.graph.dask_compat import block_bytes, default_parallelism
 from dask_sampling.graph.take import sample_at
 from dask_sampling.plan.answers import Block
 from dask_sampling.plan.request import Ints, Shape
+from dask_sampling.sources.source import ArraySource
 from dask_sampling.write.sinks import Sink, as_stored, stored_dtype, write_array
 
 # Enough tasks for a progress bar to move.

@@ -11,11 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from dask_sampling.choose.dimensions import Dimensions
+from dask_sampling.align.dimensions import Dimensions
 from dask_sampling.choose.selection import Selection
-from dask_sampling.datasets.anndata import NotAnnData, is_anndata, open_parts
-from dask_sampling.datasets.cells import Cells, require_first_axis
-from dask_sampling.datasets.record import RECORD, record_of
 from dask_sampling.display import Advance, no_progress
 from dask_sampling.errors import (
     Argument,
@@ -25,11 +22,16 @@ from dask_sampling.errors import (
     UnknownNameError,
 )
 from dask_sampling.formats.anndata import MATRIX, UNS, split_path
-from dask_sampling.formats.memory import Range
-from dask_sampling.formats.opening import entries, open_source
-from dask_sampling.formats.source import ArraySource
-from dask_sampling.graph.alignment import dimensions_of, match_labels
 from dask_sampling.graph.recognise import source_of
+from dask_sampling.interop.anndata import NotAnnData, open_parts
+from dask_sampling.interop.cells import Cells, require_first_axis
+from dask_sampling.interop.record import RECORD, record_of
+from dask_sampling.labels.placement import dimensions_of, match_labels
+from dask_sampling.libraries import is_anndata
+from dask_sampling.opening.arrays import open_source
+from dask_sampling.opening.inputs import entries
+from dask_sampling.sources.memory import Range
+from dask_sampling.sources.source import ArraySource
 from dask_sampling.storage.location import Location
 from dask_sampling.write.cells import write_cells
 from dask_sampling.write.destination import Destination

@@ -17,7 +17,7 @@ import numpy as np
 
 from dask_sampling.display import format_bytes
 from dask_sampling.errors import ArgumentError
-from dask_sampling.formats.opening import is_instance
+from dask_sampling.libraries import is_instance
 from dask_sampling.plan.boxes import fitted
 from dask_sampling.plan.request import Shape
 from dask_sampling.storage.location import Location

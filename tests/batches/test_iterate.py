@@ -27,7 +27,7 @@ from dask_sampling import (
     window_view,
 )
 from dask_sampling.batches import stretches as stretching
-from dask_sampling.datasets.mappings import Members
+from dask_sampling.interop.mappings import Members
 from tests.arrays import assert_same, positional, windows_of
 
 LABELS = np.random.default_rng(0).permutation(np.repeat([0, 1, 2], [500, 88, 12]))

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dask_sampling.choose.draw import Members
+from dask_sampling.choose.draw import ClusterIndex
 from dask_sampling.choose.priority import stream_key
 from dask_sampling.choose.turns import FARTHEST, Turns
 from dask_sampling.choose.walk import Walk, ascending
@@ -20,7 +20,7 @@ from tests.choose import reference
 def test_each_cluster_is_walked_by_priority_on_one_stream_an_epoch(sizes, stretches, world_size):
     labels = np.random.default_rng(0).permutation(np.repeat(np.arange(len(sizes)), sizes))
     weights, rank = np.ones(len(sizes), object), world_size - 1
-    walk = Walk(Members.of(labels, len(sizes)), weights, 9, 1, rank, world_size)
+    walk = Walk(ClusterIndex.of(labels, len(sizes)), weights, 9, 1, rank, world_size)
     edges = pairwise(accumulate(stretches, initial=0))
     rows = np.concatenate([walk.batches(range(*pair)).rows for pair in edges])
     for label, size in enumerate(sizes):
@@ -57,7 +57,7 @@ def test_no_cluster_is_ever_two_turns_from_its_share(weights, size):
 @given(st.integers(0, 40), st.integers(1, 5), st.sampled_from([1, 7, 3000]))
 def test_any_batches_are_those_of_one_walk(start, step, size):
     labels = np.repeat([0, 1, 2], [700, 30, 1])
-    members, weights = Members.of(labels, 3), np.array([5, 2, 1], object)
+    members, weights = ClusterIndex.of(labels, 3), np.array([5, 2, 1], object)
     walk, numbers = Walk(members, weights, 9, size, 1, 2), range(start, 100, step)
     every = walk.batches(range(100)).rows.reshape(100, size)
     found = walk.batches(numbers)
@@ -74,7 +74,7 @@ def test_words_that_differ_only_in_their_low_bits_are_put_in_order(words):
 @pytest.mark.parametrize("stretches", [[10, 300, 20, 2000, 30_000], [1, 640, 1, 19_357, 2]])
 def test_a_large_cluster_keeps_its_order_as_more_of_it_is_asked_for(stretches):
     labels = np.zeros(20_000, int)
-    walk = Walk(Members.of(labels, 1), np.ones(1, object), 9, 1, 0, 1)
+    walk = Walk(ClusterIndex.of(labels, 1), np.ones(1, object), 9, 1, 0, 1)
     edges = pairwise(accumulate(stretches, initial=0))
     rows = np.concatenate([walk.batches(range(*pair)).rows for pair in edges]).tolist()
     steps = [row for stream in (3, 4) for row in reference.by_priority(range(20_000), 9, stream)]

@@ -119,7 +119,7 @@ def test_a_refusing_server_is_answered_with_the_storage_option(run, data, http_s
 
 
 def test_streamed_labels_whose_codes_mean_other_things_are_pointed_out(run, monkeypatch):
-    monkeypatch.setattr("dask_sampling.labels.read._MOST_LABELS_HELD", 1)
+    monkeypatch.setattr("dask_sampling.opening.labels._MOST_LABELS_HELD", 1)
     for name, meanings in (("1.nc", "oak fir"), ("2.nc", "fir oak")):
         with h5py.File(name, "w") as file:
             file["x"], file["kind"] = np.arange(4), np.arange(4) % 2

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dask_sampling.plan.indices import Indices
+from dask_sampling.plan.packed import Indices
 from tests.arrays import assert_same
 
 COUNT = 200_000

@@ -16,7 +16,7 @@ from zarr.codecs import BloscCodec, Crc32cCodec, GzipCodec, ZstdCodec
 from dask_sampling import SamplingError, explain, hdf5_to_zarr, open_array, take
 from dask_sampling.convert import conversion, datasets, plan
 from dask_sampling.formats.hdf5.dataset import Hdf5Source
-from dask_sampling.formats.opening import open_source
+from dask_sampling.opening.arrays import open_source
 from tests.arrays import assert_same, positional
 from tests.convert.stores import SMALL, VALUES, read, read_with_tensorstore, source_in
 from tests.memory import allocating_under

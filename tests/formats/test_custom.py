@@ -13,7 +13,7 @@ from dask_sampling import (
     take,
     take_points,
 )
-from dask_sampling.formats import custom
+from dask_sampling.sources import custom
 from tests.arrays import assert_same, positional
 
 VALUES = positional((100, 6))

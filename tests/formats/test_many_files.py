@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from dask_sampling import SamplingError, explain, open_array, take
-from dask_sampling.formats.opening import files_named
+from dask_sampling.storage.globs import files_named
 from tests.arrays import assert_same, positional
 from tests.catalogue import LAYOUTS
 from tests.matrices import sparse_values, write_sparse

@@ -15,7 +15,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from dask_sampling import SamplingError, balanced_indices, read_labels
-from dask_sampling.labels.body import Body
+from dask_sampling.tables.csv.body import Body
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -353,10 +353,10 @@ def test_blocks_and_pyarrow_change_no_label_and_no_message(read, header, lines, 
     plain = header.replace("x", "1").replace("y", "z")
     text = end.join([header, *[plain] * 4, *(plain if line is None else line for line in lines)])
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("dask_sampling.labels.delimited._HEAD_LINES", 3)
+        patch.setattr("dask_sampling.tables.csv._HEAD_LINES", 3)
         expected = outcome(read, text)
-        patch.setattr("dask_sampling.labels.text._BLOCK_BYTES", block)
-        patch.setattr("dask_sampling.labels.body._LEAST_FOR_ARROW", 1)
+        patch.setattr("dask_sampling.tables.csv.text._BLOCK_BYTES", block)
+        patch.setattr("dask_sampling.tables.csv.body._LEAST_FOR_ARROW", 1)
         assert outcome(read, text) == expected
 
 

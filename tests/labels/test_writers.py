@@ -128,7 +128,7 @@ def test_a_fill_value_that_no_label_has_is_passed_over(path, encoding):
 
 @pytest.mark.parametrize("most_held", [1, 100])
 def test_the_command_line_names_its_flag_for_a_fill_value(path, monkeypatch, most_held):
-    monkeypatch.setattr("dask_sampling.labels.read._MOST_LABELS_HELD", most_held)
+    monkeypatch.setattr("dask_sampling.opening.labels._MOST_LABELS_HELD", most_held)
     write_land(path, [1, np.nan, 2], dtype="u1", _FillValue=255)
     with warnings.catch_warnings(action="always"):
         done = CliRunner().invoke(cli, ["info", str(path), "-d", "land", "-c", "land"])

@@ -13,10 +13,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dask_sampling import SamplingError
-from dask_sampling.storage import blosc
-from dask_sampling.storage.blosc import Blosc
-from dask_sampling.storage.codecs import Inflate, Zstd
-from dask_sampling.storage.decoders import Runs
+from dask_sampling.codecs import blosc
+from dask_sampling.codecs.blosc import Blosc
+from dask_sampling.codecs.compressors import Inflate, Zstd
+from dask_sampling.codecs.decoders import Runs
 from dask_sampling.storage.extents import Extents
 from dask_sampling.storage.local import LocalReader
 from dask_sampling.storage.location import Location

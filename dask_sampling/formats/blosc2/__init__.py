@@ -12,19 +12,20 @@ from typing import Any
 import blosc2
 import numpy as np
 
+from dask_sampling.codecs.blosc import Blosc, special_item
+from dask_sampling.codecs.blosc_frame import RECIPES, FrameHeader
+from dask_sampling.codecs.decoders import Decoder, NotOnAllowList, Repeated, Runs, read_by_kind
 from dask_sampling.errors import ArgumentTypeError, FormatError, StorageError
 from dask_sampling.formats.blosc2.batches import METALAYER, BatchSource
-from dask_sampling.formats.chunked import read_chunked
-from dask_sampling.formats.fallback import HandleSource, Slicer
 from dask_sampling.formats.node import LoneArray, Node
-from dask_sampling.formats.source import ArraySource
-from dask_sampling.formats.stored import Address, StoredSource
+from dask_sampling.formats.registry import address_of
 from dask_sampling.plan.grid import Grid
 from dask_sampling.plan.layout import ChunkLayout
 from dask_sampling.plan.request import Ints, Request, Shape
-from dask_sampling.storage.blosc import Blosc, special_item
-from dask_sampling.storage.blosc_frame import RECIPES, FrameHeader
-from dask_sampling.storage.decoders import Constant, Decoder, NotOnAllowList, Runs, read_by_kind
+from dask_sampling.sources.chunked import read_chunked
+from dask_sampling.sources.library import HandleSource, Slicer
+from dask_sampling.sources.source import ArraySource
+from dask_sampling.sources.stored import Address, StoredSource
 from dask_sampling.storage.extents import Extents
 from dask_sampling.storage.local import LocalReader, wait_out_clock_tick
 from dask_sampling.storage.location import Location
@@ -51,7 +52,7 @@ def adopt(item: object) -> ArraySource | None:
 
 def open_frame(reader: Reader, key: str) -> StoredSource:
     """Open the frame at ``key``: a file, or the index of a frame that is a folder."""
-    address, header = Address.seen_by(reader, key=key), FrameHeader.read(reader, key)
+    address, header = address_of(reader, key=key), FrameHeader.read(reader, key)
     header.refuse_recipe(str(address))
     if header.frame_size > address.version.size:
         raise reader.truncated(key)
@@ -117,7 +118,7 @@ class _FrameChunks:
         def decoder_of(first: int) -> Decoder:
             if special[first] < 0:
                 return Blosc()
-            return Constant(special_item(special[first], header.typesize))
+            return Repeated(special_item(special[first], header.typesize))
 
         return read_by_kind(special, decoder_of, chunks, header.chunksize, runs)
 
@@ -164,7 +165,7 @@ def file_of(schunk: Any) -> FrameFile | None:
     wait_out_clock_tick(location.url)
     reader = LocalReader(location)
     try:
-        address, header = Address.seen_by(reader, key=key), FrameHeader.read(reader, key)
+        address, header = address_of(reader, key=key), FrameHeader.read(reader, key)
     except StorageError:
         return None
     # In a file that holds more than one frame, the handle may have been opened at an offset.

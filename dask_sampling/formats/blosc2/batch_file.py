@@ -17,10 +17,10 @@ import msgpack
 import numpy as np
 from numpy.lib.format import descr_to_dtype
 
+from dask_sampling.codecs.blosc import without_gil
+from dask_sampling.codecs.blosc_frame import FrameHeader
 from dask_sampling.errors import StorageError, import_extra
 from dask_sampling.plan.request import Ints, run_bounds
-from dask_sampling.storage.blosc import without_gil
-from dask_sampling.storage.blosc_frame import FrameHeader
 from dask_sampling.storage.extents import Extents, batches
 from dask_sampling.storage.reader import Reader
 

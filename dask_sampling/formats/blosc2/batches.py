@@ -18,6 +18,7 @@ import blosc2
 import msgpack
 import numpy as np
 
+from dask_sampling.codecs.blosc_frame import FrameHeader
 from dask_sampling.errors import FormatError, SamplingError, StorageError
 from dask_sampling.formats.blosc2.batch_file import (
     CFRAME,
@@ -30,10 +31,7 @@ from dask_sampling.formats.blosc2.batch_file import (
     plain_extension,
     read_index,
 )
-from dask_sampling.formats.fallback import Slicer
-from dask_sampling.formats.node import Node
-from dask_sampling.formats.source import Leaf
-from dask_sampling.formats.stored import Address, StoredSource, look_up
+from dask_sampling.formats.registry import open_tree
 from dask_sampling.plan.grid import Grid, even_blocks
 from dask_sampling.plan.request import (
     Box,
@@ -44,7 +42,9 @@ from dask_sampling.plan.request import (
     run_bounds,
 )
 from dask_sampling.plan.tasks import ReadCost
-from dask_sampling.storage.blosc_frame import FrameHeader
+from dask_sampling.sources.library import Slicer
+from dask_sampling.sources.source import Leaf
+from dask_sampling.sources.stored import Address, StoredSource, require_same_kind
 from dask_sampling.storage.location import Location
 from dask_sampling.storage.reader import MemoryReader, Reader, Version, metered
 
@@ -59,7 +59,7 @@ _MOST_BLOCKS = 1 << 16
 
 
 @dataclass(frozen=True)
-class Batches:
+class ItemIndex:
     """Which items lie in which block. Blocks are numbered through all the batches."""
 
     name: str
@@ -73,7 +73,7 @@ class Batches:
     first_items: Ints
 
     @classmethod
-    def read(cls, reader: Reader, address: Address, header: FrameHeader) -> Batches:
+    def read(cls, reader: Reader, address: Address, header: FrameHeader) -> ItemIndex:
         serializer, per_block = _settings(header, address)
         file, lengths = read_index(reader, address.key, header)
         if lengths is not None and per_block is not None:
@@ -167,14 +167,14 @@ def _count_by_decoding(
 
 @dataclass(frozen=True, eq=False)
 class BatchSource(StoredSource):
-    batches: Batches
+    batches: ItemIndex
     #: The frame of a ``BatchArray`` that has no file.
     content: bytes | None
     advice = "write it with a smaller items_per_block"
 
     @classmethod
     def of(cls, reader: Reader, address: Address, header: FrameHeader) -> BatchSource:
-        batches = Batches.read(reader, address, header)
+        batches = ItemIndex.read(reader, address, header)
         return cls(address, batches.grid(()), np.dtype(object), None, batches, None)
 
     @classmethod
@@ -296,11 +296,10 @@ class FramesSource(BatchSource):
         return out
 
     def look_up(self) -> Leaf:
-        def stacked(node: Node) -> Leaf | None:
-            items = node.source() if node.is_array else None
-            return self.over(items) if isinstance(items, BatchSource) else None
-
-        return look_up(self, self.address.location, "", stacked)
+        with open_tree(self.address.location) as root:
+            items = root.source() if root.is_array else None
+        current = self.over(items) if isinstance(items, BatchSource) else None
+        return require_same_kind(str(self.address), self, current)
 
     def block_unit(self) -> Shape:
         return (-(-self.shape[0] // _MOST_BLOCKS), *self.frame.blocks)

@@ -10,13 +10,13 @@ from typing import Any
 import h5py
 
 from dask_sampling.errors import ArgumentError, FormatError, Message, message_of
-from dask_sampling.formats.fallback import HandleSource
 from dask_sampling.formats.hdf5.dataset import Hdf5Source
 from dask_sampling.formats.hdf5.files import H5PY_FAILURES, open_file, path_of, require_filters
 from dask_sampling.formats.hdf5.missing import require_sources
 from dask_sampling.formats.hdf5.virtual import as_view
 from dask_sampling.formats.node import Node
-from dask_sampling.formats.source import ArraySource
+from dask_sampling.sources.library import HandleSource
+from dask_sampling.sources.source import ArraySource
 from dask_sampling.storage.local import LocalReader, wait_out_clock_tick
 from dask_sampling.storage.location import Location
 from dask_sampling.storage.reader import Reader

@@ -8,22 +8,22 @@ from dataclasses import dataclass, replace
 import h5py
 import numpy as np
 
+from dask_sampling.codecs.compressors import Inflate, Verified, Zstd, fletcher32_holds
+from dask_sampling.codecs.decoders import (
+    Decoder,
+    NotOnAllowList,
+    Plain,
+    Repeated,
+    Runs,
+    Unshuffle,
+    read_by_kind,
+)
 from dask_sampling.formats.hdf5.files import H5PY_FAILURES, open_file
 from dask_sampling.formats.hdf5.index import PLACE, BTree, ChunkTable
 from dask_sampling.plan.layout import ChunkLayout
 from dask_sampling.plan.limits import MOST_DECODED_BYTES
 from dask_sampling.plan.request import Ints, Shape
 from dask_sampling.storage.cache import IndexCache
-from dask_sampling.storage.codecs import Inflate, Verified, Zstd, fletcher32_holds
-from dask_sampling.storage.decoders import (
-    Constant,
-    Decoder,
-    NotOnAllowList,
-    Plain,
-    Runs,
-    Unshuffle,
-    read_by_kind,
-)
 from dask_sampling.storage.extents import Extents
 from dask_sampling.storage.reader import Bytes, Reader
 
@@ -66,11 +66,11 @@ class Pipeline:
         elif ZSTD in applied:
             decoder = Zstd()
         elif BLOSC in applied:
-            from dask_sampling.storage.blosc import Blosc
+            from dask_sampling.codecs.blosc import Blosc
 
             decoder = Blosc()
         elif BLOSC2 in applied:
-            from dask_sampling.storage.blosc_frame import SingleChunkFrames
+            from dask_sampling.codecs.blosc_frame import SingleChunkFrames
 
             decoder = SingleChunkFrames(self.frame, ndim)
         if FLETCHER32 in applied:
@@ -141,7 +141,7 @@ class Hdf5Chunks:
 
         def decoder_of(first: int) -> Decoder:
             if kinds[first] < 0 and storage.fill is not None:
-                return Constant(storage.fill)
+                return Repeated(storage.fill)
             # A chunk that skipped Blosc2 is in C order, not in the layout's blocks.
             if kinds[first] < 0 or (kinds[first] and BLOSC2 in storage.pipeline.numbers):
                 raise NotOnAllowList

@@ -10,10 +10,8 @@ from functools import partial
 import h5py
 import numpy as np
 
+from dask_sampling.codecs.decoders import NotOnAllowList
 from dask_sampling.errors import FormatError, Message, StorageError, message_of
-from dask_sampling.formats.chunked import read_chunked
-from dask_sampling.formats.fallback import Slicer, nominal_chunks, slice_elements
-from dask_sampling.formats.flat import FlatArray
 from dask_sampling.formats.hdf5.chunks import BLOSC2, ChunkStorage, Hdf5Chunks, Pipeline
 from dask_sampling.formats.hdf5.files import (
     H5PY_FAILURES,
@@ -25,12 +23,15 @@ from dask_sampling.formats.hdf5.files import (
 )
 from dask_sampling.formats.hdf5.index import BTree, read_layout
 from dask_sampling.formats.hdf5.missing import require_sources
-from dask_sampling.formats.source import Leaf
-from dask_sampling.formats.stored import Address, StoredSource, changed
+from dask_sampling.formats.registry import address_of
 from dask_sampling.plan.grid import Grid
 from dask_sampling.plan.layout import ChunkLayout
 from dask_sampling.plan.request import Ints, Request, Shape, grid_shape
-from dask_sampling.storage.decoders import NotOnAllowList
+from dask_sampling.sources.chunked import read_chunked
+from dask_sampling.sources.flat import FlatArray
+from dask_sampling.sources.library import Slicer, nominal_chunks, slice_elements
+from dask_sampling.sources.source import Leaf
+from dask_sampling.sources.stored import StoredSource, changed
 from dask_sampling.storage.location import Location
 from dask_sampling.storage.reader import FileChanged, Reader, counting_native_reads
 
@@ -45,7 +46,7 @@ class Hdf5Source(StoredSource):
     @classmethod
     def of(cls, reader: Reader, dataset: h5py.Dataset, file: h5py.File) -> Hdf5Source:
         """Describe a dataset of the file that ``reader`` reads and ``file`` has open."""
-        address = Address.seen_by(reader, dataset.name.lstrip("/"))
+        address = address_of(reader, dataset.name.lstrip("/"))
         try:
             shape, dtype = _shape_and_dtype(dataset)
             if not shape:
@@ -252,7 +253,7 @@ def _fill(dataset: h5py.Dataset, creation: h5py.h5p.PropDCID) -> bytes | None:
 
 def _with_blosc2_blocks(reader: Reader, storage: ChunkStorage) -> ChunkStorage | None:
     """Learn the blocks from the first chunk's frame. Reads check that the others agree."""
-    from dask_sampling.storage.blosc_frame import FrameHeader
+    from dask_sampling.codecs.blosc_frame import FrameHeader
 
     try:
         places = storage.find(reader, np.zeros((1, len(storage.grid)), np.int64))

@@ -13,9 +13,9 @@ from dataclasses import dataclass
 import h5py
 import numpy as np
 
+from dask_sampling.codecs.decoders import NotOnAllowList
 from dask_sampling.errors import StorageError
 from dask_sampling.plan.request import Ints, Shape, grid_shape
-from dask_sampling.storage.decoders import NotOnAllowList
 from dask_sampling.storage.extents import Extents, gather
 from dask_sampling.storage.reader import Reader
 

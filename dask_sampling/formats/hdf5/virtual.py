@@ -23,12 +23,12 @@ from dask_sampling.formats.hdf5.files import (
     open_file,
     refuse_stale_handle,
 )
-from dask_sampling.formats.joined import Joined
-from dask_sampling.formats.source import ArraySource, Ask, Leaf, Split, View, digest
-from dask_sampling.formats.steps import Mapped
-from dask_sampling.formats.stored import Address
 from dask_sampling.plan.grid import Grid
 from dask_sampling.plan.request import Box, Request, Shape, box_shape, replaced
+from dask_sampling.sources.joined import Joined
+from dask_sampling.sources.source import ArraySource, Ask, Leaf, Split, View, digest
+from dask_sampling.sources.steps import Mapped
+from dask_sampling.sources.stored import Address
 from dask_sampling.storage.cache import IndexCache
 from dask_sampling.storage.local import LocalReader
 from dask_sampling.storage.location import Location
@@ -105,7 +105,7 @@ def _is_as_opened(address: Address) -> bool:
 
 
 @dataclass(frozen=True)
-class _Origin:
+class _VirtualDataset:
     """The virtual dataset that a leaf serves, and the fingerprint of its mappings."""
 
     address: Address
@@ -134,10 +134,10 @@ class _Origin:
 
 
 @dataclass(frozen=True, eq=False)
-class _Source(Hdf5Source):
+class _MappedDataset(Hdf5Source):
     """A source dataset. Its shape and type decided how it is mapped, so it must not change."""
 
-    origin: _Origin
+    origin: _VirtualDataset
 
     def read(self, request: Request) -> np.ndarray:
         own = OtherFiles({self.address.location.url: self.address.version})
@@ -163,7 +163,7 @@ class _Gap(Leaf):
     grid: Grid
     dtype: np.dtype
     fill: np.ndarray
-    origin: _Origin
+    origin: _VirtualDataset
     reason = None
 
     def read(self, request: Request) -> np.ndarray:
@@ -237,8 +237,8 @@ class _Builder:
     def __init__(self, whole: Hdf5Source, others: OtherFiles, dataset: h5py.Dataset) -> None:
         self.whole, self.others, self.dataset = whole, others, dataset
         self.layout = _Layout.of(dataset)
-        self.origin = _Origin(whole.address, self.layout.fingerprint())
-        self.sources: dict[tuple[str, str], _Source] = {}
+        self.origin = _VirtualDataset(whole.address, self.layout.fingerprint())
+        self.sources: dict[tuple[str, str], _MappedDataset] = {}
         self.gaps: dict[Shape, _Gap] = {}
         self.fill: np.ndarray | None = None
 
@@ -270,7 +270,7 @@ class _Builder:
                 if leaf.other_files is not None or not leaf.shape:
                     raise _NotPlain
                 known = {each.name: getattr(leaf, each.name) for each in fields(leaf)}
-                self.sources[name, path] = _Source(**known, origin=self.origin)
+                self.sources[name, path] = _MappedDataset(**known, origin=self.origin)
         reader.confirm([""])
 
     def _source_of(self, box: Box, mappings: Sequence[_Mapping], cuts_left: int) -> ArraySource:

@@ -15,15 +15,15 @@ from zarr.abc.store import Store
 from zarr.storage import FsspecStore, LocalStore, StorePath, ZipStore
 
 from dask_sampling.errors import FormatError, MissingFileError, StorageError
-from dask_sampling.formats.fallback import HandleSource
 from dask_sampling.formats.node import Node
-from dask_sampling.formats.source import ArraySource
-from dask_sampling.formats.unfinished import refuse_unfinished
 from dask_sampling.formats.zarr.array import ZarrSource, chunks_of, refuse_pickle
 from dask_sampling.formats.zarr.store import StoreReader, StoreSource, location_of_store
+from dask_sampling.sources.library import HandleSource
+from dask_sampling.sources.source import ArraySource
 from dask_sampling.storage.connect import connect
 from dask_sampling.storage.location import Location, key_in
 from dask_sampling.storage.reader import FileChanged, Reader
+from dask_sampling.storage.unfinished import refuse_unfinished
 
 # In zarr's order: where a folder has both formats, format 3 counts.
 _DOCUMENTS = ("zarr.json", ".zarray", ".zgroup")

@@ -15,15 +15,16 @@ from zarr.abc.buffer import Buffer, BufferPrototype
 from zarr.abc.store import ByteRequest, OffsetByteRequest, RangeByteRequest, Store
 from zarr.storage import StorePath
 
+from dask_sampling.codecs.decoders import NotOnAllowList
 from dask_sampling.errors import FormatError
-from dask_sampling.formats.chunked import read_chunked
-from dask_sampling.formats.fallback import Slicer, nominal_chunks
-from dask_sampling.formats.stored import Address, StoredSource
+from dask_sampling.formats.registry import address_of
 from dask_sampling.formats.zarr.chunks import Encoding, Json, ZarrChunks, codec_names, encoding_of
 from dask_sampling.plan.grid import Grid
 from dask_sampling.plan.limits import check_declared
 from dask_sampling.plan.request import Request, Shape
-from dask_sampling.storage.decoders import NotOnAllowList
+from dask_sampling.sources.chunked import read_chunked
+from dask_sampling.sources.library import Slicer, nominal_chunks
+from dask_sampling.sources.stored import Address, StoredSource
 from dask_sampling.storage.reader import Reader
 
 
@@ -37,7 +38,7 @@ class ZarrSource(StoredSource):
     @classmethod
     def of(cls, reader: Reader, path: str, key: str, document: Json) -> ZarrSource:
         """Describe the array at ``path``, whose metadata is the ``document`` read from ``key``."""
-        address = Address.seen_by(reader, path, key)
+        address = address_of(reader, path, key)
         document = {name: value for name, value in document.items() if name != "attributes"}
         refuse_pickle(document, str(address))
         if _has_undeclared_folders(reader, path, document):

@@ -10,17 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from dask_sampling.plan.layout import ChunkLayout
-from dask_sampling.plan.request import Ints, Shape, run_bounds
-from dask_sampling.storage.codecs import CHECKSUM_BYTES, Inflate, Verified, Zstd, crc32c_holds
-from dask_sampling.storage.decoders import (
-    Constant,
+from dask_sampling.codecs.compressors import CHECKSUM_BYTES, Inflate, Verified, Zstd, crc32c_holds
+from dask_sampling.codecs.decoders import (
     Decoder,
     NotOnAllowList,
     Plain,
+    Repeated,
     Runs,
     read_by_kind,
 )
+from dask_sampling.plan.layout import ChunkLayout
+from dask_sampling.plan.request import Ints, Shape, run_bounds
 from dask_sampling.storage.extents import Extents
 from dask_sampling.storage.location import key_in
 from dask_sampling.storage.reader import Bytes, Reader, Version
@@ -58,7 +58,7 @@ class Encoding:
     def decoder(self) -> Decoder:
         decoder: Decoder = Plain()
         if self.compressor == "blosc":
-            from dask_sampling.storage.blosc import Blosc
+            from dask_sampling.codecs.blosc import Blosc
 
             decoder = Blosc()
         elif self.compressor == "zstd":
@@ -185,7 +185,7 @@ class ZarrChunks:
         chunks.require(chunks.size != 0, "it is empty")
         return read_by_kind(
             absent,
-            lambda first: Constant(self.fill) if absent[first] else self.encoding.decoder(),
+            lambda first: Repeated(self.fill) if absent[first] else self.encoding.decoder(),
             chunks,
             self.encoding.layout.nbytes,
             runs,

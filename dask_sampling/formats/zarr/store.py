@@ -19,9 +19,9 @@ from zarr.abc.store import ByteRequest, RangeByteRequest, Store
 from zarr.buffer import default_buffer_prototype
 from zarr.storage import MemoryStore, StorePath, ZipStore
 
-from dask_sampling.formats.fallback import Slicer
 from dask_sampling.formats.zarr.array import ZarrSource
 from dask_sampling.formats.zarr.chunks import Json
+from dask_sampling.sources.library import Slicer
 from dask_sampling.storage.location import Location
 from dask_sampling.storage.reader import Reader, Version
 from dask_sampling.storage.remote.failures import is_absent, retried

@@ -14,14 +14,14 @@ import dask.array as da
 import numpy as np
 from dask.array.core import Array
 
-from dask_sampling.choose.dimensions import is_data_array
 from dask_sampling.errors import ArgumentError
-from dask_sampling.formats.opening import open_source
-from dask_sampling.formats.source import ArraySource
 from dask_sampling.graph.dask_compat import Deferred, is_dask_array
 from dask_sampling.graph.recognise.expressions import source_of_expression
 from dask_sampling.graph.recognise.traced import source_of_graph
 from dask_sampling.graph.recognise.xarray import lazy_source_of
+from dask_sampling.libraries import is_data_array
+from dask_sampling.opening.arrays import open_source
+from dask_sampling.sources.source import ArraySource
 
 
 def source_of(darr: Any, storage_options: Mapping[str, Any] | None = None) -> ArraySource:

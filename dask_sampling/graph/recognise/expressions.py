@@ -9,17 +9,17 @@ import numpy as np
 from dask.utils import funcname
 
 from dask_sampling.errors import SamplingError
-from dask_sampling.formats.source import ArraySource
-from dask_sampling.formats.steps import Mapped, Step, Values, joined
 from dask_sampling.graph.dask_compat import NamedGraph, to_classic
 from dask_sampling.graph.general import DaskBlocks, is_plain
 from dask_sampling.graph.recognise.functions import SURPRISES, Function, NotAView, is_named
 from dask_sampling.graph.recognise.traced import reason_of, source_of_graph
 from dask_sampling.graph.recognise.wrapped import IN_MEMORY, source_of_wrapped
+from dask_sampling.sources.source import ArraySource
+from dask_sampling.sources.steps import Mapped, Step, Values, joined
 
 
 def source_of_expression(darr: Any, encoding: Mapping[str, Any]) -> ArraySource:
-    reader = _Reader(encoding)
+    reader = _ExpressionTracer(encoding)
     try:
         found = reader.opened(darr.expr) or reader.whole_view(darr.expr)
         if (found.shape, found.dtype) != (darr.shape, darr.dtype):
@@ -31,7 +31,7 @@ def source_of_expression(darr: Any, encoding: Mapping[str, Any]) -> ArraySource:
     return found
 
 
-class _Reader:
+class _ExpressionTracer:
     def __init__(self, encoding: Mapping[str, Any]) -> None:
         self._encoding, self._has_met_a_source = encoding, False
         self._views: dict[int, Step] = {}

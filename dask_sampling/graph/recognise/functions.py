@@ -14,9 +14,9 @@ from dask.array import chunk
 from dask.utils import funcname
 
 from dask_sampling.errors import SamplingError
-from dask_sampling.formats.elementwise import Call, Elementwise
-from dask_sampling.formats.source import scipy_sparse
-from dask_sampling.formats.steps import Field, Mapped, Step
+from dask_sampling.sources.elementwise import Call, Elementwise
+from dask_sampling.sources.source import scipy_sparse
+from dask_sampling.sources.steps import Field, Mapped, Step
 
 # Larger formulas would be slow to plan, and too deep to pickle.
 _MOST_DEPTH, _MOST_WEIGHT = 64, 2000

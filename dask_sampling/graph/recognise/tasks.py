@@ -19,12 +19,12 @@ from dask.layers import ArraySliceDep
 from dask.task_spec import Alias, DataNode, List, Task, TaskRef
 from dask.utils import M, cached_cumsum, funcname, key_split
 
-from dask_sampling.formats.elementwise import Call, Elementwise
-from dask_sampling.formats.source import ArraySource
-from dask_sampling.formats.steps import Axis, Mapped, Step, Values, joined
 from dask_sampling.graph.general import Chunks, ViewLayer
 from dask_sampling.graph.recognise.functions import SURPRISES, Function, NotAView, is_named
 from dask_sampling.graph.recognise.wrapped import source_of_wrapped
+from dask_sampling.sources.elementwise import Call, Elementwise
+from dask_sampling.sources.source import ArraySource
+from dask_sampling.sources.steps import Axis, Mapped, Step, Values, joined
 
 _GETITEMS = (chunk.getitem, operator.getitem)
 

@@ -13,18 +13,18 @@ import numpy as np
 from dask.array.core import Array
 from dask.utils import key_split
 
-from dask_sampling.choose.dimensions import Dimension, Dimensions
+from dask_sampling.align.dimensions import Dimension, Dimensions
 from dask_sampling.errors import SamplingError
-from dask_sampling.formats.elementwise import Elementwise
-from dask_sampling.formats.joined import split_at_edges
-from dask_sampling.formats.source import ArraySource, Ask, Leaf, Split
-from dask_sampling.formats.steps import Mapped, Step
 from dask_sampling.graph.general import DaskBlocks, is_plain
 from dask_sampling.graph.recognise.functions import SURPRISES, NotAView
 from dask_sampling.graph.recognise.tasks import Tracer
 from dask_sampling.graph.recognise.wrapped import IN_MEMORY
 from dask_sampling.plan.answers import Block
 from dask_sampling.plan.request import Ints, Request, Shape, concatenated_ranges
+from dask_sampling.sources.elementwise import Elementwise
+from dask_sampling.sources.joined import split_at_edges
+from dask_sampling.sources.source import ArraySource, Ask, Leaf, Split
+from dask_sampling.sources.steps import Mapped, Step
 
 
 def source_of_graph(darr: Array, encoding: Mapping[str, Any]) -> ArraySource:

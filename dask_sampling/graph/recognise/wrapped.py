@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from dask_sampling.formats.opening import is_instance, open_source
-from dask_sampling.formats.source import ArraySource
 from dask_sampling.graph.open import SourceGetter
 from dask_sampling.graph.recognise.functions import NotAView
 from dask_sampling.graph.recognise.xarray import adapted_source_of
+from dask_sampling.libraries import is_instance
+from dask_sampling.opening.arrays import open_source
+from dask_sampling.sources.source import ArraySource
 
 IN_MEMORY = "the dask array's blocks are in memory"
 

@@ -13,15 +13,16 @@ from typing import Any
 
 import numpy as np
 
-from dask_sampling.formats.agreement import packing_of
-from dask_sampling.formats.elementwise import Call, Elementwise
-from dask_sampling.formats.fallback import Slicer, nominal_chunks
-from dask_sampling.formats.opening import node_behind, open_source
-from dask_sampling.formats.source import ArraySource, Leaf
-from dask_sampling.formats.steps import Mapped, Step
 from dask_sampling.graph.recognise.functions import SURPRISES, NotAView, is_named
+from dask_sampling.opening.arrays import open_source
+from dask_sampling.opening.inputs import node_behind
+from dask_sampling.opening.joining import packing_of
 from dask_sampling.plan.grid import Grid
 from dask_sampling.plan.request import Request
+from dask_sampling.sources.elementwise import Call, Elementwise
+from dask_sampling.sources.library import Slicer, nominal_chunks
+from dask_sampling.sources.source import ArraySource, Leaf
+from dask_sampling.sources.steps import Mapped, Step
 from dask_sampling.storage.reader import FileChanged
 
 _ADAPTER = "ImplicitToExplicitIndexingAdapter"

@@ -14,7 +14,7 @@ from fsspec.asyn import get_loop
 from dask_sampling.errors import SamplingError, StorageError
 from dask_sampling.storage.location import Location
 from dask_sampling.storage.reader import Bytes, Piece, Ranges, Reader
-from dask_sampling.storage.remote.failures import Attempts, is_unreachable, passes
+from dask_sampling.storage.remote.failures import Attempts, is_transient, is_unreachable
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -91,7 +91,7 @@ class ConcurrentReader(Reader):
             try:
                 return await request(key)
             except Exception as error:
-                if passes(error):
+                if is_transient(error):
                     raise
                 return []
 
@@ -126,7 +126,7 @@ class ConcurrentReader(Reader):
                 return await request(item)
             except Exception as error:
                 wait = attempts.wait_after(error, self._retries(error))
-                if isinstance(wait, StorageError) and passes(error):
+                if isinstance(wait, StorageError) and is_transient(error):
                     wait = self._outage = self._outage or wait
             if isinstance(wait, SamplingError):
                 raise wait

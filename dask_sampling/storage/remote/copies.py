@@ -34,7 +34,7 @@ _locks: IndexCache[threading.Lock] = IndexCache(64)
 
 
 @dataclass(frozen=True)
-class _Block:
+class _CachedRange:
     """A stretch of an object, and the path of its copy inside the cache."""
 
     key: str
@@ -92,7 +92,7 @@ class CopyReader(Reader):
     def confirm(self, keys: Iterable[str]) -> None:
         self._origin.confirm(keys)
 
-    def _in_blocks(self, ranges: Ranges) -> tuple[list[_Block], Ranges]:
+    def _in_blocks(self, ranges: Ranges) -> tuple[list[_CachedRange], Ranges]:
         """Return the blocks that ranges touch, and the same bytes as ranges of their copies."""
         numbers: dict[tuple[str, int], int] = {}
         parts, step = [], self._block_bytes
@@ -108,19 +108,19 @@ class CopyReader(Reader):
         table = np.array(parts, np.int64).reshape(-1, 3)
         return blocks, Ranges([block.name for block in blocks], *table.T)
 
-    def _block(self, key: str, start: int) -> _Block:
+    def _block(self, key: str, start: int) -> _CachedRange:
         version = self.pinned[key]
         size = min(self._block_bytes, version.size - start)
         name = f"{_hashed(self._source, key)}/{_hashed(version)}.{start}.{size}"
-        return _Block(key, start, size, name)
+        return _CachedRange(key, start, size, name)
 
-    def _lacking(self, blocks: list[_Block]) -> list[_Block]:
+    def _lacking(self, blocks: list[_CachedRange]) -> list[_CachedRange]:
         return [block for block in blocks if not (self._folder / block.name).exists()]
 
-    def _copy(self, blocks: list[_Block]) -> None:
+    def _copy(self, blocks: list[_CachedRange]) -> None:
         # Tasks that start on one file wait for a single download.
         with _locks.get(blocks[0].name, threading.Lock):
-            batch: list[_Block] = []
+            batch: list[_CachedRange] = []
             room = self.batch_bytes
             for block in self._lacking(blocks):
                 if block.size > self.batch_bytes:
@@ -136,7 +136,7 @@ class CopyReader(Reader):
             if batch:
                 self._copy_together(batch)
 
-    def _copy_together(self, blocks: list[_Block]) -> None:
+    def _copy_together(self, blocks: list[_CachedRange]) -> None:
         keys, files = np.unique([block.key for block in blocks], return_inverse=True)
         starts, sizes = np.array([(block.start, block.size) for block in blocks]).T
         ranges, out = Ranges(keys.tolist(), files, starts, sizes), np.empty(sizes.sum(), np.uint8)
@@ -147,7 +147,7 @@ class CopyReader(Reader):
                 file.write(piece.room)
 
     @contextmanager
-    def _new_copy(self, block: _Block) -> Iterator[IO[bytes]]:
+    def _new_copy(self, block: _CachedRange) -> Iterator[IO[bytes]]:
         """Give a file that becomes a block's copy once it is whole."""
         path = self._folder / block.name
         draft = path.with_name(f"{path.name}.{uuid.uuid4().hex}")

@@ -89,7 +89,7 @@ class Attempts:
         if isinstance(error, SamplingError):
             return error
         self._failed += 1
-        if not passes(error) or self._failed > len(BACKOFF[:retries]):
+        if not is_transient(error) or self._failed > len(BACKOFF[:retries]):
             return self._final(error)
         asked = min(error.retry_after, _LONGEST_RETRY_AFTER) if isinstance(error, BadStatus) else 0
         return asked + BACKOFF[self._failed - 1] * _jitter.uniform(0.5, 1)
@@ -123,7 +123,7 @@ def retried(
         time.sleep(wait)
 
 
-def passes(error: BaseException) -> bool:
+def is_transient(error: BaseException) -> bool:
     """Tell whether the same request may work a moment later."""
     if _caused_by(error, ssl.SSLCertVerificationError):
         return False
@@ -142,7 +142,7 @@ def is_absent(error: BaseException) -> bool:
     """Tell a true "not found": fsspec raises ``FileNotFoundError`` for some other failures too."""
     if not isinstance(error, FileNotFoundError):
         return False
-    return status_of(error) in (None, 404) and not passes(error) and not _is_refusal(error)
+    return status_of(error) in (None, 404) and not is_transient(error) and not _is_refusal(error)
 
 
 def is_unreachable(error: BaseException) -> bool:
@@ -202,7 +202,7 @@ def _is_refusal(error: BaseException) -> bool:
 
 def _advice(error: BaseException) -> str:
     options = Argument("storage_options")
-    if passes(error):
+    if is_transient(error):
         return "Check that the server is up and that this machine reaches it, then try again."
     if status_of(error) in (401, 403) or isinstance(error, PermissionError):
         return Message(

@@ -20,7 +20,7 @@ from dask_sampling.storage.remote.filesystems import options_of
 from dask_sampling.storage.remote.transports import (
     CONNECT_SECONDS,
     SILENCE_SECONDS,
-    Answer,
+    Response,
     Transport,
     range_header,
 )
@@ -50,7 +50,7 @@ class HttpTransport(Transport):
         self._arguments["raise_for_status"] = False
 
     @asynccontextmanager
-    async def get(self, url: str, key: str, span: range | None) -> AsyncIterator[Answer]:
+    async def get(self, url: str, key: str, span: range | None) -> AsyncIterator[Response]:
         session: aiohttp.ClientSession = await self._filesystem.set_session()
         headers = self._headers if span is None else {**self._headers, "Range": range_header(span)}
         response = await session.get(
@@ -59,7 +59,7 @@ class HttpTransport(Transport):
         async with response:
             found = response.headers
             encoded = found.get("content-encoding", "").lower() in ("gzip", "deflate", "br", "zstd")
-            yield Answer(response.status, found, response.content.readany, encoded)
+            yield Response(response.status, found, response.content.readany, encoded)
 
     async def names(self, url: str, key: str, limit: int) -> list[str]:
         """Read the links of the folder's index page."""
@@ -81,7 +81,7 @@ class HttpTransport(Transport):
         return sorted(names)[:limit]
 
 
-class _Request(aiohttp.ClientRequest):
+class _EscapedRequest(aiohttp.ClientRequest):
     """Escapes what a server should have escaped in the URL that it redirected to."""
 
     def __init__(self, method: str, url: URL, **arguments: Any) -> None:
@@ -93,7 +93,7 @@ class _Request(aiohttp.ClientRequest):
 async def _new_session(**settings: Any) -> aiohttp.ClientSession:
     pool = settings.pop("connector", None) or aiohttp.TCPConnector(limit=IN_FLIGHT)
     # A redirect often leads to a signed URL.
-    exact: dict[str, Any] = {"requote_redirect_url": False, "request_class": _Request}
+    exact: dict[str, Any] = {"requote_redirect_url": False, "request_class": _EscapedRequest}
     return aiohttp.ClientSession(connector=pool, **(exact | settings))
 
 

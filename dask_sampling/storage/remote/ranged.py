@@ -14,7 +14,7 @@ from dask_sampling.storage.location import Location
 from dask_sampling.storage.reader import Bytes, Piece, Ranges, Version
 from dask_sampling.storage.remote.concurrent import ConcurrentReader, pieces_of
 from dask_sampling.storage.remote.failures import BadBody
-from dask_sampling.storage.remote.transports import Answer, Transport
+from dask_sampling.storage.remote.transports import Response, Transport
 
 #: How much of a file is fetched with its size. Its format and first headers are in there.
 HEAD_BYTES = 1 << 16
@@ -86,7 +86,7 @@ class RangeReader(ConcurrentReader):
         super().confirm(key for key in keys if key or not self._file_was_read)
 
     @asynccontextmanager
-    async def _get(self, key: str, span: range | None) -> AsyncIterator[Answer]:
+    async def _get(self, key: str, span: range | None) -> AsyncIterator[Response]:
         began = time.perf_counter()
         async with self._transport.get(self.location.url, key, span) as answer:
             self.link.latencies.append(time.perf_counter() - began)
@@ -185,7 +185,7 @@ class RangeReader(ConcurrentReader):
             return await self._accept(answer, own, piece, left)
 
     async def _accept(
-        self, answer: Answer, own: _Wanted, piece: Piece, left: Piece
+        self, answer: Response, own: _Wanted, piece: Piece, left: Piece
     ) -> Piece | None:
         """Check an answer's version, and copy the piece from it, or every piece if it is whole."""
         key, size = piece.key, answer.size
@@ -207,7 +207,7 @@ class RangeReader(ConcurrentReader):
         await self._fill(answer, [sent])
         return Piece(key, sent.end, left.room[len(sent.room) :])
 
-    async def _fill(self, answer: Answer, pieces: list[Piece]) -> None:
+    async def _fill(self, answer: Response, pieces: list[Piece]) -> None:
         """Copy pieces out of a body as it streams by, and leave it after the last."""
         ahead = deque(sorted((piece for piece in pieces if piece.room), key=lambda p: p.start))
         position = answer.start
@@ -228,7 +228,7 @@ class RangeReader(ConcurrentReader):
                 room[:] = part[low - position : high - position]
             begun, position = [piece for piece in begun if piece.end > end], end
 
-    async def _body(self, answer: Answer) -> AsyncIterator[bytes]:
+    async def _body(self, answer: Response) -> AsyncIterator[bytes]:
         while part := await answer.read():
             self.meter.bytes_read += len(part)
             yield part

@@ -37,7 +37,7 @@ _CLIENT_DEFAULTS = {
 
 
 @dataclass
-class Answer:
+class Response:
     """A response whose body has not been read."""
 
     status: int
@@ -98,7 +98,7 @@ class Transport(ABC):
         self._options = location.options
 
     @abstractmethod
-    def get(self, url: str, key: str, span: range | None) -> AbstractAsyncContextManager[Answer]:
+    def get(self, url: str, key: str, span: range | None) -> AbstractAsyncContextManager[Response]:
         """Ask for some bytes, or all, of the object ``key`` below ``url``."""
 
     @abstractmethod
@@ -121,12 +121,12 @@ class S3Transport(Transport):
         self._filesystem = fsspec.filesystem("s3", **options)
 
     @asynccontextmanager
-    async def get(self, url: str, key: str, span: range | None) -> AsyncIterator[Answer]:
+    async def get(self, url: str, key: str, span: range | None) -> AsyncIterator[Response]:
         from botocore.exceptions import ClientError
 
         bucket, path, version = self._split(url, key)
         if not path or (not key and url.endswith("/")):
-            yield Answer(404, {}, _nothing)  # a bucket or a folder is no object
+            yield Response(404, {}, _nothing)  # a bucket or a folder is no object
             return
         arguments = {"Key": path}
         if version:
@@ -190,13 +190,13 @@ class S3Transport(Transport):
         return await getattr(client, method)(**{**extra, "Bucket": bucket, **arguments})
 
 
-def _answer(response: dict[str, Any]) -> Answer:
+def _answer(response: dict[str, Any]) -> Response:
     metadata, body = response["ResponseMetadata"], response.get("Body")
     code = response.get("Error", {}).get("Code") or ""
     # S3 reports its own time-out as a bad request.
     status = 408 if code == "RequestTimeout" else metadata["HTTPStatusCode"]
     read = _nothing if body is None else partial(body.read, _PART_BYTES)
-    return Answer(status, metadata["HTTPHeaders"], read, detail="" if code.isdigit() else code)
+    return Response(status, metadata["HTTPHeaders"], read, detail="" if code.isdigit() else code)
 
 
 async def _nothing() -> bytes:

@@ -1,0 +1,208 @@
+"""Takes rows, points or a balanced sample of any array."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from dask.array.core import Array
+
+from dask_sampling.align.indices import checked_axis, checked_positions, checked_rows, checked_slice
+from dask_sampling.choose.allocation import Strategy
+from dask_sampling.choose.amount import Amount, PerCluster
+from dask_sampling.choose.draw import DrawOptions, Order
+from dask_sampling.choose.priority import Seed
+from dask_sampling.choose.selection import Selection
+from dask_sampling.errors import ArgumentError, IndexShapeError
+from dask_sampling.graph.dask_compat import from_classic
+from dask_sampling.graph.explain import remember
+from dask_sampling.graph.recognise import source_of
+from dask_sampling.graph.sharing import unit_along
+from dask_sampling.graph.take import plan_of, sample_at, sample_of
+from dask_sampling.labels.placement import check_points, check_rows, dimensions_of, match_labels
+from dask_sampling.labels.population import select
+from dask_sampling.plan.request import Request
+from dask_sampling.sources.windows import refuse_wrapping
+
+
+def take(darr: Any, indices: Any, *, axis: int = 0, parallelism: int | None = None) -> Array:
+    """Take rows lazily, at a cost that follows the rows and not the array.
+
+    Parameters
+    ----------
+    darr : dask array, NumPy array, xarray.DataArray, or whatever `open_array` accepts
+        The array to read.
+    indices : 1-D integers, boolean mask, or Selection
+        In any order, and repeated, negative or empty, as for ``np.take``. A mask selects.
+        A `Selection` is checked against the axis's length and coordinates.
+    axis : int
+        The axis that the indices count along.
+    parallelism : int, optional
+        How many read tasks to aim for. By default as many as the scheduler has threads, and
+        fewer for little work. A sample of several blocks may need more.
+
+    Returns
+    -------
+    dask.array.Array
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from dask_sampling import take
+    >>> take(np.arange(20).reshape(10, 2), [7, 0, -1]).compute()
+    array([[14, 15],
+           [ 0,  1],
+           [18, 19]])
+    """
+    source = source_of(darr)
+    axis = checked_axis(axis, len(source.shape))
+    check_rows(indices, darr, source, axis)
+    rows = checked_rows(indices, axis, source.shape[axis])
+    refuse_wrapping(indices, source, axis)
+    selection = indices if isinstance(indices, Selection) else None
+    return sample_of(source, Request.at({axis: rows}, source.shape), axis, parallelism, selection)
+
+
+def take_points(darr: Any, *coords: Any, parallelism: int | None = None) -> Array:
+    """Take single elements lazily, as ``darr.vindex[coords]`` does, chunk by chunk.
+
+    Parameters
+    ----------
+    darr : dask array, NumPy array, xarray.DataArray, or whatever `open_array` accepts
+        The array to read.
+    *coords : integer arrays or slices
+        One for each leading axis. The arrays are broadcast together, and their axes come first
+        in the result. ``slice(None)`` keeps an axis whole.
+    parallelism : int, optional
+        As for `take`.
+
+    Returns
+    -------
+    dask.array.Array
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from dask_sampling import take_points
+    >>> cube = np.arange(24).reshape(2, 3, 4)
+    >>> take_points(cube, slice(None), [0, 2], [1, 3]).compute()
+    array([[ 1, 13],
+           [11, 23]])
+    """
+    source = source_of(darr)
+    index = _one_per_axis(coords, len(source.shape))
+    axes = tuple(axis for axis, part in enumerate(index) if not isinstance(part, slice))
+    if not axes:
+        raise IndexShapeError("take_points needs an array of coordinates for at least one axis.")
+    ranges = {
+        axis: range(source.shape[axis])[checked_slice(part)]
+        for axis, part in enumerate(index)
+        if isinstance(part, slice)
+    }
+    check_points({axis: index[axis] for axis in axes}, darr, source)
+    positions = [checked_positions(index[axis], axis, source.shape[axis]) for axis in axes]
+    for axis in axes:
+        refuse_wrapping(index[axis], source, axis)
+    try:
+        broadcast = np.broadcast_arrays(*positions)
+    except ValueError:
+        shapes = ", ".join(str(at.shape) for at in positions)
+        raise IndexShapeError(
+            f"Coordinates of shapes {shapes} do not broadcast together."
+        ) from None
+    flat = {axis: at.flatten() for axis, at in zip(axes, broadcast, strict=True)}
+    request = Request.at(flat, source.shape)
+    for axis, kept in ranges.items():
+        low, high = (min(kept[0], kept[-1]), max(kept[0], kept[-1]) + 1) if kept else (0, 0)
+        request = request.along(axis, low, high - low)
+    plan = plan_of(source, request, parallelism)
+    sample = plan.array(0)
+    if any(kept.step != 1 for kept in ranges.values()):
+        sample = sample[:, *(slice(None, None, kept.step) for kept in ranges.values())]
+    if broadcast[0].ndim != 1:
+        sample = sample.reshape(*broadcast[0].shape, *sample.shape[1:])
+    return remember(from_classic(sample), plan)
+
+
+def _one_per_axis(coords: tuple[Any, ...], ndim: int) -> tuple[Any, ...]:
+    dots = next((place for place, part in enumerate(coords) if part is ...), len(coords))
+    before, after = coords[:dots], coords[dots + 1 :]
+    if len(before) + len(after) > ndim:
+        raise IndexShapeError(f"{len(coords)} coordinates were given for {ndim} dimensions.")
+    return (*before, *[slice(None)] * (ndim - len(before) - len(after)), *after)
+
+
+def balanced_take(
+    darr: Any,
+    labels: Any,
+    N: int | None = None,
+    *,
+    axis: int | tuple[int, ...] = 0,
+    parallelism: int | None = None,
+    per_cluster: PerCluster | None = None,
+    strategy: Strategy = "blend",
+    clusters: Any = None,
+    exclude: Any = None,
+    where: Any = None,
+    order: Order = "row",
+    rng: Seed = None,
+    oversample: bool = False,
+    share_chunks: Any = None,
+) -> Array:
+    """Draw a cluster-balanced sample of rows. They are chosen now, and read when it is computed.
+
+    To keep the rows' indices, labels and weights too, draw with `balanced_indices` and pass
+    its result as ``labels``.
+
+    Parameters
+    ----------
+    darr : dask array, NumPy array, xarray.DataArray, or whatever `open_array` accepts
+        The array to read.
+    labels : array-like, Strata or Selection
+        One label for each position along ``axis``.
+    N : int, optional
+        The total wanted; 1000 unless ``per_cluster`` is given.
+    axis : int or tuple of int
+        The axis of ``darr`` for each dimension of ``labels``. With ``axis=(1, 2)`` the sample is
+        ``darr[:, y, x]``. If both have xarray's dimensions, these match by name instead.
+    parallelism : int, optional
+        As for `take`.
+    per_cluster, strategy, clusters, exclude, where, order, rng, oversample
+        As for `balanced_indices`.
+    share_chunks : bool, int or tuple of int, optional
+        As for `balanced_indices`, or True for the chunks that ``darr`` is stored in.
+
+    Returns
+    -------
+    dask.array.Array
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from dask_sampling import balanced_take
+    >>> labels = np.repeat([0, 1], [9997, 3])
+    >>> balanced_take(np.arange(10_000), labels, N=20, rng=0).compute()[-3:]
+    array([9997, 9998, 9999])
+    """
+    source = source_of(darr)
+    is_own = share_chunks is True or share_chunks is np.True_ or share_chunks is darr
+    matched = match_labels(dimensions_of(darr, source), labels, axis, where, exclude, share_chunks)
+    selection = matched.labels
+    if isinstance(selection, Selection):
+        defaults = strategy == "blend" and order == "row" and not oversample
+        shared = None if share_chunks is False else share_chunks
+        _refuse_options(N, rng, per_cluster, clusters, exclude, where, shared, defaults=defaults)
+    else:
+        options = DrawOptions.checked(strategy, clusters, order, rng)
+        amount = Amount.checked(N, per_cluster, oversample, options.strategy)
+        shared = unit_along(source, matched.axes) if is_own else matched.share_chunks
+        selection = select(matched.labels, matched.filters, options, amount, shared)
+    return sample_at(source, matched.axes, selection.indices, parallelism, selection=selection)
+
+
+def _refuse_options(*options: object, defaults: bool) -> None:
+    if not defaults or any(value is not None for value in options):
+        raise ArgumentError(
+            "labels is a Selection, which is already drawn, so N and the other options of a draw "
+            "cannot apply. Give them to balanced_indices instead."
+        )

@@ -1,0 +1,1 @@
+"""Decoders, which turn the stored bytes of a chunk into its values."""

@@ -1,0 +1,208 @@
+"""Takes the same rows of every array and table of a mapping."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+from dask_sampling.align.dimensions import Dimensions
+from dask_sampling.align.indices import checked_rows
+from dask_sampling.align.rule import Clash, check_agreement
+from dask_sampling.choose.selection import Selection
+from dask_sampling.errors import ArgumentError, Message, SamplingError, message_of, warn
+from dask_sampling.graph.recognise import source_of
+from dask_sampling.graph.take import sample_at
+from dask_sampling.labels.placement import (
+    Matched,
+    checked_axes,
+    dimensions_of,
+    dimensions_of_rows,
+    match_labels,
+    matched_axes,
+)
+from dask_sampling.labels.population import labels_dimensions
+from dask_sampling.libraries import is_data_array, is_instance, is_pandas
+from dask_sampling.plan.request import Ints, Shape
+from dask_sampling.sources.source import ArraySource, Pins
+from dask_sampling.sources.windows import refuse_wrapping
+
+
+def subset_mapping(
+    data: Mapping[Any, Any], rows: Any, axis: Any, storage_options: Mapping[str, Any] | None
+) -> dict[Any, Any]:
+    """Return lazy arrays and tables of ``rows``, under the names that ``data`` has."""
+    if not data:
+        return {}
+    members = Members.opened(data, storage_options).along(axis, dimensions_of_rows(rows), "rows")
+    if isinstance(rows, Selection):
+        return members.take(rows.indices, selection=rows)
+    first = next(iter(members.by_name.values()))
+    if len(first.axes) > 1:
+        raise ArgumentError(
+            f"axis={axis} needs a Selection that was drawn from a raster. For pixels that you "
+            "chose yourself, use take_points."
+        )
+    for member in members.by_name.values():
+        if not member.is_table:
+            refuse_wrapping(rows, member.content, member.axes[0])
+    return members.take(checked_rows(rows, first.axes[0], first.sampled.shape[0]))
+
+
+@dataclass(frozen=True)
+class Member:
+    """An opened array or a pandas table, and the axes that it is sampled along."""
+
+    role: str
+    content: Any
+    dimensions: Dimensions
+    axes: tuple[int, ...] = (0,)
+
+    @classmethod
+    def opened(cls, role: str, value: Any, storage_options: Mapping[str, Any] | None) -> Member:
+        if is_pandas(value) or is_instance(value, "pandas", "Index"):
+            return cls(role, value, Dimensions.of(value, [len(value)]))
+        with _blamed_on(role):
+            source = source_of(value, storage_options)
+            return cls(role, source, dimensions_of(value, source))
+
+    @property
+    def is_table(self) -> bool:
+        return not isinstance(self.content, ArraySource)
+
+    @property
+    def sampled(self) -> Dimensions:
+        return self.dimensions.along(self.axes)
+
+    def axes_for(self, axis: Any, lead: Member | None = None) -> tuple[int, ...]:
+        """Follow the lead's dimensions by name, or else ``axis``, in the order of the lead's."""
+        own = self.dimensions.dims
+        if lead and all(each.is_named and each.name in own for each in lead.sampled.axes):
+            return tuple(map(own.index, lead.sampled.dims))
+        if self.is_table:
+            return (0,)
+        with _blamed_on(self.role):
+            is_all_sampled = lead is not None and len(own) == len(lead.axes)
+            axes = tuple(range(len(own))) if is_all_sampled else checked_axes(axis, len(own))
+        if lead is None or len(axes) != len(lead.axes):
+            return axes
+        return tuple(sorted(axes)[sorted(lead.axes).index(each)] for each in lead.axes)
+
+    def require_like(self, other: Member) -> None:
+        if self.sampled.shape != other.sampled.shape:
+            ours, theirs = (" × ".join(map(str, each.sampled.shape)) for each in (self, other))
+            raise ArgumentError(
+                f"{self.role} has {ours} rows, but {other.role} has {theirs}. Every member needs "
+                "the same rows along axis."
+            )
+        check_agreement(self.sampled, self.role, other.sampled, other.role, Clash.INDEX)
+
+
+@dataclass(frozen=True)
+class Members:
+    """The members of a mapping, opened and checked once for any number of samples.
+
+    >>> import numpy as np
+    >>> members = Members.opened({"x": np.arange(10, 20), "y": np.eye(10)})
+    >>> members, matched = members.matched(np.arange(10) % 2, axis=0)
+    >>> members.take(np.array([7, 2]))["x"].compute()
+    array([17, 12])
+    """
+
+    by_name: Mapping[Any, Member]
+    pins: Pins | None = None
+
+    @classmethod
+    def opened(
+        cls, data: Mapping[Any, Any], storage_options: Mapping[str, Any] | None = None
+    ) -> Members:
+        if not data:
+            raise ArgumentError("The mapping is empty. Give it at least one array or table.")
+        return cls({name: Member.opened(repr(name), data[name], storage_options) for name in data})
+
+    def pinned(self) -> Members:
+        """Return the members so that all their samples are of one version of each file."""
+        arrays = (each.content for each in self.by_name.values() if not each.is_table)
+        return replace(self, pins=Pins(arrays))
+
+    def matched(
+        self, labels: Any, axis: Any, where: Any = None, exclude: Any = None
+    ) -> tuple[Members, Matched]:
+        """Lay the members along labels, a ``Strata`` or a ``Selection``, as `balanced_take` does.
+
+        Draw from the labels and the filters that come back, which may have been transposed.
+        """
+        lead = self._named_first()[0]
+        matched = match_labels(
+            lead.dimensions, labels, lead.axes_for(axis), where, exclude, role=lead.role
+        )
+        if is_data_array(labels) and labels.dims != matched.labels.dims:
+            self._warn_of_unnamed(lead, labels.shape)
+        return self.along(axis, labels_dimensions(matched.labels), "labels"), matched
+
+    def along(self, axis: Any, labels: Dimensions | None, role: str) -> Members:
+        """Give each member its axes, and raise unless it agrees with the labels and the others."""
+        placed: dict[str, Member] = {}
+        # Members that say the same kinds of thing need only agree with the first of them.
+        witnesses: dict[object, Member] = {}
+        for member in self._named_first():
+            axes = member.axes_for(axis, next(iter(placed.values()), None))
+            if member.is_table and labels is not None and len(labels.squeezed().shape) > 1:
+                raise ArgumentError(
+                    f"{member.role} is a table, which has no pixels, but the labels have shape "
+                    f"{labels.shape}. Pass its columns as arrays of that shape."
+                )
+            if labels is not None:
+                axes = matched_axes(labels, role, member.dimensions, member.role, axes, Clash.INDEX)
+            member = placed[member.role] = replace(member, axes=axes)
+            for witness in witnesses.values():
+                witness.require_like(member)
+            witnesses.setdefault(_kind(member.sampled), member)
+        lead = next(iter(placed.values()))
+        if labels is not None and None not in labels.dims and list(lead.axes) != sorted(lead.axes):
+            self._warn_of_unnamed(lead, labels.shape)
+        return Members({name: placed[member.role] for name, member in self.by_name.items()})
+
+    def _warn_of_unnamed(self, lead: Member, shape: Shape) -> None:
+        """The labels lie otherwise than the lead. Only unequal lengths tell how the rest lie."""
+        lengths = [length for length in shape if length > 1]
+        unnamed = [each.role for each in self.by_name.values() if None in each.dimensions.dims]
+        if unnamed and None not in lead.dimensions.dims and len(set(lengths)) < len(lengths):
+            warn(
+                f"The labels and {lead.role} have their dimensions in different orders, and "
+                f"{unnamed[0]} names none, so it is read in the order of {lead.role}. Pass it as a "
+                "DataArray."
+            )
+
+    def _named_first(self) -> list[Member]:
+        def rank(member: Member) -> tuple[bool, int]:
+            return None in member.dimensions.dims, -len(member.dimensions.dims)
+
+        return sorted(self.by_name.values(), key=rank)
+
+    def take(
+        self, rows: Ints, *, first: bool = False, selection: Selection | None = None
+    ) -> dict[Any, Any]:
+        """Return lazy arrays and tables at flat positions. With ``first``, that axis leads."""
+        return {
+            name: member.content.take(rows)
+            if member.is_table
+            else sample_at(
+                member.content, member.axes, rows, first=first, selection=selection, pins=self.pins
+            )
+            for name, member in self.by_name.items()
+        }
+
+
+def _kind(sampled: Dimensions) -> object:
+    axes = tuple((axis.name, axis.coords is None, axis.only_counts) for axis in sampled.axes)
+    return axes, frozenset(sampled.landmarks)
+
+
+@contextmanager
+def _blamed_on(role: str) -> Iterator[None]:
+    try:
+        yield
+    except SamplingError as error:
+        raise type(error)(Message(f"Member {role}: ", message_of(error))) from error

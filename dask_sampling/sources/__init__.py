@@ -1,0 +1,1 @@
+"""Arrays whose values are not at hand: leaves, which read, and views, which ask other sources."""

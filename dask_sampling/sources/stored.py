@@ -1,0 +1,167 @@
+"""What every array in a file shares: it is tied to the file's version, and falls back safely."""
+
+from __future__ import annotations
+
+import time
+from abc import abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from dask_sampling.codecs.decoders import NotOnAllowList
+from dask_sampling.errors import FormatError, StorageError
+from dask_sampling.plan.grid import Grid
+from dask_sampling.plan.request import Request
+from dask_sampling.plan.tasks import ReadCost
+from dask_sampling.sources.library import Slicer
+from dask_sampling.sources.source import Leaf, array_name, digest
+from dask_sampling.storage.connect import connect
+from dask_sampling.storage.local import LocalReader
+from dask_sampling.storage.location import Location
+from dask_sampling.storage.reader import FileChanged, Reader, Version
+
+# What one more read costs: a system call, or a request among many in flight.
+_LOCAL_READ_SECONDS, _REMOTE_READ_SECONDS = 2e-6, 5e-4
+
+Reopen = Callable[[Location, str], object]
+
+
+@dataclass(frozen=True)
+class Address:
+    """Where an array is. The object ``key`` describes it, and was at ``version`` when read."""
+
+    location: Location
+    dataset: str
+    key: str
+    version: Version
+    #: Opens the array at a location and a dataset path again, if the file has a header to go by.
+    reopen: Reopen | None = None
+    #: The time in nanoseconds since when the array must not have changed, if it is pinned.
+    pinned_at: int | None = None
+
+    def __str__(self) -> str:
+        return array_name(self.location, self.dataset)
+
+
+@dataclass(frozen=True, eq=False)
+class StoredSource(Leaf):
+    """An array in a file. A format supplies ``raw``, and ``library`` for what that leaves out."""
+
+    address: Address
+    grid: Grid
+    dtype: np.dtype
+    reason: str | None
+
+    @abstractmethod
+    def raw(self, reader: Reader, request: Request) -> np.ndarray:
+        """Answer from the stored bytes, or at any point raise ``NotOnAllowList``."""
+
+    def library(self, reader: Reader) -> AbstractContextManager[Slicer]:
+        """Open the array with the format's own library."""
+        raise FormatError(f"{self.address} is stored in a way that cannot be decoded here.")
+
+    def connect(self) -> Reader:
+        return connect(self.address.location)
+
+    def read(self, request: Request) -> np.ndarray:
+        key = self.address.key
+        with self.connect() as reader:
+            reader.pin(key, self.address.version)
+            try:
+                try:
+                    values = self.raw(reader, request)
+                except NotOnAllowList:
+                    with self.library(reader) as library:
+                        values = library.read(request)
+            except FileChanged:
+                raise
+            except StorageError:
+                # Bytes that make no sense are to be expected at the addresses of another version.
+                reader.confirm([key])
+                raise
+            # This also tells a store that has gone from one whose chunks were never written.
+            reader.confirm([key])
+            self._require_no_later_write(reader)
+            reader.meter.versions[str(self.address)] = self.address.version
+        return values.astype(self.dtype, copy=False)
+
+    def _require_no_later_write(self, reader: Reader) -> None:
+        """In a folder, a chunk is rewritten without a trace in the array's own version."""
+        since = self.address.pinned_at
+        if since is not None and self.address.key and isinstance(reader, LocalReader):
+            for key in reader.written_since(since):
+                raise reader.changed(key)
+
+    def look_up(self) -> Leaf:
+        address = self.address
+        current = address.reopen and address.reopen(address.location, address.dataset)
+        return require_same_kind(str(address), self, current)
+
+    @property
+    def is_pinned(self) -> bool:
+        return self.address.pinned_at is not None
+
+    def pinned(self) -> Leaf:
+        if self.is_pinned:
+            return self
+        return replace(self, address=replace(self.address, pinned_at=time.time_ns()))
+
+    def has_changed(self) -> bool:
+        with self.connect() as reader:
+            return reader.require(self.address.key) != self.address.version
+
+    def token(self) -> str:
+        return self._token
+
+    @cached_property
+    def _token(self) -> str:
+        address = self.address
+        return digest(address.location.digest(), address.dataset, address.version, self.dtype.str)
+
+    def revision(self) -> str | None:
+        location = self.address.location
+        if location.remote:
+            return None
+        # A member has the version of its zip file, which need not be listed to tell that.
+        file = LocalReader(location)
+        return repr(file.require("" if location.archive else self.address.key))
+
+    def locations(self) -> list[Location]:
+        return [self.address.location]
+
+    def reads_per_box(self, request: Request) -> int:
+        return self.grid.chunks_per_group(request)
+
+    def cost(self, request: Request) -> ReadCost:
+        remote, cost = self.address.location.remote, super().cost(request)
+        per_read = _REMOTE_READ_SECONDS if remote else _LOCAL_READ_SECONDS
+        reading = per_read * self.reads_per_box(request)
+        if cost.divisible:
+            return replace(cost, per_box=cost.per_box + reading)
+        return replace(cost, per_group=cost.per_group + reading)
+
+
+def require_same_kind(name: str, opened: Leaf, current: object) -> Leaf:
+    """Return an array that was opened again, unless it is no longer of the kind that it was."""
+    if not isinstance(current, Leaf):
+        raise StorageError(f"{name} has been removed or replaced. Open the file again.")
+    if (current.shape, current.dtype, current.sparse) != (
+        opened.shape,
+        opened.dtype,
+        opened.sparse,
+    ):
+        raise changed(name, opened, current)
+    return current
+
+
+def changed(name: str, opened: Leaf, current: Leaf | Slicer) -> StorageError:
+    before, after = (
+        f"{each.shape} {each.dtype} {getattr(each, 'sparse', None) or ''}".strip()
+        for each in (opened, current)
+    )
+    return StorageError(
+        f"{name} has changed since it was opened, from {before} to {after}. Open it again."
+    )
