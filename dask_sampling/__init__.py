@@ -4,19 +4,19 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from dask_sampling.api.allocate import allocate
     from dask_sampling.api.batches import iter_batches
     from dask_sampling.api.convert import hdf5_to_zarr
+    from dask_sampling.api.draw import Strata, balanced_indices, balanced_split
     from dask_sampling.api.labels import read_labels
     from dask_sampling.api.open import open_array, open_frames, range_array
     from dask_sampling.api.save import save_sample
     from dask_sampling.api.subset import subset
     from dask_sampling.api.take import balanced_take, take, take_points
     from dask_sampling.api.windows import window_view
-    from dask_sampling.choose.allocation import allocate
     from dask_sampling.choose.selection import Selection
     from dask_sampling.errors import SamplingError
     from dask_sampling.graph.explain import explain
-    from dask_sampling.labels.population import Strata, balanced_indices, balanced_split
     from dask_sampling.plan.report import ReadPlan
     from dask_sampling.sources.custom import Source
 
@@ -50,10 +50,10 @@ _MODULES = {
     "SamplingError": "errors",
     "Selection": "choose.selection",
     "Source": "sources.custom",
-    "Strata": "labels.population",
-    "allocate": "choose.allocation",
-    "balanced_indices": "labels.population",
-    "balanced_split": "labels.population",
+    "Strata": "api.draw",
+    "allocate": "api.allocate",
+    "balanced_indices": "api.draw",
+    "balanced_split": "api.draw",
     "balanced_take": "api.take",
     "explain": "graph.explain",
     "hdf5_to_zarr": "api.convert",

@@ -13,12 +13,14 @@ import cloudpickle  # type: ignore[import-untyped]
 from numpy.typing import NDArray
 
 from dask_sampling.align.indices import whole_number
+from dask_sampling.api.draw import unwrapped
 from dask_sampling.batches.containers import BatchFormat
 from dask_sampling.batches.schedule import OnePass, Ranks
-from dask_sampling.batches.stream import Batches, Choice
+from dask_sampling.batches.stream import Batches
 from dask_sampling.choose.allocation import Strategy
-from dask_sampling.choose.draw import natural_dtype
+from dask_sampling.choose.design import Design
 from dask_sampling.choose.priority import Seed, resolve_seed
+from dask_sampling.choose.selection import natural_dtype
 from dask_sampling.choose.turns import FARTHEST
 from dask_sampling.errors import ArgumentError, import_extra
 
@@ -86,8 +88,15 @@ class BalancedBatches(torch.utils.data.IterableDataset[tuple[Any, Any]]):
     ) -> None:
         self._n_batches = None if n_batches is None else _count(n_batches, "n_batches")
         start_batch = _count(start_batch, "start_batch")
-        choice = Choice(labels, strategy, clusters, exclude, where, rng)
-        self._batches = Batches.checked(darr, choice, batch_size, axis, format)
+        design = Design.of(
+            strategy=strategy,
+            clusters=clusters,
+            exclude=exclude,
+            where=where,
+            rng=rng,
+            default_strategy="equal",
+        )
+        self._batches = Batches.checked(darr, unwrapped(labels), design, batch_size, axis, format)
         self._is_one_pass = isinstance(self._batches.schedule, OnePass)
         self._is_seeded = rng is not None or self._is_one_pass
         self._rank, self._world_size, self._found = rank, world_size, _Processes()

@@ -1,22 +1,25 @@
-"""What an array or a table says of its own axes: their lengths, names and coordinates."""
+"""What an array or a table says of its own axes: their lengths, names, coordinates and CRS."""
 
 from __future__ import annotations
 
+import math
 import re
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from dask_sampling.libraries import is_data_array, is_instance, is_pandas
+from dask_sampling.align.names import Names
+from dask_sampling.align.rows import CoordinateRows, FrameRows, RowTable
+from dask_sampling.errors import ArgumentError
+from dask_sampling.libraries import is_anndata, is_data_array, is_pandas
+from dask_sampling.plan.request import Ints
 
 #: The dimension that the pixels of a sample lie along.
 SAMPLE = "sample"
 # Of a longer axis, a sample remembers only its own rows' coordinates, and so stays small.
 _MOST_REMEMBERED = 1 << 14
-_LANDMARKS_A_SIDE = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,12 +28,8 @@ class Dimension:
 
     length: int
     name: Hashable = None
-    #: A pandas index, if the positions have coordinates.
-    coords: Any = None
-    #: The ascending positions that ``coords`` is of, unless it is of all.
-    at: NDArray[np.intp] | None = None
-    #: Reads the names of some first positions, where all of them would cost too much.
-    look_up: Callable[[NDArray[np.intp]], Sequence[Any]] | None = None
+    coords: Names | None = None
+    table: RowTable | None = None
 
     @property
     def is_named(self) -> bool:
@@ -38,29 +37,17 @@ class Dimension:
         return self.name is not None and not re.fullmatch(r"dim_\d+", str(self.name))
 
     @property
-    def only_counts(self) -> bool:
-        """Whether this is pandas' default index, which numbers rows and names none."""
-        index = self.coords
-        if self.name is not None or index is None or index.dtype.kind not in "iu" or not len(index):
-            return False
-        return bool(index.is_monotonic_increasing and (index[0], index[-1]) == (0, self.length - 1))
+    def tells_rows_apart(self) -> bool:
+        """Whether the coordinates say more than pandas' default index does."""
+        return self.coords is not None and (self.name is not None or not self.coords.only_count)
 
-    def taken(self, positions: NDArray[Any]) -> Dimension:
-        """Return the axis of a sample. Its positions must be among those remembered."""
-        places = positions if self.at is None else self.at.searchsorted(positions)
-        coords = None if self.coords is None else self.coords.take(places)
-        return Dimension(len(positions), self.name, coords)
-
-    def remembered_at(self, positions: NDArray[Any]) -> Dimension:
-        """Drop the coordinates of a long axis, but for these positions and the extremes."""
-        if self.length <= _MOST_REMEMBERED or self.coords is None or hasattr(self.coords, "step"):
-            return self
-        largest = [self.coords.argmax()] if self.coords.dtype.kind in "iu" else []
-        at = np.union1d(positions, [0, self.length - 1, *largest])
-        coords = self.coords.take(at)
-        for shed in ("remove_unused_levels", "remove_unused_categories"):
-            coords = getattr(coords, shed)() if hasattr(coords, shed) else coords
-        return replace(self, coords=coords, at=at)
+    def remembered_at(self, positions: Ints | None) -> Dimension:
+        coords = self.coords
+        if coords and self.length > _MOST_REMEMBERED and not hasattr(coords.values, "step"):
+            coords = coords.kept(positions)
+        return replace(
+            self, coords=coords, table=self.table and self.table.remembered_at(positions)
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,8 +55,11 @@ class Dimensions:
     """The axes of an array or a table, without its values."""
 
     axes: tuple[Dimension, ...]
-    #: xarray variables that place dimensions with no coordinates, such as a 2-D latitude.
-    landmarks: Mapping[Hashable, Any] = field(default_factory=dict)
+    #: xarray coordinates of several dimensions that have no index, such as a 2-D latitude.
+    grids: Mapping[Hashable, Any] = field(default_factory=dict)
+    crs: str | None = None
+    #: How to make the thing say nothing, for messages. ``{}`` stands for its argument.
+    bare: str = ""
 
     @classmethod
     def of(cls, value: Any, shape: Iterable[int]) -> Dimensions:
@@ -77,24 +67,29 @@ class Dimensions:
         if is_data_array(value):
             return cls.of_xarray(value, value.dims)
         if is_pandas(value):
-            return cls((Dimension(len(value), coords=value.index),))
-        axes = [Dimension(int(length)) for length in shape]
-        if is_instance(value, "anndata", "AnnData"):
-            axes[0] = replace(axes[0], coords=value.obs_names)
-        return cls(tuple(axes))
+            bare = "{}.to_numpy()" if value.ndim == 1 else "{}.reset_index(drop=True)"
+            return cls(
+                (Dimension(len(value), None, Names(value.index), FrameRows(value)),), bare=bare
+            )
+        if is_anndata(value):
+            tables = FrameRows(value.obs, value.obs_names), FrameRows(value.var, value.var_names)
+            return cls(tuple(Dimension(len(each.index), table=each) for each in tables))
+        return cls(tuple(Dimension(int(length)) for length in shape))
 
     @classmethod
     def of_xarray(cls, data: Any, dims: Iterable[Hashable]) -> Dimensions:
         """Describe some dimensions of a ``DataArray`` or a ``Dataset``."""
         coords = data.coords.variables
-        indexes = {name: each.to_index() for name, each in coords.items() if each.dims == (name,)}
-        landmarks = {
-            name: each
-            for name, each in coords.items()
-            if each.chunks is None and set(each.dims) - set(indexes)
-        }
-        axes = (Dimension(data.sizes[name], name, indexes.get(name)) for name in dims)
-        return cls(tuple(axes), landmarks)
+        indexed = {name for name, each in coords.items() if each.dims == (name,)}
+
+        def dimension(dim: Hashable) -> Dimension:
+            if dim in indexed:
+                return Dimension(data.sizes[dim], dim, Names(coords[dim].to_index()))
+            along = {name: each for name, each in coords.items() if each.dims == (dim,)}
+            return Dimension(data.sizes[dim], dim, table=CoordinateRows(along) if along else None)
+
+        grids = {name: v for name, v in coords.items() if v.ndim > 1 and {*v.dims} - indexed}
+        return cls(tuple(map(dimension, dims)), grids, _crs_of(data), "{}.to_numpy()")
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -111,25 +106,51 @@ class Dimensions:
         """Drop the axes of length 1, but the last. Flat positions stay as they are."""
         return self.along([at for at, n in enumerate(self.shape) if n != 1] or [-1])
 
-    def detached(self) -> Dimensions:
-        """Return the same, holding on to no file and to no array that may change."""
-        landmarks = {name: thinned(each).compute().copy() for name, each in self.landmarks.items()}
-        return replace(self, landmarks=landmarks)
+    def remembered_at(self, rows: Ints | None = None) -> Dimensions:
+        """Return what a sample of these flat positions keeps, or an index of all of them."""
+        axes = []
+        for at, axis in enumerate(self.axes):
+            says_more = rows is not None and (axis.tells_rows_apart or axis.table)
+            axes.append(axis.remembered_at(self.positions(rows, at) if says_more else None))
+        grids = {name: corners(each) for name, each in self.grids.items()}
+        return replace(self, axes=tuple(axes), grids=grids)
 
-    def remembered_at(self, rows: NDArray[np.int64]) -> Dimensions:
-        """Return what a sample of these flat positions keeps."""
-        if all(axis.coords is None for axis in self.axes) or 0 in self.shape:
-            return self
-        positions = np.unravel_index(rows, self.shape)
-        return replace(self, axes=tuple(map(Dimension.remembered_at, self.axes, positions)))
+    def positions(self, rows: Any, axis: int) -> Ints:
+        """Return the distinct positions on one axis of some flat positions."""
+        stride = math.prod(self.shape[axis + 1 :])
+        return np.unique(rows // max(stride, 1) % max(self.shape[axis], 1))
 
 
-def thinned(landmark: Any) -> Any:
-    """Return evenly spaced entries of a variable, few enough to read at once."""
-    most = _MOST_REMEMBERED if landmark.ndim == 1 else _LANDMARKS_A_SIDE
-    return landmark[tuple(slice(None, None, -(-n // most) or 1) for n in landmark.shape)]
+def corners(grid: Any) -> Any:
+    """Read the ends and the middle of each side of a variable, which show a flip or a shift."""
+    return grid[tuple([0, n // 2, n - 1] if n else [] for n in grid.shape)].compute()
+
+
+def _crs_of(data: Any) -> str | None:
+    """Return the coordinate reference system, as the CF conventions and rioxarray keep it."""
+    scalars = [each.attrs for each in data.coords.variables.values() if not each.ndim]
+    texts = [attrs.get(key) for attrs in scalars for key in ("crs_wkt", "spatial_ref")]
+    return next((text for text in (*texts, data.attrs.get("crs")) if isinstance(text, str)), None)
 
 
 def is_labelled(value: Any) -> bool:
     """Tell what may say more of its axes than their lengths."""
     return is_pandas(value) or (is_data_array(value) and value.ndim > 0)
+
+
+def axes_by_name(
+    ours: Dimensions, role: str, theirs: Dimensions, their_role: str
+) -> tuple[int, ...]:
+    """Return where each of our dimensions is among theirs, which must have it at our length."""
+    for axis in ours.axes:
+        if axis.name not in theirs.dims:
+            raise ArgumentError(
+                f"Dimension {axis.name!r} of {role} is not among the dimensions {theirs.dims} of "
+                f"{their_role}. Rename or squeeze it."
+            )
+        if axis.length != (length := theirs.shape[theirs.dims.index(axis.name)]):
+            raise ArgumentError(
+                f"Dimension {axis.name!r} has length {axis.length} in {role}, but {length} in "
+                f"{their_role}."
+            )
+    return tuple(map(theirs.dims.index, ours.dims))

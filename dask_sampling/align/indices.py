@@ -30,11 +30,22 @@ def checked_axis(axis: Any, ndim: int) -> int:
     return number % ndim
 
 
+def checked_axes(axis: Any, ndim: int) -> tuple[int, ...]:
+    """Return one axis or several as a tuple of different, non-negative ones."""
+    given = tuple(axis) if isinstance(axis, tuple | list) or np.ndim(axis) else (axis,)
+    axes = tuple(checked_axis(each, ndim) for each in given)
+    if not axes or len(set(axes)) < len(axes):
+        raise ArgumentError(f"axis must name one or more different axes, not {axis}.")
+    return axes
+
+
 def checked_rows(indices: Any, axis: Hashable, length: int) -> Ints:
     """Return 1-D indices, or the rows that a mask selects, as new non-negative integers."""
     if isinstance(indices, slice):
         raise IndexShapeError("indices is a slice. Slice the data itself, or pass a range.")
     given = _as_array(indices)
+    if given.shape[1:] == (1,):  # Kilosort and MATLAB save a list as a column.
+        given = given[:, 0]
     if given.ndim != 1:
         raise IndexShapeError(
             f"indices must be one-dimensional, but have shape {given.shape}. For one row pass a "

@@ -1,156 +1,286 @@
-"""Compares what two things that are paired by position say of their axes, and refuses or warns."""
+"""The one rule for things that are paired by position: any disagreement is an error.
+
+What is in memory is compared as the things are paired. Names that must be read from a file are
+compared once the rows have been drawn, and only at those rows.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Mapping
-from enum import IntEnum
-from typing import Any, Literal
+import importlib
+import re
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import combinations
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from dask_sampling.align.dimensions import Dimension, Dimensions, thinned
-from dask_sampling.errors import ArgumentError, warn
+from dask_sampling.align.dimensions import Dimension, Dimensions, corners
+from dask_sampling.align.names import (
+    Difference,
+    Names,
+    Numbering,
+    are_integers,
+    difference,
+    difference_in_column,
+)
+from dask_sampling.align.rows import RowTable
+from dask_sampling.errors import ArgumentError
+from dask_sampling.plan.request import Ints
 
-Difference = Literal["opposite", "reordered", "different"]
-_NAMES_LOOKED_UP = 64
-
-
-class Clash(IntEnum):
-    """How surely a disagreement is a mistake. A call refuses some grades, and warns of less."""
-
-    #: Dimensions have other names, or a default index meets its own numbers in another order.
-    DOUBT = 0
-    #: Indexes of tables differ, or coordinates that are not those of one dimension.
-    INDEX = 1
-    #: A dimension has other coordinates.
-    COORDINATES = 2
-    #: A dimension has the same coordinates in another order.
-    ORDER = 3
+_EPSG = re.compile(r'EPSG(?::|",\s*"?)([0-9]+)(?:"?\]\])?\s*$', re.IGNORECASE)
 
 
-def check_agreement(
-    ours: Dimensions, role: str, theirs: Dimensions, their_role: str, refuse: Clash
-) -> None:
-    """Report the gravest clash of two things of one shape. Only ``ours`` may be a sample's."""
-    if found := list(_clashes(ours, theirs)):
-        clash, problem, remedy = max(found, key=lambda each: each[0])
-        text = f"{role} and {their_role} have {problem}"
-        if clash >= refuse:
-            raise ArgumentError(f"{text}, so rows would be mislabelled. {remedy}")
-        warn(f"{text}, but are paired by position, so rows may be mislabelled. {remedy}")
+@dataclass(frozen=True, eq=False)
+class Side:
+    """One of the things that are paired. ``role`` is what the caller knows it as."""
+
+    role: str
+    dimensions: Dimensions
 
 
-def check_sampled(
-    labels: Dimensions, rows: NDArray[np.int64], indexes: Mapping[Hashable, Any], role: str
-) -> None:
-    """Compare the coordinates of sampled rows with ``indexes``, which has them by dimension."""
-    for axis, positions in zip(labels.axes, np.unravel_index(rows, labels.shape), strict=True):
-        name = axis.name if axis.name in indexes else None
-        if name not in indexes or (name is None and len(labels.axes) > 1):
-            continue
-        ours, theirs = axis.taken(positions), Dimension(len(rows), name, indexes[name])
-        # A table of other rows' values is less likely than one with another kind of index.
-        if name is not None or difference(ours, theirs) != "different":
-            sample = Dimensions((ours,))
-            check_agreement(sample, "The Selection", Dimensions((theirs,)), role, Clash.ORDER)
+@dataclass(frozen=True)
+class Pairing:
+    """Things with one entry for each row, which agree in all that has been compared so far.
+
+    >>> import pandas as pd
+    >>> kinds = pd.Series([0, 1], ["c0", "c1"])
+    >>> pairing = Pairing.of("labels", Dimensions.of(kinds, ()))
+    >>> try:
+    ...     pairing.plus("where", Dimensions.of(kinds[::-1], ()))
+    ... except ValueError as error:
+    ...     print(str(error)[:45])
+    labels and where have opposite row names: row
+    """
+
+    sides: tuple[Side, ...] = ()
+
+    @classmethod
+    def of(cls, role: str, dimensions: Dimensions) -> Pairing:
+        return cls((Side(role, dimensions),))
+
+    def plus(self, role: str, dimensions: Dimensions) -> Pairing:
+        """Add one more thing, or raise if it disagrees with any other."""
+        new = Side(role, dimensions)
+        # Sides that say the same kinds of thing have been found to agree, so one stands for all.
+        for side in {_kind(side.dimensions): side for side in reversed(self.sides)}.values():
+            _compare(side, new)
+        is_needed = any(axis.table for axis in dimensions.axes) or all(
+            _kind(side.dimensions) != _kind(dimensions) for side in self.sides
+        )
+        return Pairing((*self.sides, new)) if is_needed else self
+
+    def check_rows(self, rows: Ints) -> None:
+        """Compare the names that have to be read, at some flat positions."""
+        for at, axes in self._unread() if len(rows) else ():
+            _compare_tables(axes, self.sides[0].dimensions.squeezed().positions(rows, at))
+
+    def _unread(self) -> Iterator[tuple[int, list[tuple[Side, Dimension]]]]:
+        """Yield each axis that has something left to compare, with the sides that speak of it."""
+        for at, own in enumerate(
+            zip(*(s.dimensions.squeezed().axes for s in self.sides), strict=True)
+        ):
+            pairs = zip(self.sides, own, strict=True)
+            axes = [(side, axis) for side, axis in pairs if axis.table or axis.tells_rows_apart]
+            has_names = any(axis.table and axis.table.may_have_names for _, axis in axes)
+            has_columns = any(axis.table and axis.table.checked_columns for _, axis in axes)
+            # A pandas table with a default index has columns to offer, but nothing to ask.
+            asking = sum(
+                axis.tells_rows_apart or bool(axis.table and axis.table.may_have_names)
+                for _, axis in axes
+            )
+            if (has_names and asking > 1) or (has_columns and len(axes) > 1):
+                yield at, axes
+
+    def to_check(self) -> Pairing:
+        """Return the pairing, or an empty one if `check_rows` has nothing left to compare."""
+        return self if any(self._unread()) else Pairing()
+
+    def merged(self) -> Dimensions:
+        """Describe the first thing. Where it says nothing of an axis, another may."""
+        first = self.sides[0].dimensions
+        alike = [side.dimensions for side in self.sides if side.dimensions.shape == first.shape]
+        axes = zip(*(each.axes for each in alike), strict=True)
+        return replace(first, axes=tuple(next(filter(_is_known, own), own[0]) for own in axes))
+
+    def remembered(self) -> Pairing:
+        """Return the pairing without the caller's tables, for an index that outlives them."""
+        return Pairing(
+            tuple(Side(each.role, each.dimensions.remembered_at()) for each in self.sides)
+        )
 
 
-def _clashes(ours: Dimensions, theirs: Dimensions) -> Iterator[tuple[Clash, str, str]]:
+def _kind(dimensions: Dimensions) -> Hashable:
+    def of_names(names: Names) -> Hashable:
+        return names.values.dtype.kind, names.numbering, names.at is None or id(names)
+
+    axes = tuple((axis.name, axis.coords and of_names(axis.coords)) for axis in dimensions.axes)
+    return axes, frozenset(dimensions.grids), dimensions.crs
+
+
+def _is_known(axis: Dimension) -> bool:
+    if axis.coords is not None and axis.coords.at is not None:
+        return False
+    has_own_table = axis.table is not None and axis.table.remembered_at(None) is not None
+    return axis.is_named or axis.tells_rows_apart or has_own_table
+
+
+def _compare(one: Side, other: Side) -> None:
+    ours, theirs = one.dimensions, other.dimensions
+    if ours.shape != theirs.shape:
+        ours, theirs = ours.squeezed(), theirs.squeezed()
+    if ours.shape != theirs.shape:
+        raise ArgumentError(
+            f"{other.role} has shape {other.dimensions.shape}, but {one.role} has shape "
+            f"{one.dimensions.shape}. They need one entry each for the same rows."
+        )
     pairs = list(zip(ours.axes, theirs.axes, strict=True))
     if any(a.is_named and b.is_named and a.name != b.name for a, b in pairs):
-        remedy = "Check the axis, or give the dimensions the same names."
-        yield Clash.DOUBT, f"the dimensions {ours.dims} and {theirs.dims}", remedy
+        problem = f"the dimensions {ours.dims} and {theirs.dims}"
+        raise _refusal(one, other, problem, "Check the axis, or rename the dimensions")
+    if ours.crs and theirs.crs and not _is_one_crs(ours.crs, theirs.crs):
+        problem = (
+            f"different coordinate reference systems (CRS), {ours.crs:.40} and {theirs.crs:.40}"
+        )
+        raise _refusal(one, other, problem, "Reproject one, as with rio.reproject_match")
     for a, b in pairs:
-        if (how := difference(a, b)) and (clash := _grade(a, b, how)) is not None:
-            yield clash, *_wording(a, b, how)
-        elif _starts_with_other_cells(a, b) or _starts_with_other_cells(b, a):
-            yield Clash.INDEX, *_wording(a, b, "different")
-    for name, landmark in ours.landmarks.items():
-        other = theirs.landmarks.get(name)
-        is_shared = other is not None and set(landmark.dims) == set(other.dims) <= set(ours.dims)
-        if is_shared and not _same_landmarks(landmark, other):
-            remedy = f"Line them up first or, if that is as it should be, drop_vars({name!r})."
-            yield Clash.INDEX, f"different {name!r} coordinates", remedy
+        if a.coords and b.coords:
+            _compare_names(one, a, other, b, allow_suffix=False)
+    for name in ours.grids.keys() & theirs.grids.keys():
+        grid, its = ours.grids[name], theirs.grids[name]
+        if {*grid.dims} == {*its.dims} <= {*ours.dims} and not _is_one_grid(grid, its):
+            problem = f"different {name!r} coordinates"
+            raise _refusal(one, other, problem, "Put them on one grid")
 
 
-def _starts_with_other_cells(ours: Dimension, theirs: Dimension) -> bool:
-    if theirs.look_up is None or ours.coords is None or ours.name is not None:
-        return False
-    names = list(ours.coords[:_NAMES_LOOKED_UP])
-    if not names or not isinstance(names[0], str):
-        return False
-    rows = np.arange(len(names)) if ours.at is None else ours.at[: len(names)]
-    return any(map(is_other_cell, names, theirs.look_up(rows)))
+def _compare_names(
+    one: Side, a: Dimension, other: Side, b: Dimension, *, allow_suffix: bool
+) -> None:
+    assert a.coords is not None
+    assert b.coords is not None
+    are_dimensions = a.name is not None and b.name is not None
+    numberings = {a.coords.numbering, b.coords.numbering}
+    # Row numbers need not be about the same thing as other names, but show a shuffled table.
+    are_unrelated = Numbering.IN_ORDER in numberings or (
+        are_integers(a.coords.values) != are_integers(b.coords.values)
+    )
+    if are_unrelated and not are_dimensions and Numbering.SHUFFLED not in numberings:
+        return
+    if found := difference(a.coords, b.coords, allow_suffix=allow_suffix):
+        how = "opposite" if found.is_reversed else "different"
+        if are_dimensions:
+            problem, remedy = f"{how} {a.name!r} coordinates", "Line them up with reindex_like"
+        else:
+            problem, remedy = f"{how} row names", "Put them in one order, as with reindex(names)"
+        raise _refusal(one, other, f"{problem}: {_shown(found, one, other)}", remedy)
 
 
-def is_other_cell(indexed: object, name: object) -> bool:
-    """Tell whether an index calls a cell otherwise. A suffix is how anndata makes names unique."""
-    suffixed = f"{name}-", f"{name}_"
-    return isinstance(indexed, str) and indexed != name and not indexed.startswith(suffixed)
+def _compare_tables(axes: Sequence[tuple[Side, Dimension]], rows: Ints) -> None:
+    """Compare the names of some rows on one axis, or columns where a side has no names."""
+    tokens = {axis.table and axis.table.token(rows) for _, axis in axes}
+    if len(tokens) == 1 and None not in tokens:
+        return
+    read = [(side, _with_names(axis, rows)) for side, axis in axes]
+    named = [(side, axis) for side, axis in read if axis.tells_rows_apart]
+    compared = set()
+    for (one, a), (other, b) in combinations(named, 2):
+        if _is_named_like(a, b) and _is_named_like(b, a):
+            _compare_names(one, a, other, b, allow_suffix=True)
+            if (
+                a.coords
+                and b.coords
+                and are_integers(a.coords.values) == are_integers(b.coords.values)
+            ):
+                compared |= {(one, other), (other, one)}
+    for one, a in read:
+        for title in a.table.checked_columns if a.table else ():
+            for other, b in read:
+                if a.table and b.table and other is not one and (one, other) not in compared:
+                    _compare_column(title, one, a.table, other, b.table, rows)
 
 
-def difference(ours: Dimension, theirs: Dimension) -> Difference | None:
-    """Say how the coordinates of two axes of one length differ, if both have any."""
-    mine, whole = ours.coords, theirs.coords
-    if mine is None or whole is None or mine is whole:
-        return None
-    at = slice(None) if ours.at is None else ours.at
-    if _same(mine, whole[at], whole):
-        return None
-    if _same(mine, whole[::-1][at], whole):
-        return "opposite"
-    if mine.nlevels != whole.nlevels or _is_number(mine) != _is_number(whole):
-        return "different"
-    if mine.dtype.kind in "iu" and mine.max() != whole.max():
-        return "different"
-    if mine.dtype != whole.dtype:  # isin would try to convert one to the other.
-        mine, whole = mine.astype(object), whole.astype(object)
-    return "reordered" if mine.isin(whole).all() else "different"
+def _with_names(axis: Dimension, rows: Ints) -> Dimension:
+    if axis.coords is not None:
+        return replace(axis, coords=axis.coords.kept(rows))
+    return replace(axis, coords=axis.table.names(rows) if axis.table else None)
 
 
-def _same(ours: Any, theirs: Any, whole: Any) -> bool:
-    if ours.dtype.kind == theirs.dtype.kind == "f" and not ours.equals(theirs):
-        # Two writers of one grid may round differently, but never by a hundredth of a cell.
-        steps = np.abs(np.diff(np.asarray(whole)))
-        cell = steps[steps > 0].min() if (steps > 0).any() else 0
-        return bool(np.allclose(ours, theirs, rtol=0, atol=cell / 100, equal_nan=True))
-    if hasattr(ours, "categories") or hasattr(theirs, "categories"):
-        ours, theirs = ours.astype(object), theirs.astype(object)
+def _is_named_like(axis: Dimension, other: Dimension) -> bool:
+    return axis.table is None or other.coords is None or axis.table.is_named_like(other.coords)
+
+
+def _compare_column(
+    title: Hashable, one: Side, a: RowTable, other: Side, b: RowTable, rows: Ints
+) -> None:
+    theirs = b.column(title, rows)
+    ours = theirs and a.column(title, rows)
+    if ours and theirs and (found := difference_in_column(ours, theirs)):
+        problem = f"different values of {title!r}: {_shown(found, one, other)}"
+        raise _refusal(
+            one, other, problem, f"Put them in one order, or use the {title!r} of {other.role}"
+        )
+
+
+def _shown(found: Difference, one: Side, other: Side) -> str:
+    ours, theirs = (
+        repr(str(name)) if isinstance(name, str) else str(name)
+        for name in (found.ours, found.theirs)
+    )
+    return f"row {found.position} is {ours:.60} in {one.role} and {theirs:.60} in {other.role}"
+
+
+def _refusal(one: Side, other: Side, problem: str, remedy: str) -> ArgumentError:
+    ways = [side.dimensions.bare.format(side.role) for side in (one, other) if side.dimensions.bare]
+    otherwise = f" To pair them by position all the same, use {' or '.join(ways)}." if ways else ""
+    return ArgumentError(
+        f"{one.role} and {other.role} have {problem}, so rows would be mislabelled. "
+        f"{remedy}.{otherwise}"
+    )
+
+
+def _is_one_crs(*texts: str) -> bool:
+    """One system has many spellings. They end in its EPSG code, or else pyproj may know."""
+    codes = [found[1] for text in texts if (found := _EPSG.search(text))]
+    if len(codes) == 2 or len({"".join(text.split()) for text in texts}) == 1:
+        return len(set(codes)) <= 1
     try:
-        return bool(ours.equals(theirs))
-    except TypeError:  # Dates of two calendars cannot be compared.
+        ours, theirs = map(importlib.import_module("pyproj").CRS, texts)
+    except (ImportError, RuntimeError):
         return False
+    return bool(ours.equals(theirs, ignore_axis_order=True))
 
 
-def _is_number(index: Any) -> bool:
-    return index.dtype.kind in "iuf"
-
-
-def _same_landmarks(ours: Any, theirs: Any) -> bool:
-    ours, theirs = thinned(ours), thinned(theirs).compute().transpose(*ours.dims)
+def _is_one_grid(grid: Any, other: Any) -> bool:
+    if grid is other or (grid.chunks and other.chunks and grid.data is other.data):
+        return True
+    ours, theirs = corners(grid), corners(other).transpose(*grid.dims)
     if ours.dtype.kind == theirs.dtype.kind == "f":
         return bool(np.allclose(ours, theirs, rtol=1e-6, atol=0, equal_nan=True))
     return bool(ours.equals(theirs))
 
 
-def _grade(ours: Dimension, theirs: Dimension, how: Difference) -> Clash | None:
-    """Return None for coordinates that need not be about the same thing."""
-    if ours.name is not None and ours.name == theirs.name:
-        return Clash.COORDINATES if how == "different" else Clash.ORDER
-    if ours.only_counts or theirs.only_counts:
-        return None if how == "different" else Clash.DOUBT
-    a, b = ours.coords, theirs.coords
-    are_tables = ours.name is None and theirs.name is None
-    are_alike = (a.name is not None and a.name == b.name) or (
-        a.dtype.kind == b.dtype.kind and a.dtype.kind not in "iu"
-    )
-    return Clash.INDEX if how != "different" or are_tables or are_alike else None
+def require_sampled_names(
+    labels: Dimensions, rows: Ints, indexes: Mapping[Hashable, Any], role: str
+) -> None:
+    """Pair a sample with something that has one entry for each of its rows, in its order.
 
-
-def _wording(ours: Dimension, theirs: Dimension, how: Difference) -> tuple[str, str]:
-    if ours.name is None or theirs.name is None:
-        problem = "different indexes" if how == "different" else "one index in different orders"
-        return problem, "Line them up first, with reindex, or drop an index that means nothing."
-    names = " and ".join(map(repr, dict.fromkeys([ours.name, theirs.name])))
-    return f"{how} {names} coordinates", "Line them up first, with reindex_like."
+    ``indexes`` has that thing's coordinates by dimension, or its pandas index under ``None``.
+    """
+    for axis, positions in zip(labels.axes, np.unravel_index(rows, labels.shape), strict=True):
+        name = axis.name if axis.name in indexes else None
+        if indexes.get(name) is None or (name is None and len(labels.axes) > 1):
+            continue
+        theirs, known = Names(indexes[name]), _with_names(axis, np.unique(positions))
+        if name is None and theirs.only_count:
+            continue
+        names, sample = known.coords, Dimension(len(rows), name, theirs)
+        if names and known.tells_rows_apart and _is_named_like(known, sample):
+            ours = names.values.take(np.searchsorted(np.asarray(names.at), positions))
+        elif are_integers(theirs.values) and np.array_equal(
+            np.sort(theirs.values), np.sort(positions)
+        ):
+            ours = positions
+        else:
+            ours = np.arange(len(rows))
+        drawn = Dimensions((replace(sample, coords=Names(ours)),))
+        Pairing.of("the sample", drawn).plus(role, Dimensions((sample,), bare="{}.to_numpy()"))

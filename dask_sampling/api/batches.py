@@ -6,10 +6,12 @@ from collections.abc import Generator
 from typing import Any
 
 from dask_sampling.align.indices import whole_number
+from dask_sampling.api.draw import unwrapped
 from dask_sampling.batches.containers import BatchFormat
 from dask_sampling.batches.schedule import OnePass, Ranks
-from dask_sampling.batches.stream import Batches, Choice
+from dask_sampling.batches.stream import Batches
 from dask_sampling.choose.allocation import Strategy
+from dask_sampling.choose.design import Design
 from dask_sampling.choose.priority import Seed
 from dask_sampling.choose.selection import Selection
 from dask_sampling.choose.turns import FARTHEST
@@ -90,8 +92,15 @@ def iter_batches(
         )
     is_seeded = rng is not None or isinstance(labels, Selection)
     ranks = Ranks.checked(rank, world_size, is_seeded=is_seeded)
-    choice = Choice(labels, strategy, clusters, exclude, where, rng)
-    batches = Batches.checked(darr, choice, batch_size, axis, format)
+    design = Design.of(
+        strategy=strategy,
+        clusters=clusters,
+        exclude=exclude,
+        where=where,
+        rng=rng,
+        default_strategy="equal",
+    )
+    batches = Batches.checked(darr, unwrapped(labels), design, batch_size, axis, format)
     if isinstance(batches.schedule, OnePass):
         stop = min(stop, batches.count(ranks))
     return batches.run(range(start, stop), ranks)

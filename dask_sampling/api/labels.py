@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from dask_sampling.errors import ArgumentError, ArgumentTypeError, import_extra
-from dask_sampling.opening.labels import read_columns
-from dask_sampling.tables.keys import ColumnKey
+from dask_sampling.opening.labels import read_columns, require_same_rows
+from dask_sampling.opening.remembered import remember_rows
+from dask_sampling.tables.table import ColumnKey
 
 
 def read_labels(
@@ -44,6 +45,8 @@ def read_labels(
     numpy.ndarray or pandas.DataFrame
         Text and categories come as ``str`` objects. A missing label keeps its row, as NaN among
         floats, NaT among times, and ``None`` otherwise. A list of columns gives a DataFrame.
+        Until it is sliced or changed, the result remembers the names of its rows, which are
+        compared with those of the data that it is paired with.
 
     Examples
     --------
@@ -57,23 +60,26 @@ def read_labels(
     array([1, 1, 2])
     """
     if column is None or isinstance(column, str) or not np.iterable(column):
-        ((_, labels),) = read_columns(source, [_checked(column)], storage_options, encoding)
-        return labels
-    columns = list(map(_checked, column))
-    if not columns or None in columns:
+        (found,) = read_columns(source, [_checked(column)], storage_options, encoding)
+        if found.values.ndim == 1:
+            remember_rows(found.values, found.rows)
+        return found.values
+    keys = list(map(_checked, column))
+    if not keys or None in keys:
         raise ArgumentError(f"column must list one or more names or positions, not {column!r}.")
     pandas = import_extra("pandas", extra="pandas", purpose="Reading a list of columns")
-    series = []
-    for asked, (found, labels) in zip(
-        columns, read_columns(source, columns, storage_options, encoding), strict=True
-    ):
+    columns, series = read_columns(source, keys, storage_options, encoding), []
+    for key, found in zip(keys, columns, strict=True):
+        labels = found.values
         if labels.dtype.names or labels.size not in labels.shape[:2]:
-            raise ArgumentError(f"{asked!r} has several values in each row, so it is no column.")
+            raise ArgumentError(f"{key!r} has several values in each row, so it is no column.")
         native = labels.ravel().astype(labels.dtype.newbyteorder("="), copy=False)
-        series.append(pandas.Series(native, name=asked if isinstance(asked, str) else found))
-    if len(lengths := {len(each) for each in series}) > 1:
-        raise ArgumentError(f"The columns {columns} differ in length: {sorted(lengths)}.")
-    return pandas.concat(series, axis=1)
+        series.append(pandas.Series(native, name=key if isinstance(key, str) else found.title))
+    require_same_rows(columns)
+    frame = pandas.concat(series, axis=1)
+    if len(columns[0].rows) == len(frame):
+        remember_rows(frame, columns[0].rows)
+    return frame
 
 
 def _checked(column: Any) -> ColumnKey:

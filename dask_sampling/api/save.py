@@ -20,6 +20,7 @@ def save_sample(
     axis: int | tuple[int, ...] = 0,
     columns: Any = None,
     join: str | None = None,
+    skip_unsupported: bool = False,
     overwrite: bool = False,
     storage_options: Mapping[str, Any] | None = None,
 ) -> None:
@@ -31,7 +32,7 @@ def save_sample(
     ----------
     target : path
         A local ``.npz``, ``.h5`` or ``.zarr``, which holds one array, or a ``.h5ad``, which holds
-        all of an AnnData with all its categories, and needs no anndata to be written.
+        all of an AnnData with all its categories, and needs the ``anndata`` extra.
     data : whatever `take` accepts, or the AnnData that `subset` accepts
         Of an AnnData, the formats of one array hold ``X``.
     rows : Selection
@@ -40,8 +41,12 @@ def save_sample(
         The axis of an array for each dimension of the labels. In the file, the sample comes first.
     columns, join
         For AnnData, as for `subset`.
+    skip_unsupported : bool
+        Leave out, with a warning, the parts of an AnnData that cannot be saved. They are
+        otherwise an error.
     overwrite : bool
-        Whether to replace an existing output. An input is never replaced.
+        Whether to replace an existing output. An input is never replaced. Where the inputs cannot
+        be told, as for a computed dask array, only an earlier saved sample is.
     storage_options : dict, optional
         Credentials and settings for a URL of ``data``, as fsspec takes them.
 
@@ -62,7 +67,7 @@ def save_sample(
             f"rows must be a Selection, whose draw is saved too, not a {type(rows).__name__}. "
             "Draw one with balanced_indices, or write what take or subset returns."
         )
-    writer = SampleWriter.of(target, overwrite=overwrite)
+    writer = SampleWriter.of(target, overwrite=overwrite, skip_unsupported=skip_unsupported)
     sampled = Sampled.of(
         data, target, axis=axis, columns=columns, join=join, storage_options=storage_options
     )

@@ -24,6 +24,7 @@ def subset(
     dim: Any = None,
     columns: Any = None,
     join: str | None = None,
+    skip_unsupported: bool = False,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Any:
     """Return the same kind of thing as ``data``, with only ``rows``.
@@ -43,8 +44,11 @@ def subset(
     columns : names, integers, slice or boolean mask, optional
         For AnnData, the genes to keep. ``raw`` keeps all of its own.
     join : {"inner", "outer"}, optional
-        For several AnnData whose genes differ, as in ``anndata.concat``. The same genes in
-        another order need none.
+        For several AnnData whose genes or parts differ, as in ``anndata.concat``. The same genes
+        in another order need none.
+    skip_unsupported : bool
+        Leave out, with a warning, the parts of an AnnData that cannot be read. They are
+        otherwise an error.
     storage_options : dict, optional
         Credentials and settings for URLs, as fsspec takes them.
 
@@ -73,7 +77,9 @@ def subset(
         _refuse("AnnData", dim=dim)
         require_first_axis(axis)
         try:
-            return subset_anndata(data, rows, columns, join, storage_options)
+            return subset_anndata(
+                data, rows, columns, join, storage_options, skip_unsupported=skip_unsupported
+            )
         except NotAnnData as error:
             raise ArgumentError(f"{error} {_OTHERWISE}") from None
     if isinstance(data, Mapping):

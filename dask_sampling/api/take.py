@@ -2,25 +2,27 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from dask.array.core import Array
 
 from dask_sampling.align.indices import checked_axis, checked_positions, checked_rows, checked_slice
+from dask_sampling.api.draw import unwrapped
 from dask_sampling.choose.allocation import Strategy
-from dask_sampling.choose.amount import Amount, PerCluster
-from dask_sampling.choose.draw import DrawOptions, Order
+from dask_sampling.choose.amount import PerCluster
+from dask_sampling.choose.design import Design, Order
 from dask_sampling.choose.priority import Seed
 from dask_sampling.choose.selection import Selection
-from dask_sampling.errors import ArgumentError, IndexShapeError
+from dask_sampling.errors import IndexShapeError
 from dask_sampling.graph.dask_compat import from_classic
 from dask_sampling.graph.explain import remember
+from dask_sampling.graph.origins import dimensions_of
 from dask_sampling.graph.recognise import source_of
 from dask_sampling.graph.sharing import unit_along
 from dask_sampling.graph.take import plan_of, sample_at, sample_of
-from dask_sampling.labels.placement import check_points, check_rows, dimensions_of, match_labels
-from dask_sampling.labels.population import select
+from dask_sampling.labels.placement import check_points, check_rows, place_labels, place_selection
 from dask_sampling.plan.request import Request
 from dask_sampling.sources.windows import refuse_wrapping
 
@@ -184,25 +186,27 @@ def balanced_take(
     >>> balanced_take(np.arange(10_000), labels, N=20, rng=0).compute()[-3:]
     array([9997, 9998, 9999])
     """
+    design = Design.of(
+        N,
+        per_cluster=per_cluster,
+        strategy=strategy,
+        clusters=clusters,
+        exclude=exclude,
+        where=where,
+        order=order,
+        rng=rng,
+        oversample=oversample,
+        share_chunks=share_chunks,
+    )
     source = source_of(darr)
-    is_own = share_chunks is True or share_chunks is np.True_ or share_chunks is darr
-    matched = match_labels(dimensions_of(darr, source), labels, axis, where, exclude, share_chunks)
-    selection = matched.labels
-    if isinstance(selection, Selection):
-        defaults = strategy == "blend" and order == "row" and not oversample
-        shared = None if share_chunks is False else share_chunks
-        _refuse_options(N, rng, per_cluster, clusters, exclude, where, shared, defaults=defaults)
+    data = dimensions_of(darr, source)
+    if isinstance(labels, Selection):
+        design.refuse_for_selection()
+        selection, axes = labels, place_selection(data, labels, axis, "darr")
     else:
-        options = DrawOptions.checked(strategy, clusters, order, rng)
-        amount = Amount.checked(N, per_cluster, oversample, options.strategy)
-        shared = unit_along(source, matched.axes) if is_own else matched.share_chunks
-        selection = select(matched.labels, matched.filters, options, amount, shared)
-    return sample_at(source, matched.axes, selection.indices, parallelism, selection=selection)
-
-
-def _refuse_options(*options: object, defaults: bool) -> None:
-    if not defaults or any(value is not None for value in options):
-        raise ArgumentError(
-            "labels is a Selection, which is already drawn, so N and the other options of a draw "
-            "cannot apply. Give them to balanced_indices instead."
-        )
+        placed = place_labels(data, unwrapped(labels), axis, design)
+        design, axes = placed.design, placed.axes
+        if share_chunks is True or share_chunks is np.True_ or share_chunks is darr:
+            design = replace(design, share_chunks=unit_along(source, axes))
+        selection = placed.labelled.draw(design)
+    return sample_at(source, axes, selection.indices, parallelism, selection=selection)

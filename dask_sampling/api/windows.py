@@ -13,11 +13,11 @@ import numpy as np
 from dask.array.core import Array
 
 from dask_sampling.align.dimensions import Dimension, Dimensions
-from dask_sampling.align.indices import whole_number
+from dask_sampling.align.indices import checked_axes, whole_number
 from dask_sampling.errors import ArgumentError, ArgumentTypeError
 from dask_sampling.graph.open import wrap_source
+from dask_sampling.graph.origins import dimensions_of
 from dask_sampling.graph.recognise import source_of
-from dask_sampling.labels.placement import checked_axes, dimensions_of
 from dask_sampling.plan.limits import MOST_WINDOW_BYTES
 from dask_sampling.sources.windows import Windows
 

@@ -10,17 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dask_sampling.align.indices import whole_number
-from dask_sampling.choose.draw import (
-    NOTHING_ELIGIBLE,
-    ClusterIndex,
-    DrawOptions,
-    Rows,
-    natural_dtype,
-)
-from dask_sampling.choose.selection import Selection
+from dask_sampling.choose.design import Design
+from dask_sampling.choose.draw import NOTHING_ELIGIBLE, ClusterIndex, Rows
+from dask_sampling.choose.selection import Selection, cluster_numbers, labels_seen, natural_dtype
 from dask_sampling.choose.walk import Walk
 from dask_sampling.errors import ArgumentError
-from dask_sampling.labels.population import Strata
+from dask_sampling.labels.population import LabelIndex
 from dask_sampling.plan.request import Ints, concatenated_ranges
 from dask_sampling.sources.source import digest
 
@@ -71,14 +66,14 @@ class Endless:
     seen: NDArray[Any]
 
     @classmethod
-    def of(cls, strata: Strata, options: DrawOptions) -> Endless:
-        census = strata._census
-        scope, weights = options.scope(census), np.zeros(len(census.sizes), object)
+    def of(cls, index: LabelIndex, design: Design) -> Endless:
+        census = index.census
+        scope, weights = design.scope(census), np.zeros(len(census.sizes), object)
         weights[scope.chosen] = scope.weights(scope.sizes)
         if not weights.any():
             raise ArgumentError(f"There are no batches: {NOTHING_ELIGIBLE}")
         clusters = natural_dtype(census.clusters)
-        return cls(clusters, strata._members, weights, options.seed, census.seen)
+        return cls(clusters, index.members, weights, design.seed, census.seen)
 
     @property
     def sizes(self) -> NDArray[np.int64]:
@@ -118,9 +113,10 @@ class OnePass:
 
     @classmethod
     def of(cls, selection: Selection) -> OnePass:
-        drawn = Rows(selection.indices, selection._cluster)
-        seen = selection.clusters if selection._seen is None else selection._seen
-        return cls(selection.clusters, selection.sizes, drawn, selection.seed, seen)
+        drawn = Rows(selection.indices, cluster_numbers(selection))
+        return cls(
+            selection.clusters, selection.sizes, drawn, selection.seed, labels_seen(selection)
+        )
 
     @property
     def n_rows(self) -> int:

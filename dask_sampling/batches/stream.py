@@ -1,58 +1,38 @@
-"""``iter_batches``, and the checked arguments that it shares with the PyTorch dataset."""
+"""The batches that `iter_batches` and the PyTorch dataset both give."""
 
 from __future__ import annotations
 
 from collections.abc import Generator, Mapping
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dask_sampling.align.indices import whole_number
+from dask_sampling.align.rule import Pairing
 from dask_sampling.batches.background import live_scheduler
 from dask_sampling.batches.containers import BatchFormat, converter
 from dask_sampling.batches.schedule import Endless, OnePass, Ranks, Run
 from dask_sampling.batches.stretches import dense_row_bytes, read_batches
-from dask_sampling.choose.allocation import Strategy
 from dask_sampling.choose.coding import positions_in
-from dask_sampling.choose.draw import DrawOptions
-from dask_sampling.choose.priority import Seed
+from dask_sampling.choose.design import Design
+from dask_sampling.choose.draw import Rows
 from dask_sampling.choose.selection import Selection
 from dask_sampling.choose.turns import FARTHEST
 from dask_sampling.errors import ArgumentError, ArgumentTypeError
+from dask_sampling.graph.origins import dimensions_of
 from dask_sampling.graph.recognise import source_of
 from dask_sampling.interop.mappings import Member, Members
-from dask_sampling.labels.placement import Matched, dimensions_of, match_labels
-from dask_sampling.labels.population import as_strata
+from dask_sampling.labels.placement import place_labels
+from dask_sampling.labels.population import Labelled
 from dask_sampling.libraries import is_instance
 from dask_sampling.plan.limits import MOST_BATCH_BYTES, MOST_BATCH_ROWS
+from dask_sampling.plan.request import Ints
 
-
-@dataclass(frozen=True)
-class Choice:
-    """The arguments that choose rows, as the caller gave them."""
-
-    labels: Any
-    strategy: Strategy
-    clusters: Any
-    exclude: Any
-    where: Any
-    rng: Seed
-
-    def schedule(self, matched: Matched) -> Endless | OnePass:
-        if not isinstance(matched.labels, Selection):
-            options = DrawOptions.checked(self.strategy, self.clusters, "row", self.rng)
-            return Endless.of(as_strata(matched.labels, matched.filters), options)
-        given = (self.clusters, self.exclude, self.where, self.rng)
-        is_default = isinstance(self.strategy, str) and self.strategy == "equal"
-        if not is_default or any(each is not None for each in given):
-            raise ArgumentError(
-                "labels is a Selection, which is already drawn, so strategy, clusters, exclude, "
-                "where and rng cannot apply. Give them to balanced_indices instead."
-            )
-        return OnePass.of(matched.labels)
+# Names are compared at this many rows at once, so that most mistakes show before the loop.
+_FIRST_CHECKED = 64
 
 
 @dataclass(frozen=True)
@@ -64,23 +44,39 @@ class Batches:
     size: int
     format: BatchFormat
     is_mapping: bool
+    pairing: Pairing
 
     @classmethod
     def checked(
-        cls, darr: Any, choice: Choice, size: int, axis: Any, format: BatchFormat
+        cls, darr: Any, labels: Any, design: Design, size: int, axis: Any, format: BatchFormat
     ) -> Batches:
         size = whole_number(size, "batch_size", least=1)
-        if isinstance(choice.labels, Selection):
-            size = min(size, max(len(choice.labels), 1))
+        if isinstance(labels, Selection):
+            design.refuse_for_selection()
+            size = min(size, max(len(labels), 1))
         converter(format)
         with live_scheduler():
-            members, matched = _opened(darr, choice, axis)
+            members, labelled = _opened(darr, labels, design, axis)
             if size > MOST_BATCH_ROWS or size * dense_row_bytes(members) > MOST_BATCH_BYTES:
                 raise ArgumentError(
                     f"batch_size={size:,} is too large: a batch holds at most "
                     f"{MOST_BATCH_ROWS:,} rows and 64 GiB. Choose a smaller one."
                 )
-            return cls(members.pinned(), choice.schedule(matched), size, format, _is_mapping(darr))
+            schedule: Endless | OnePass
+            if isinstance(labels, Selection):
+                schedule, rows = OnePass.of(labels), labels.indices
+            else:
+                schedule = Endless.of(labelled.indexed(), design)
+                rows = schedule.members.rows
+            labelled.pairing.check_rows(rows[:: len(rows) // _FIRST_CHECKED + 1].astype(np.int64))
+            return cls(
+                members.pinned(),
+                schedule,
+                size,
+                format,
+                _is_mapping(darr),
+                labelled.pairing.to_check(),
+            )
 
     def count(self, ranks: Ranks) -> int:
         """Return how many batches of each rank hold every eligible or selected row once."""
@@ -107,7 +103,14 @@ class Batches:
         labels = self.schedule.clusters
         if self.format == "torch":
             labels = positions_in(self.classes(), labels).astype(np.int64)
-        return self._converted(self.schedule.run(numbers, self.size, ranks), labels)
+        run = self.schedule.run(numbers, self.size, ranks)
+
+        def checked_rows_of(some: range) -> tuple[Rows, Ints]:
+            drawn, ends = run.rows_of(some)
+            self.pairing.check_rows(drawn.rows)
+            return drawn, ends
+
+        return self._converted(replace(run, rows_of=checked_rows_of), labels)
 
     def _converted(self, run: Run, labels: NDArray[Any]) -> Generator[tuple[Any, Any], None, None]:
         convert = converter(self.format)
@@ -125,13 +128,13 @@ def _is_mapping(darr: Any) -> bool:
     return isinstance(darr, Mapping) and not is_instance(darr, "h5py", "Group")
 
 
-def _opened(darr: Any, choice: Choice, axis: Any) -> tuple[Members, Matched]:
+def _opened(darr: Any, labels: Any, design: Design, axis: Any) -> tuple[Members, Labelled]:
     """Open the arrays and lay them along the labels. A lone array is the member None."""
     if is_instance(darr, "xarray", "Dataset"):  # A scalar, such as a projection, has no rows.
         darr = {name: each for name, each in darr.items() if each.ndim}
     if _is_mapping(darr):
-        return Members.opened(darr).matched(choice.labels, axis, choice.where, choice.exclude)
+        return Members.opened(darr).labelled(labels, axis, design)
     source = source_of(darr)
     dimensions = dimensions_of(darr, source)
-    matched = match_labels(dimensions, choice.labels, axis, choice.where, choice.exclude)
-    return Members({None: Member("darr", source, dimensions, matched.axes)}), matched
+    placed = place_labels(dimensions, labels, axis, design)
+    return Members({None: Member("darr", source, dimensions, placed.axes)}), placed.labelled

@@ -12,9 +12,10 @@ from numpy.typing import NDArray
 from dask_sampling.align.indices import whole_number
 from dask_sampling.choose.allocation import Strategy, warn_if_too_few
 from dask_sampling.choose.coding import positions_in
-from dask_sampling.choose.draw import NOTHING_ELIGIBLE, Scope
+from dask_sampling.choose.draw import NOTHING_ELIGIBLE
 from dask_sampling.choose.names import LabelLookup
 from dask_sampling.choose.nested import Tree
+from dask_sampling.choose.scope import Scope
 from dask_sampling.errors import Argument, ArgumentError, ArgumentTypeError, Message, warn
 
 PerCluster: TypeAlias = int | Mapping[Any, int] | Literal["min"]

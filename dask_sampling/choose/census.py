@@ -103,7 +103,8 @@ class Census:
     excluded: LabelLookup
     #: All the distinct labels, before ``where`` and ``exclude``, in no order.
     seen: NDArray[Any]
-    dimensions: Dimensions | None = None
+    #: What the labels, and whatever was paired with them, say of their axes.
+    dimensions: Dimensions
     #: The seeds that chose the eligible rows, if ``where`` or ``exclude`` is a Selection.
     seeds: frozenset[int] = frozenset()
 
@@ -124,13 +125,15 @@ def take_census(
     dimensions: Dimensions,
     seeds: frozenset[int] = frozenset(),
     *,
+    fills: tuple[Any, ...] = (),
     is_raster: bool = False,
 ) -> Census:
     """Count the labels, and report those that are missing or do not look like clusters.
 
-    ``is_raster`` says that each axis of the labels is known to be one of the data's.
+    ``fills`` are the values that stand for a missing label. ``is_raster`` says that each axis of
+    the labels is known to be one of the data's.
     """
-    tally = count_labels(blocks, "labels")
+    tally = count_labels(blocks, "labels", fills)
     if _are_one_hot_columns(tally) or (not is_raster and _is_one_hot_array(tally, blocks)):
         raise ArgumentError(
             "The labels are one-hot encoded, and each row needs a single label. Pass "
@@ -138,7 +141,8 @@ def take_census(
             "raster that only looks so, pass labels + 1."
         )
     unwanted = [] if exclude is None else listed(exclude, like=tally.values)
-    if tally.missing and not is_missing(np.fromiter(unwanted, object)).any():
+    asked = np.fromiter(unwanted, object)
+    if tally.missing and not (is_missing(asked).any() or _are_fills(asked, fills).any()):
         rows = "1 row has" if tally.missing == 1 else f"{tally.missing:,} rows have"
         warn(
             Message(
@@ -156,13 +160,11 @@ def take_census(
     absent = [label for label in unwanted if known.find(label) is None]
     names.refuse_slips(absent)
     names.warn_of_misspelling(absent)
-    return Census(
-        clusters, sizes, blocks.shape, names, excluded, seen, dimensions.detached(), seeds
-    )
+    return Census(clusters, sizes, blocks.shape, names, excluded, seen, dimensions, seeds)
 
 
-def count_labels(blocks: LabelBlocks, argument: str) -> Tally:
-    """Return the tally of all blocks, sorted by label."""
+def count_labels(blocks: LabelBlocks, argument: str, fills: tuple[Any, ...] = ()) -> Tally:
+    """Return the tally of all blocks, sorted by label. ``fills`` count as missing labels."""
     tally = blocks.fold(_tally, _merge)
     try:
         order = np.argsort(tally.values, kind="stable")
@@ -171,7 +173,20 @@ def count_labels(blocks: LabelBlocks, argument: str) -> Tally:
             f"{argument} mixes values that cannot be put in order ({error}). "
             "Convert them to one type, such as str."
         ) from error
-    return Tally(tally.values[order], tally.sizes[order], tally.missing, tally.left_out)
+    is_fill = _are_fills(tally.values, fills)
+    order, missing = order[~is_fill[order]], tally.missing + int(tally.sizes[is_fill].sum())
+    left_out = tally.left_out[~_are_fills(tally.left_out, fills)]
+    return Tally(tally.values[order], tally.sizes[order], missing, left_out)
+
+
+def _are_fills(values: NDArray[Any], fills: tuple[Any, ...]) -> NDArray[np.bool_]:
+    found = np.zeros(len(values), bool)
+    for fill in () if values.dtype.names else fills:
+        # As a Python number, a fill value is compared in the precision of the labels.
+        found |= values == (
+            fill.encode() if isinstance(fill, str) and values.dtype.kind == "S" else fill
+        )
+    return found
 
 
 def _tally(block: LabelBlock) -> Tally:

@@ -1,4 +1,4 @@
-"""From a census and the options of a draw to a ``Selection``: each cluster's lowest priorities.
+"""Finds the rows of lowest priority in each cluster, which are the rows that a draw takes.
 
 Priorities are uniform, so a cluster's size and count tell how low the wanted ones must be. A sieve
 over blocks of labels, or over an index, keeps only rows under that limit, a few more than are
@@ -8,34 +8,24 @@ needed, and nothing else is sorted.
 from __future__ import annotations
 
 import itertools
-import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property, partial
-from typing import Any, Literal, get_args
+from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dask_sampling.choose.allocation import Strategy, check_strategy, share_out_fairly, weigh
-from dask_sampling.choose.census import Census, LabelBlock, LabelBlocks
-from dask_sampling.choose.coding import are_combinations
-from dask_sampling.choose.nested import Tree
+from dask_sampling.choose.census import LabelBlock, LabelBlocks
 from dask_sampling.choose.priority import (
     DRAW,
-    SHUFFLE,
-    TIES,
     G,
-    Seed,
     mix,
     order_within,
     priorities,
-    resolve_seed,
     stream_key,
-    unused_seed,
 )
-from dask_sampling.choose.selection import Selection
-from dask_sampling.errors import ArgumentError, warn
+from dask_sampling.errors import ArgumentError
 
 # Small enough for the arithmetic on a slab to stay in the processor's cache.
 _SLAB = 1 << 15
@@ -47,7 +37,6 @@ LABELS_CHANGED = (
     "them, or persist a dask array that differs on each compute."
 )
 
-Order = Literal["row", "cluster", "shuffle"]
 NOTHING_ELIGIBLE = (
     "no row is eligible. Check the labels, and any clusters, exclude, where or weights."
 )
@@ -235,134 +224,3 @@ def _locate_masked(clusters: NDArray[Any], block: LabelBlock) -> list[_Piece]:
 
 def _chain(parts: list[list[_Piece]]) -> list[_Piece]:
     return list(itertools.chain.from_iterable(parts))
-
-
-@dataclass(frozen=True)
-class DrawOptions:
-    """Which clusters to draw from, how to weigh them, and how to order the rows."""
-
-    strategy: Strategy
-    clusters: object
-    order: Order
-    seed: int
-
-    @classmethod
-    def checked(cls, strategy: Strategy, clusters: object, order: Order, rng: Seed) -> DrawOptions:
-        if not isinstance(order, str) or order not in get_args(Order):
-            raise ArgumentError(f'order must be "row", "cluster" or "shuffle", not {order!r}.')
-        return cls(check_strategy(strategy), clusters, order, resolve_seed(rng))
-
-    def scope(self, census: Census) -> Scope:
-        """Look up the labels that the options name."""
-        if isinstance(self.strategy, Mapping):
-            for label in self.strategy:
-                if census.names.find(label) is None and census.excluded.find(label) is None:
-                    warn(
-                        f"strategy has a weight for {label!r}, but no eligible row has that label."
-                    )
-                    break
-        return Scope(self, census, census.chosen(self.clusters))
-
-
-@dataclass(frozen=True)
-class Scope:
-    """Options applied to a census. Its sizes and counts have one entry a chosen cluster."""
-
-    options: DrawOptions
-    census: Census
-    chosen: NDArray[np.intp]
-
-    @property
-    def clusters(self) -> NDArray[Any]:
-        return self.census.clusters[self.chosen]
-
-    @property
-    def sizes(self) -> NDArray[np.int64]:
-        return self.census.sizes[self.chosen]
-
-    @property
-    def seed(self) -> int:
-        """The seed that the draw uses: the caller's, unless that chose the eligible rows."""
-        return unused_seed(self.options.seed, self.census.seeds)
-
-    @cached_property
-    def tree(self) -> Tree | None:
-        """The clusters by label column, if the draw is nested over several."""
-        is_nested = self.options.strategy == "nested" and are_combinations(self.clusters)
-        return Tree.of(self.clusters) if is_nested else None
-
-    def ties(self, part: int = 0) -> NDArray[np.uint64]:
-        """Return the key that breaks ties between clusters. Each part of a split has its own."""
-        return stream_key(self.seed, TIES + part)
-
-    def weights(self, sizes: NDArray[np.int64]) -> NDArray[Any]:
-        return weigh(self.options.strategy, sizes, self.clusters)
-
-    def share_out(
-        self,
-        sizes: NDArray[np.int64],
-        wanted: int,
-        *,
-        caps: NDArray[np.int64] | None = None,
-        part: int = 0,
-    ) -> NDArray[np.int64]:
-        """Share rows out among clusters of these sizes, which by default also cap the counts."""
-        greedy = self.options.strategy == "greedy" and (caps is None or caps is sizes)
-        caps = sizes if caps is None else np.where(sizes > 0, caps, 0)
-        if self.tree is not None:
-            return self.tree.share_out(caps, wanted, self.ties(part))
-        weights = np.where(caps > 0, self.weights(sizes), 0)
-        return share_out_fairly(caps, wanted, weights, self.ties(part), greedy=greedy)
-
-    def draw(self, sieve: Sieve, counts: NDArray[np.int64]) -> Rows:
-        """Draw through a sieve over all of the census's clusters. Counts past a size go round."""
-        distinct = np.minimum(counts, self.sizes)
-        every_count = np.zeros_like(self.census.sizes)
-        every_count[self.chosen] = distinct
-        drawn = draw_lowest(sieve, self.census.sizes, every_count, self.seed)
-        drawn = Rows(drawn.rows, np.searchsorted(self.chosen, drawn.cluster))
-        if (distinct == counts).all():
-            return drawn
-        rounds, rest = np.divmod(counts, self.sizes)
-        copies = rounds[drawn.cluster] + (ranks(distinct) < rest[drawn.cluster])
-        return Rows(np.repeat(drawn.rows, copies), np.repeat(drawn.cluster, copies))
-
-    def selection(self, drawn: Rows, chunk_shape: tuple[int, ...] | None = None) -> Selection:
-        """Put drawn rows in the order that was asked for."""
-        if self.options.order == "shuffle":
-            places = _told_apart(drawn.rows, math.prod(self.census.shape))
-            order = np.argsort(priorities(stream_key(self.seed, SHUFFLE), places))
-        elif self.options.order == "cluster":
-            order = np.lexsort((drawn.rows, drawn.cluster))
-        else:
-            order = np.argsort(drawn.rows)
-        dimensions = self.census.dimensions
-        return Selection(
-            indices=drawn.rows[order],
-            clusters=natural_dtype(self.clusters),
-            sizes=self.sizes,
-            seed=self.options.seed,
-            shape=self.census.shape,
-            _cluster=drawn.cluster[order],
-            chunk_shape=chunk_shape,
-            _seen=self.census.seen,
-            _seeds=self.census.seeds | {self.seed},
-            _dimensions=dimensions and dimensions.remembered_at(drawn.rows),
-        )
-
-
-def _told_apart(rows: NDArray[np.int64], n_labels: int) -> NDArray[np.uint64]:
-    """Return ``row + c × n_labels`` for copy ``c`` of each row, whose copies lie together."""
-    firsts = np.flatnonzero(np.diff(rows, prepend=-1))
-    copy = ranks(np.diff(firsts, append=len(rows)))
-    return rows.astype(np.uint64) + copy.astype(np.uint64) * np.uint64(n_labels)
-
-
-def natural_dtype(clusters: NDArray[Any]) -> NDArray[Any]:
-    """Return numbers that are held as objects in a numeric dtype, if that changes none."""
-    values = clusters.tolist() if clusters.dtype == object else []
-    if values and all(isinstance(value, int | float | np.number | np.bool_) for value in values):
-        numbers = np.array(values)
-        if numbers.tolist() == values:
-            return numbers
-    return clusters

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from dask_sampling.align.dimensions import SAMPLE, Dimensions
-from dask_sampling.align.rule import check_sampled
+from dask_sampling.align.rule import require_sampled_names
 from dask_sampling.choose.chunks import SharedChunks
 from dask_sampling.choose.estimate import Estimate, as_numbers, stratified_mean
 from dask_sampling.choose.names import LabelLookup, label_text, listed, name_clusters
@@ -220,7 +220,23 @@ def seeds_behind(selection: Selection) -> frozenset[int]:
 
 def drawn_from(selection: Selection) -> Dimensions:
     """Return what a selection remembers of its labels' axes."""
-    return selection._dimensions or Dimensions.of(None, selection.shape)
+    labels = selection._dimensions or Dimensions.of(None, selection.shape)
+    return replace(labels, bare=labels.bare and f"a draw from {labels.bare.format('labels')}")
+
+
+def cluster_numbers(selection: Selection) -> NDArray[np.intp]:
+    """Return the position in ``clusters`` of each sampled row's cluster."""
+    return selection._cluster
+
+
+def labels_seen(selection: Selection) -> NDArray[Any]:
+    """Return all the labels that the draw saw, eligible or not, in no order."""
+    return selection.clusters if selection._seen is None else selection._seen
+
+
+def in_row_order(selection: Selection) -> Selection:
+    order = np.argsort(selection.indices, kind="stable")
+    return replace(selection, indices=selection.indices[order], _cluster=selection._cluster[order])
 
 
 def transposed(selection: Selection, axes: tuple[int, ...]) -> Selection:
@@ -247,7 +263,7 @@ def _rows_first(selection: Selection, values: Any) -> Any:
             if name in labels.dims and each.dims == (along[0],)
         } or {None: values.indexes.get(along[0])}
     if indexes and len(values) == len(selection) > 0:
-        check_sampled(labels, selection.indices, indexes, "values")
+        require_sampled_names(labels, selection.indices, indexes, "values")
     return values
 
 
@@ -326,3 +342,13 @@ def _name(label: object) -> str:
 def _percent(part: int, whole: int) -> str:
     share = part / whole if whole else 0
     return "<0.1%" if 0 < share < 0.001 else f"{share:.1%}"
+
+
+def natural_dtype(clusters: NDArray[Any]) -> NDArray[Any]:
+    """Return numbers that are held as objects in a numeric dtype, if that changes none."""
+    values = clusters.tolist() if clusters.dtype == object else []
+    if values and all(isinstance(value, int | float | np.number | np.bool_) for value in values):
+        numbers = np.array(values)
+        if numbers.tolist() == values:
+            return numbers
+    return clusters

@@ -12,11 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dask_sampling.align.indices import whole_number
-from dask_sampling.choose.draw import ClusterIndex, Scope, Sieve, draw_lowest, ranks
+from dask_sampling.choose.draw import ClusterIndex, Sieve, draw_lowest, ranks
 from dask_sampling.choose.groups import Holdings, PartTargets, assign_groups
 from dask_sampling.choose.names import name_clusters
 from dask_sampling.choose.priority import ROUNDING, stream_key
 from dask_sampling.choose.rounding import PartCounts, cut, cut_to_totals, round_at_random
+from dask_sampling.choose.scope import Scope
 from dask_sampling.choose.selection import Selection
 from dask_sampling.errors import ArgumentError, ArgumentTypeError, warn
 

@@ -11,21 +11,23 @@ import click
 import numpy as np
 
 from dask_sampling.align.indices import checked_axis
+from dask_sampling.api.draw import balanced_indices
 from dask_sampling.api.take import take
 from dask_sampling.choose.names import label_text
 from dask_sampling.cli.inputs import Inputs
 from dask_sampling.display import Summary, format_bytes, progress
 from dask_sampling.errors import SamplingError, printable
-from dask_sampling.formats.anndata import obs_of, sparse_format
+from dask_sampling.formats.anndata import sparse_format
 from dask_sampling.formats.node import Node
 from dask_sampling.graph.explain import explain
+from dask_sampling.graph.origins import dimensions_of
 from dask_sampling.graph.sharing import saves_much, unit_along
 from dask_sampling.labels.blocks import tally_of
-from dask_sampling.labels.population import balanced_indices
 from dask_sampling.opening.inputs import source_of_node
 from dask_sampling.opening.search import inside_wrapper, survey
 from dask_sampling.plan.request import Request, replaced
 from dask_sampling.sources.source import ArraySource
+from dask_sampling.tables.anndata import obs_of
 
 Facts = dict[str, Any]
 
@@ -58,7 +60,7 @@ def _listing(inputs: Inputs) -> Facts | None:
             "file": root.location.name(),
             "arrays": [_entry(node) for node in sorted(found.arrays, key=lambda node: node.path)],
             "complete": found.complete,
-            "obs_columns": obs.names if obs else None,
+            "obs_columns": obs.titles() if obs else None,
         }
 
 
@@ -89,7 +91,9 @@ def _details(inputs: Inputs, n: int) -> Facts:
         **_size(source),
         **_cost(source, axis, min(n, length)),
     }
-    labels = inputs.open_labels(length) if inputs.has_labels else None
+    labels = (
+        inputs.open_labels(dimensions_of(None, source).axes[axis]) if inputs.has_labels else None
+    )
     if labels is not None:
         tally = tally_of(labels)
         facts["clusters"] = [

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -12,26 +12,32 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
-from dask_sampling.errors import FormatError, warn
-from dask_sampling.formats.anndata import obs_of, split_path
+from dask_sampling.align.dimensions import Dimension
+from dask_sampling.align.names import places_of
+from dask_sampling.choose.coding import Coded
+from dask_sampling.formats.anndata import split_path
 from dask_sampling.formats.node import Node
-from dask_sampling.formats.registry import UnknownFormat, open_tree
+from dask_sampling.formats.registry import open_tree
 from dask_sampling.graph.open import wrap_source
-from dask_sampling.opening.arrays import open_source, warn_of_disagreement
-from dask_sampling.opening.joining import as_text, match_names, read_index
+from dask_sampling.opening.arrays import open_source
 from dask_sampling.opening.labels import (
+    FileLabels,
+    columns_to_stream,
     has_name,
     label_locations,
-    read_combined,
+    read_columns,
     require_one_each,
-    sources_to_stream,
+    require_same_rows,
 )
+from dask_sampling.opening.remembered import remember_rows
 from dask_sampling.opening.search import inside_wrapper, matrix_of
-from dask_sampling.plan.request import Ints
 from dask_sampling.sources.source import ArraySource
 from dask_sampling.storage.globs import files_named
 from dask_sampling.storage.location import Location
-from dask_sampling.tables.keys import ColumnKey
+from dask_sampling.tables.anndata import node_at, obs_of
+from dask_sampling.tables.rows import LabelRows
+from dask_sampling.tables.table import ColumnKey
+from dask_sampling.tables.values import Labels, labels_of
 
 
 @dataclass(frozen=True)
@@ -91,8 +97,8 @@ class Inputs:
         if self.labels is not None or not self._cells_path:
             return column
         with self.root() as root:
-            obs = obs_of(group) if (group := root.child(self._cells_path)) else None
-            return f"{obs.node.path}/{column}" if obs and column in obs.names else column
+            obs = obs_of(group) if (group := node_at(root, self._cells_path)) else None
+            return f"{obs.node.path}/{column}" if obs and column in obs.titles() else column
 
     def _column(self, text: str) -> ColumnKey:
         """Read a whole number as a position, unless it is quoted or the file has that name."""
@@ -104,45 +110,57 @@ class Inputs:
     def label_locations(self) -> list[Location]:
         return label_locations(self.label_files, self._wanted)
 
-    def open_labels(self, rows: int) -> Any:
-        """Return a label for each of ``rows``: in memory, or as a dask array if very many."""
-        labels: Any
-        if sources := sources_to_stream(self.label_files, self._wanted):
-            warn_of_disagreement(sources)
-            labels = da.concatenate([wrap_source(source) for source in sources])
-        else:
-            labels = read_combined(self.label_files, self._wanted, self.encoding)
-        require_one_each(labels.shape, rows, self.label_files[0])
-        order = self._order_of_cells()
-        return labels if order is None else labels[order]
-
-    def _order_of_cells(self) -> Ints | None:
-        """Match the labels to the cells by name, if they come from another ``obs``."""
-        tables = {split_path(each)[0] if "/" in each else "" for each in map(str, self._wanted)}
-        if self.axis or (self.labels is None and tables == {self._cells_path}):
-            return None
-        lists = [_cell_names(self.label_files, path) for path in tables]
-        if all(names is None for names in lists):
-            return None
-        cells = _cell_names(self.data_files, self._cells_path)
-        others = [n for n in lists if not (n is None or cells is None or np.array_equal(n, cells))]
-        if cells is None or not others:
-            return None
-        subject = "The labels come from a table that names other cells than the array's own obs"
-        refusal = f"{subject}, or has them in another order. Line them up in Python."
-        if (order := match_names(cells, others[0], refusal)) is None:
-            warn(f"{subject}. They are paired by position, as if renamed.")
-        elif len(tables) > 1:
-            raise FormatError(refusal)
-        return order
+    def open_labels(self, data: Dimension) -> Any:
+        """Return a label for each row of the data: in memory, or as a dask array if very many."""
+        if found := columns_to_stream(self.label_files, self._wanted):
+            columns, rows = found
+            labels = da.concatenate([wrap_source(each.values) for each in columns])
+            # Too many to hold are paired by position, and their names compared after the draw.
+            require_one_each(labels.shape, data.length, self.label_files[0])
+            return _remembering(labels, rows)
+        read = read_columns(self.label_files, self._wanted, encoding=self.encoding)
+        matched = [_matched_by_name(each, data) for each in read]
+        for each in matched:
+            require_one_each(each.shape, data.length, self.label_files[0])
+        # Several columns are records, which need no pandas.
+        labels = (
+            matched[0]
+            if len(read) == 1
+            else np.asarray(np.rec.fromarrays([*map(np.ravel, matched)]))
+        )
+        unmatched = [
+            each for each, values in zip(read, matched, strict=True) if values is each.values
+        ]
+        if not unmatched:
+            return labels
+        require_same_rows(unmatched)
+        return _remembering(labels, unmatched[0].rows)
 
 
-def _cell_names(files: Sequence[Location], path: str) -> np.ndarray | None:
-    """Return the index of the ``obs`` in a group of each file, if all have one."""
-    names = []
-    for location in files:
-        with suppress(UnknownFormat), open_tree(location) as root:
-            group = root.child(path) if path else inside_wrapper(root)
-            if obs := group and obs_of(group):
-                names.append(as_text(read_index(obs.index_column())))
-    return np.concatenate(names) if len(names) == len(files) else None
+def _remembering(labels: Any, rows: LabelRows) -> Any:
+    if labels.ndim == 1:
+        remember_rows(labels, rows, bare="a label file without row names or this column")
+    return labels
+
+
+def _matched_by_name(labels: FileLabels, data: Dimension) -> Labels:
+    """Put the labels in the order of the data's rows, if both name the same rows."""
+    ours, theirs = np.arange(len(labels.rows)), np.arange(data.length)
+    token = labels.rows.token(ours)
+    if data.table is None or token is None or token == data.table.token(theirs):
+        return labels.values
+    wanted = data.table.names(theirs)
+    found = wanted and labels.rows.names(ours)
+    if not (wanted and found) or len(wanted.values) < data.length or len(found.values) < len(ours):
+        return labels.values
+    names, own = (np.asarray(each.values).astype(str) for each in (wanted, found))
+    places = places_of(names, own)
+    is_ambiguous = len(set(own.tolist())) < len(own) or len(set(names.tolist())) < len(names)
+    if (
+        is_ambiguous
+        or 2 * (places >= 0).sum() < min(len(names), len(own))
+        or np.array_equal(names, own)
+    ):
+        return labels.values
+    # A row that the labels do not name has none.
+    return labels_of(Coded(labels.values, np.where(places < 0, len(own), places)))

@@ -175,11 +175,21 @@ def info(n: int, as_json: bool, **inputs: Any) -> None:
 @click.option(
     "--join",
     type=click.Choice(["inner", "outer"]),
-    help="For AnnData files whose genes differ: keep those that all have, or every one.",
+    help="For AnnData files whose genes or parts differ: keep what all have, or everything.",
+)
+@click.option(
+    "--skip-unsupported",
+    is_flag=True,
+    help="Leave out the parts of an AnnData that cannot be saved.",
 )
 @_encoding
 def sample(
-    output: str | None, overwrite: bool, dry_run: bool, scheduler: str | None, **given: Any
+    output: str | None,
+    overwrite: bool,
+    skip_unsupported: bool,
+    dry_run: bool,
+    scheduler: str | None,
+    **given: Any,
 ) -> None:
     """Draw a balanced sample of FILE's rows, and save it.
 
@@ -203,7 +213,14 @@ def sample(
 
     draw = SampleOptions(**{field.name: given.pop(field.name) for field in fields(SampleOptions)})
     with _scheduler_at(scheduler):
-        run_sample(Inputs(**given), draw, output, overwrite=overwrite, dry_run=dry_run)
+        run_sample(
+            Inputs(**given),
+            draw,
+            output,
+            overwrite=overwrite,
+            skip_unsupported=skip_unsupported,
+            dry_run=dry_run,
+        )
 
 
 @cli.command()

@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from dask_sampling.align.indices import checked_axis
+from dask_sampling.api.draw import balanced_indices
 from dask_sampling.choose.names import labels_typed_as
 from dask_sampling.choose.selection import Selection
 from dask_sampling.cli.inputs import Inputs
@@ -17,7 +18,6 @@ from dask_sampling.errors import ArgumentError
 from dask_sampling.graph.explain import explain
 from dask_sampling.graph.sharing import unit_along
 from dask_sampling.labels.blocks import tally_of
-from dask_sampling.labels.population import balanced_indices
 from dask_sampling.sources.source import ArraySource
 from dask_sampling.storage.location import Location
 from dask_sampling.write.sample import Sampled, SampleWriter
@@ -59,9 +59,19 @@ class SampleOptions:
 
 
 def run_sample(
-    inputs: Inputs, draw: SampleOptions, path: str | None, *, overwrite: bool, dry_run: bool
+    inputs: Inputs,
+    draw: SampleOptions,
+    path: str | None,
+    *,
+    overwrite: bool,
+    skip_unsupported: bool,
+    dry_run: bool,
 ) -> None:
-    writer = None if path is None else SampleWriter.of(path, overwrite=overwrite)
+    writer = (
+        None
+        if path is None
+        else SampleWriter.of(path, overwrite=overwrite, skip_unsupported=skip_unsupported)
+    )
     data = Sampled.of(
         inputs.data_files,
         path,
@@ -74,12 +84,13 @@ def run_sample(
         writer.check(data, inputs.label_locations())
     axis = checked_axis(inputs.axis, len(data.source.shape))
     with progress("Drawing", total=None):
-        selection = draw.select(inputs.open_labels(data.source.shape[axis]), data.source, axis)
+        selection = draw.select(inputs.open_labels(data.dimensions.axes[axis]), data.source, axis)
+        rows = data.rows(selection)
     if draw.share_chunks and selection.chunk_shape is None:
         say("The rows can be read one by one, so there are no chunks to share.")
     click.echo(selection)
     if dry_run or writer is None:
-        click.echo(f"\n{explain(data.rows(selection).lazy())}")
+        click.echo(f"\n{explain(rows.lazy())}")
         return
     with progress("Saving") as advance:
         writer.save(data, selection, _origin(inputs, draw), advance)

@@ -13,8 +13,8 @@ import numpy as np
 
 from dask_sampling.convert.elements import Unconvertible
 from dask_sampling.formats.hdf5.files import H5PY_FAILURES
-from dask_sampling.opening.joining import as_text
 from dask_sampling.plan.request import Shape
+from dask_sampling.tables.values import decoded
 
 _BARE_DIMENSION = b"This is a netCDF dimension but not a netCDF variable"
 _MEMBERS_LOOKED_AT = 50
@@ -73,7 +73,7 @@ class Scales:
         if "DIMENSION_LABELS" in attrs:
             # Not through dims, in which HDF5 crashes on labels of a fixed length.
             with suppress(*H5PY_FAILURES):  # Copying the attribute reports any damage.
-                labels = enumerate(as_text(np.ravel(attrs["DIMENSION_LABELS"])).tolist())
+                labels = enumerate(decoded(np.ravel(attrs["DIMENSION_LABELS"])).tolist())
                 axes = {at: DeclaredAxis(name) for at, name in labels if name and type(name) is str}
         if "DIMENSION_LIST" in attrs:
             for axis, references in enumerate(np.atleast_1d(attrs["DIMENSION_LIST"])):

@@ -7,8 +7,17 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from dask_sampling.sources.source import ArraySource, array_name
 from dask_sampling.storage.location import Location
+
+
+def attribute_text(value: object) -> str:
+    # Other languages' writers store text as bytes, or as an array of one string.
+    if isinstance(value, np.ndarray) and value.size == 1:
+        value = value.item()
+    return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
 
 
 class Node(ABC):
@@ -37,6 +46,14 @@ class Node(ABC):
     def file_attrs(self) -> Mapping[str, Any]:
         """The attributes of the file's root, in a format whose writers use them for its arrays."""
         return {}
+
+    def text(self, attribute: str) -> str:
+        """Return an attribute as text, or "" if there is none."""
+        return attribute_text(self.attrs.get(attribute, ""))
+
+    def library_object(self) -> Any:
+        """Return the node as an object of its format's own library, if that has such."""
+        return None
 
     def dimensions(self) -> list[str | None]:
         """Return where each axis's coordinates would be, if the axes are named as xarray does."""

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from dask_sampling.align.indices import checked_rows, checked_slice
+from dask_sampling.align.names import places_of
 from dask_sampling.errors import (
     Argument,
     ArgumentError,
@@ -21,8 +22,8 @@ from dask_sampling.errors import (
 )
 from dask_sampling.interop.parts import Parts
 from dask_sampling.libraries import is_pandas
-from dask_sampling.opening.joining import as_text, places_of, read_index
 from dask_sampling.plan.request import Ints
+from dask_sampling.tables.values import as_objects_if_text
 
 
 @dataclass(frozen=True)
@@ -37,14 +38,16 @@ class Genes:
     @classmethod
     def joined(cls, files: Sequence[Parts], table: str, join: str | None) -> Genes:
         """Order the genes as ``anndata.concat`` does. Without ``join``, they must be the same."""
-        first = read_index(files[0].table(table).index)
-        lists = [as_text(first)]
+        first = files[0].genes[table]
+        stored, lists = first.stored(), [as_objects_if_text(first.read())]
         for file in files[1:]:
-            stored = read_index(file.table(table).index)
-            names = lists[0] if np.array_equal(stored, first) else as_text(stored)
-            lists.append(
-                lists[0] if names is lists[0] or np.array_equal(names, lists[0]) else names
+            own = file.genes[table]
+            # Names that are stored alike need not be decoded.
+            is_same = not (first.categories or own.categories) and np.array_equal(
+                own.stored(), stored
             )
+            names = lists[0] if is_same else as_objects_if_text(own.read())
+            lists.append(lists[0] if is_same or np.array_equal(names, lists[0]) else names)
         if all(names is lists[0] for names in lists):
             return cls(lists[0], [np.arange(len(first))] * len(files))
         sets = [set(names.tolist()) for names in lists]

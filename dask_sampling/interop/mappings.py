@@ -8,22 +8,22 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from dask_sampling.align.dimensions import Dimensions
-from dask_sampling.align.indices import checked_rows
-from dask_sampling.align.rule import Clash, check_agreement
+from dask_sampling.align.indices import checked_axes, checked_rows
+from dask_sampling.align.rule import Pairing
+from dask_sampling.choose.design import Design
 from dask_sampling.choose.selection import Selection
-from dask_sampling.errors import ArgumentError, Message, SamplingError, message_of, warn
+from dask_sampling.errors import ArgumentError, Message, SamplingError, message_of
+from dask_sampling.graph.origins import dimensions_of
 from dask_sampling.graph.recognise import source_of
 from dask_sampling.graph.take import sample_at
 from dask_sampling.labels.placement import (
-    Matched,
-    checked_axes,
-    dimensions_of,
-    dimensions_of_rows,
-    match_labels,
-    matched_axes,
+    axes_of_labels,
+    pairing_of_rows,
+    place_labels,
 )
-from dask_sampling.labels.population import labels_dimensions
+from dask_sampling.labels.population import Labelled
 from dask_sampling.libraries import is_data_array, is_instance, is_pandas
+from dask_sampling.opening.remembered import remembered_rows
 from dask_sampling.plan.request import Ints, Shape
 from dask_sampling.sources.source import ArraySource, Pins
 from dask_sampling.sources.windows import refuse_wrapping
@@ -35,8 +35,9 @@ def subset_mapping(
     """Return lazy arrays and tables of ``rows``, under the names that ``data`` has."""
     if not data:
         return {}
-    members = Members.opened(data, storage_options).along(axis, dimensions_of_rows(rows), "rows")
+    members, pairing = Members.opened(data, storage_options).along(axis, pairing_of_rows(rows))
     if isinstance(rows, Selection):
+        pairing.check_rows(rows.indices)
         return members.take(rows.indices, selection=rows)
     first = next(iter(members.by_name.values()))
     if len(first.axes) > 1:
@@ -47,7 +48,9 @@ def subset_mapping(
     for member in members.by_name.values():
         if not member.is_table:
             refuse_wrapping(rows, member.content, member.axes[0])
-    return members.take(checked_rows(rows, first.axes[0], first.sampled.shape[0]))
+    positions = checked_rows(rows, first.axes[0], first.sampled.shape[0])
+    pairing.check_rows(positions)
+    return members.take(positions)
 
 
 @dataclass(frozen=True)
@@ -65,7 +68,7 @@ class Member:
             return cls(role, value, Dimensions.of(value, [len(value)]))
         with _blamed_on(role):
             source = source_of(value, storage_options)
-            return cls(role, source, dimensions_of(value, source))
+            return cls(role, source, remembered_rows(value) or dimensions_of(value, source))
 
     @property
     def is_table(self) -> bool:
@@ -89,15 +92,6 @@ class Member:
             return axes
         return tuple(sorted(axes)[sorted(lead.axes).index(each)] for each in lead.axes)
 
-    def require_like(self, other: Member) -> None:
-        if self.sampled.shape != other.sampled.shape:
-            ours, theirs = (" × ".join(map(str, each.sampled.shape)) for each in (self, other))
-            raise ArgumentError(
-                f"{self.role} has {ours} rows, but {other.role} has {theirs}. Every member needs "
-                "the same rows along axis."
-            )
-        check_agreement(self.sampled, self.role, other.sampled, other.role, Clash.INDEX)
-
 
 @dataclass(frozen=True)
 class Members:
@@ -105,7 +99,7 @@ class Members:
 
     >>> import numpy as np
     >>> members = Members.opened({"x": np.arange(10, 20), "y": np.eye(10)})
-    >>> members, matched = members.matched(np.arange(10) % 2, axis=0)
+    >>> members, _ = members.labelled(np.arange(10) % 2, 0, Design.of())
     >>> members.take(np.array([7, 2]))["x"].compute()
     array([17, 12])
     """
@@ -126,26 +120,24 @@ class Members:
         arrays = (each.content for each in self.by_name.values() if not each.is_table)
         return replace(self, pins=Pins(arrays))
 
-    def matched(
-        self, labels: Any, axis: Any, where: Any = None, exclude: Any = None
-    ) -> tuple[Members, Matched]:
-        """Lay the members along labels, a ``Strata`` or a ``Selection``, as `balanced_take` does.
+    def labelled(self, labels: Any, axis: Any, design: Design) -> tuple[Members, Labelled]:
+        """Lay the members along labels, an index or a ``Selection``, as `balanced_take` does.
 
-        Draw from the labels and the filters that come back, which may have been transposed.
+        Draw from the labels that come back, which may have been transposed.
         """
         lead = self._named_first()[0]
-        matched = match_labels(
-            lead.dimensions, labels, lead.axes_for(axis), where, exclude, role=lead.role
-        )
-        if is_data_array(labels) and labels.dims != matched.labels.dims:
-            self._warn_of_unnamed(lead, labels.shape)
-        return self.along(axis, labels_dimensions(matched.labels), "labels"), matched
+        labelled = place_labels(
+            lead.dimensions, labels, lead.axes_for(axis), design, lead.role
+        ).labelled
+        if is_data_array(labels) and labels.dims != labelled.labels.dims:
+            self._refuse_unnamed(lead, labels.shape)
+        members, pairing = self.along(axis, labelled.pairing)
+        return members, replace(labelled, pairing=pairing)
 
-    def along(self, axis: Any, labels: Dimensions | None, role: str) -> Members:
-        """Give each member its axes, and raise unless it agrees with the labels and the others."""
-        placed: dict[str, Member] = {}
-        # Members that say the same kinds of thing need only agree with the first of them.
-        witnesses: dict[object, Member] = {}
+    def along(self, axis: Any, pairing: Pairing) -> tuple[Members, Pairing]:
+        """Give each member its axes, and add it to a pairing that may begin with the labels."""
+        labels = pairing.sides[0].dimensions if pairing.sides else None
+        paired, placed = {side.role for side in pairing.sides}, dict[str, Member]()
         for member in self._named_first():
             axes = member.axes_for(axis, next(iter(placed.values()), None))
             if member.is_table and labels is not None and len(labels.squeezed().shape) > 1:
@@ -154,25 +146,27 @@ class Members:
                     f"{labels.shape}. Pass its columns as arrays of that shape."
                 )
             if labels is not None:
-                axes = matched_axes(labels, role, member.dimensions, member.role, axes, Clash.INDEX)
+                axes = axes_of_labels(labels, member.dimensions, member.role, axes)
             member = placed[member.role] = replace(member, axes=axes)
-            for witness in witnesses.values():
-                witness.require_like(member)
-            witnesses.setdefault(_kind(member.sampled), member)
+            if member.role not in paired:
+                pairing = pairing.plus(member.role, member.sampled)
         lead = next(iter(placed.values()))
         if labels is not None and None not in labels.dims and list(lead.axes) != sorted(lead.axes):
-            self._warn_of_unnamed(lead, labels.shape)
-        return Members({name: placed[member.role] for name, member in self.by_name.items()})
+            self._refuse_unnamed(lead, labels.shape)
+        return Members({name: placed[each.role] for name, each in self.by_name.items()}), pairing
 
-    def _warn_of_unnamed(self, lead: Member, shape: Shape) -> None:
-        """The labels lie otherwise than the lead. Only unequal lengths tell how the rest lie."""
+    def _refuse_unnamed(self, lead: Member, shape: Shape) -> None:
+        """The labels' axes are in another order than the first array's.
+
+        A member without names could lie as either does, unless unequal lengths tell.
+        """
         lengths = [length for length in shape if length > 1]
         unnamed = [each.role for each in self.by_name.values() if None in each.dimensions.dims]
         if unnamed and None not in lead.dimensions.dims and len(set(lengths)) < len(lengths):
-            warn(
+            raise ArgumentError(
                 f"The labels and {lead.role} have their dimensions in different orders, and "
-                f"{unnamed[0]} names none, so it is read in the order of {lead.role}. Pass it as a "
-                "DataArray."
+                f"{unnamed[0]} names none, so it could lie as either does. Pass it as a DataArray, "
+                "or transpose the labels."
             )
 
     def _named_first(self) -> list[Member]:
@@ -193,11 +187,6 @@ class Members:
             )
             for name, member in self.by_name.items()
         }
-
-
-def _kind(sampled: Dimensions) -> object:
-    axes = tuple((axis.name, axis.coords is None, axis.only_counts) for axis in sampled.axes)
-    return axes, frozenset(sampled.landmarks)
 
 
 @contextmanager

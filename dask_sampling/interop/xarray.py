@@ -11,16 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from dask_sampling.align.dimensions import SAMPLE, Dimensions
-from dask_sampling.align.indices import checked_rows
-from dask_sampling.align.rule import Clash, check_agreement
+from dask_sampling.align.dimensions import SAMPLE, Dimensions, axes_by_name
+from dask_sampling.align.indices import checked_axes, checked_rows
+from dask_sampling.align.rule import Pairing
 from dask_sampling.choose.selection import Selection
 from dask_sampling.errors import ArgumentError, UnknownNameError, list_nearest
 from dask_sampling.graph.recognise import source_of
 from dask_sampling.graph.recognise.xarray import is_in_memory
 from dask_sampling.graph.take import classic_sample_of
-from dask_sampling.labels.dimensions import axes_by_name
-from dask_sampling.labels.placement import checked_axes, dimensions_of_rows
+from dask_sampling.labels.placement import dimensions_of_rows
 from dask_sampling.libraries import is_data_array
 from dask_sampling.plan.request import Ints, Request
 from dask_sampling.sources.windows import refuse_wrapping
@@ -99,7 +98,7 @@ def _picks(data: Any, rows: Any, axis: Any, dim: Any) -> _Picks:
         drawn = drawn.squeezed()
     dims = dims or _default_dims(data, axis, drawn)
     if drawn is not None:
-        dims = _checked(drawn, dims, data)
+        dims = _checked(drawn, dims, data, rows)
     elif len(dims) > 1:
         raise ArgumentError(
             f"The dimensions {dims} need a Selection that was drawn from a raster. For pixels "
@@ -146,7 +145,7 @@ def _given_dims(data: Any, axis: Any, dim: Any) -> DimensionNames | None:
 def _default_dims(data: Any, axis: Any, drawn: Dimensions | None) -> DimensionNames:
     """Return the dimensions of the labels, or the one that their pandas index is named for."""
     axes = () if drawn is None else drawn.axes
-    names = tuple(each.name or getattr(each.coords, "name", None) for each in axes)
+    names = tuple(each.name or (each.coords and each.coords.values.name) for each in axes)
     if names and set(names) <= set(data.dims):
         return names
     if any(each.is_named for each in axes):
@@ -171,7 +170,7 @@ def _dims_at(data: Any, axis: Any) -> DimensionNames:
     return found.pop()
 
 
-def _checked(drawn: Dimensions, dims: DimensionNames, data: Any) -> DimensionNames:
+def _checked(drawn: Dimensions, dims: DimensionNames, data: Any, rows: Any) -> DimensionNames:
     """Return ``dims`` in the order of the labels' axes, once all that the two say agrees."""
     if len(dims) != len(drawn.shape):
         raise ArgumentError(
@@ -184,8 +183,7 @@ def _checked(drawn: Dimensions, dims: DimensionNames, data: Any) -> DimensionNam
     renamed = tuple(replace(each, name=name) for each, name in zip(drawn.axes, dims, strict=True))
     named = replace(drawn, axes=renamed)
     axes_by_name(named, "the labels", theirs, "data")
-    # A pandas index need not be about the same thing as the dimension's coordinates.
-    check_agreement(
-        drawn if None in drawn.dims else named, "The labels", theirs, "data", Clash.INDEX
-    )
+    # A pandas index stays unnamed, as it may only number the rows.
+    pairing = Pairing.of("the labels", drawn if None in drawn.dims else named).plus("data", theirs)
+    pairing.check_rows(rows.indices if isinstance(rows, Selection) else np.flatnonzero(rows))
     return dims

@@ -30,7 +30,7 @@ from dask_sampling.choose.census import (
     merge_in_a_tree,
 )
 from dask_sampling.choose.coding import Coded, encode
-from dask_sampling.labels.containers import sliceable
+from dask_sampling.labels.containers import fills_of, sliceable
 from dask_sampling.labels.filters import ALL_ELIGIBLE, NO_FILTERS, Eligible, Filters, both
 from dask_sampling.plan.boxes import clipped_to, pieces, times, whole, whole_chunks, within
 from dask_sampling.plan.request import Box, Shape, box_shape, grid_shape
@@ -46,12 +46,12 @@ _MOST_GROWN = 32 * BLOCK_ROWS
 def open_blocks(labels: Any, filters: Filters = NO_FILTERS) -> AnyBlocks:
     """Check labels and their masks, and return them ready to be passed over."""
     array = sliceable(labels, "labels")
-    return blocks_of(array, filters.eligible(labels, tuple(map(int, array.shape))))
+    return blocks_of(array, filters.eligible(tuple(map(int, array.shape))))
 
 
 def tally_of(labels: Any) -> Tally:
     """Count the rows of each label."""
-    return count_labels(open_blocks(labels), "labels")
+    return count_labels(open_blocks(labels), "labels", fills_of(labels))
 
 
 def blocks_of(array: Any, eligible: Eligible = ALL_ELIGIBLE) -> AnyBlocks:

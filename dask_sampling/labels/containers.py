@@ -5,19 +5,21 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Iterable, Iterator, Mapping, Set
-from itertools import combinations
 from typing import Any
 
 import dask.array as da
 import numpy as np
 
 from dask_sampling.align.dimensions import Dimensions
-from dask_sampling.align.rule import Clash, check_agreement
+from dask_sampling.align.rule import Pairing
 from dask_sampling.errors import ArgumentError, ArgumentTypeError, import_extra
-from dask_sampling.labels.dimensions import require_aligned
-from dask_sampling.libraries import is_pandas
+from dask_sampling.graph.dask_compat import is_dask_array
+from dask_sampling.graph.origins import meaning_behind
+from dask_sampling.graph.recognise import source_of
+from dask_sampling.libraries import is_data_array, is_instance, is_pandas
 from dask_sampling.plan.limits import MOST_LABELS
 from dask_sampling.tables.frames import coded_arrow, coded_pandas
+from dask_sampling.tables.meaning import fill_values, meaning_in
 
 _COLUMN_LIBRARIES = ("pandas", "pyarrow", "polars")
 
@@ -43,13 +45,13 @@ def as_meant(labels: Any, argument: str = "labels") -> Any:
             f"{argument} is a list of columns, which need one length, but their shapes are "
             f"{sorted(lengths)}."
         )
-    named = [Dimensions.of(column, ()) for column in labels if is_pandas(column)]
-    for ours, theirs in combinations(named, 2):
-        check_agreement(ours, f"One column of {argument}", theirs, "another", Clash.DOUBT)
+    pairing = Pairing()
+    for number, column in enumerate(labels):
+        pairing = pairing.plus(f"{argument}[{number}]", Dimensions.of(column, min(lengths)))
     pd = import_extra("pandas", extra="pandas", purpose="A list of label columns")
     columns = [each.array if is_pandas(each) else pd.array(each) for each in labels]
-    index = min((each.axes[0] for each in named), key=lambda axis: axis.only_counts, default=None)
-    return pd.DataFrame(dict(enumerate(columns)), index=index and index.coords)
+    names = pairing.merged().axes[0].coords
+    return pd.DataFrame(dict(enumerate(columns)), index=names and names.values)
 
 
 def shape_of(labels: Any, argument: str) -> tuple[int, ...]:
@@ -59,10 +61,8 @@ def shape_of(labels: Any, argument: str) -> tuple[int, ...]:
     return tuple(map(int, sliceable(labels, argument).shape))
 
 
-def aligned(other: Any, labels: Any, shape: tuple[int, ...], argument: str) -> Any:
+def aligned(other: Any, shape: tuple[int, ...], argument: str) -> Any:
     """Return ``where`` or ``groups`` as a sliceable array of the labels' ``shape``."""
-    if _library(other) == _library(labels) == "xarray":
-        other = _match_dimensions(other, labels, argument)
     array = sliceable(other, argument)
     found = tuple(array.shape)
     if found == shape:
@@ -74,6 +74,16 @@ def aligned(other: Any, labels: Any, shape: tuple[int, ...], argument: str) -> A
         )
     squeezed = array[tuple(0 if length == 1 else slice(None) for length in found)]
     return squeezed[tuple(None if length == 1 else slice(None) for length in shape)]
+
+
+def fills_of(labels: Any) -> tuple[Any, ...]:
+    """Return the values that a ``DataArray``, or the file behind an array, declares missing."""
+    if is_data_array(labels) or is_instance(labels, "h5py", "Dataset"):
+        return fill_values(meaning_in(labels.attrs))
+    is_stored = is_dask_array(labels) or is_instance(labels, "zarr", "Array")
+    if not (is_stored and labels.ndim and labels.size > 0):
+        return ()
+    return fill_values(meaning_behind(source_of(labels), 0, np.zeros(1, np.int64)))
 
 
 def _library(value: object) -> str:
@@ -141,12 +151,6 @@ def _from_list(labels: list[Any], argument: str) -> Any:
     # NumPy would turn a NaN among strings into "nan", and round huge ints among floats.
     lossy = array.dtype.kind in "SU" or (array.dtype.kind == "f" and (abs(array) >= 2**53).any())
     return np.array(labels, object) if lossy else array
-
-
-def _match_dimensions(other: Any, labels: Any, argument: str) -> Any:
-    require_aligned(other, argument, labels, "labels")
-    absent = {name: size for name, size in labels.sizes.items() if name not in other.dims}
-    return other.reset_coords(drop=True).expand_dims(absent).transpose(*labels.dims)
 
 
 def _known_shape(array: Any, argument: str) -> tuple[int, ...]:

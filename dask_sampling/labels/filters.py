@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from dask_sampling.choose.coding import Coded, encode, is_missing
 from dask_sampling.choose.selection import Selection, are_drawn_indices, seeds_behind
-from dask_sampling.errors import ArgumentError, ArgumentTypeError
+from dask_sampling.errors import ArgumentTypeError
 from dask_sampling.labels.containers import aligned, sliceable
 from dask_sampling.plan.request import Box, Shape, box_shape
 
@@ -36,7 +36,7 @@ class Filters:
     is_raster: bool = False
 
     @classmethod
-    def checked(cls, where: Any, exclude: Any, labels_shape: Callable[[], Shape]) -> Filters:
+    def checked(cls, where: Any, exclude: Any, labels_shape: Shape) -> Filters:
         where, exclude = _unpacked(where), _unpacked(exclude)
         pools = tuple(where) if _lists_selections(where) else () if where is None else (where,)
         if len(pools) > 1 and not all(isinstance(pool, Selection) for pool in pools):
@@ -70,13 +70,14 @@ class Filters:
         where = tuple(change(each, "where") for each in self.where)
         return replace(self, where=where, without=tuple(change(x, "exclude") for x in self.without))
 
-    def eligible(self, labels: Any, shape: Shape) -> Eligible:
+    def by_argument(self) -> list[tuple[str, Any]]:
+        return [("where", each) for each in self.where] + [("exclude", x) for x in self.without]
+
+    def eligible(self, shape: Shape) -> Eligible:
         """Check the masks against the labels, and return them ready to be read."""
-        terms = [
-            _Term(_sliceable((each,), labels, shape, "exclude"), False) for each in self.without
-        ]
+        terms = [_Term(_sliceable((each,), shape, "exclude"), False) for each in self.without]
         if self.where:
-            terms.append(_Term(_sliceable(self.where, labels, shape, "where"), True))
+            terms.append(_Term(_sliceable(self.where, shape, "where"), True))
         lazy = [term.lazy() for term in terms if is_dask_collection(term.mask)]
         at_hand = tuple(term for term in terms if not is_dask_collection(term.mask))
         return Eligible(reduce(and_, lazy) if lazy else None, at_hand)
@@ -148,7 +149,7 @@ def _lists_selections(given: Any) -> bool:
     return isinstance(given, list | tuple) and Selection in set(map(type, given))
 
 
-def _are_rows(given: Any, labels_shape: Callable[[], Shape]) -> bool:
+def _are_rows(given: Any, labels_shape: Shape) -> bool:
     """Tell whether ``exclude``, or an entry of it, marks rows and does not list labels."""
     if are_drawn_indices(given):
         raise ArgumentTypeError(
@@ -157,7 +158,7 @@ def _are_rows(given: Any, labels_shape: Callable[[], Shape]) -> bool:
         )
     if isinstance(given, Selection):
         return True
-    if isinstance(given, tuple) and len(given) > 2 and len(given) == math.prod(labels_shape()):
+    if isinstance(given, tuple) and len(given) > 2 and len(given) == math.prod(labels_shape):
         given = list(given)  # A shorter one is a combination of label columns.
     if isinstance(given, list):
         if any(map(_has_axes, given)):
@@ -168,8 +169,8 @@ def _are_rows(given: Any, labels_shape: Callable[[], Shape]) -> bool:
     size, values = math.prod(array.shape), array.values if isinstance(array, Coded) else array
     # No list of labels needs more than two truth values, or a 0 or a 1 for most rows.
     if values.dtype == bool:
-        return size > 2 or size == math.prod(labels_shape())
-    if size <= 2 or values.dtype.kind not in "iufO" or 2 * size < math.prod(labels_shape()):
+        return size > 2 or size == math.prod(labels_shape)
+    if size <= 2 or values.dtype.kind not in "iufO" or 2 * size < math.prod(labels_shape):
         return False
     return not isinstance(values, np.ndarray) or _are_truth_values(np.ma.compressed(values))
 
@@ -182,16 +183,10 @@ def _are_truth_values(values: NDArray[Any]) -> bool:
     return set(values[~is_missing(values)].tolist()) <= {0, 1}
 
 
-def _sliceable(masks: tuple[Any, ...], labels: Any, shape: Shape, argument: str) -> Any:
+def _sliceable(masks: tuple[Any, ...], shape: Shape, argument: str) -> Any:
     """Return one mask, or the union of selections, as a sliceable mask of the labels' shape."""
     if not isinstance(masks[0], Selection):
-        return aligned(masks[0], labels, shape, argument)
-    for selection in masks:
-        if [n for n in selection.shape if n != 1] != [n for n in shape if n != 1]:
-            raise ArgumentError(
-                f"{argument} was drawn from labels of shape {selection.shape}, but labels has "
-                f"shape {shape}. It must come from labels for the same rows."
-            )
+        return aligned(masks[0], shape, argument)
     return _MaskOfRows(np.sort(np.concatenate([each.indices for each in masks])), shape)
 
 

@@ -9,84 +9,78 @@ import math
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from dask_sampling.align.dimensions import Dimensions, is_labelled
-from dask_sampling.align.indices import checked_axis
-from dask_sampling.align.rule import Clash, check_agreement, check_sampled
-from dask_sampling.choose.selection import Selection, transposed
-from dask_sampling.errors import ArgumentError, warn
+from dask_sampling.align.dimensions import Dimensions, axes_by_name, is_labelled
+from dask_sampling.align.indices import checked_axes, checked_rows
+from dask_sampling.align.rule import Pairing, require_sampled_names
+from dask_sampling.choose.design import Design
+from dask_sampling.choose.selection import Selection, drawn_from, transposed
+from dask_sampling.errors import ArgumentError
+from dask_sampling.graph.origins import dimensions_of
 from dask_sampling.graph.sharing import reordered
 from dask_sampling.labels.containers import as_meant
-from dask_sampling.labels.dimensions import axes_by_name, in_order, require_aligned
 from dask_sampling.labels.filters import Filters
-from dask_sampling.labels.population import filters_for, labels_dimensions, lined_up
+from dask_sampling.labels.population import Labelled, dimensions_of_labels, turned
 from dask_sampling.libraries import is_data_array
-from dask_sampling.opening.arrays import cell_names
-from dask_sampling.plan.request import Shape
+from dask_sampling.plan.request import Ints, Shape
 from dask_sampling.sources.source import ArraySource
 
 _DEFAULT_AXES = (0,)
 
 
-def dimensions_of(darr: Any, source: ArraySource) -> Dimensions:
-    """Return what an array says of its axes, or what a view has kept of that."""
-    kept: Dimensions | None = None if is_data_array(darr) else source.dimensions
-    found = kept or Dimensions.of(darr, source.shape)
-    if not found.axes or found.axes[0].name is not None or found.axes[0].coords is not None:
-        return found
-    rows = replace(found.axes[0], look_up=partial(cell_names, source))
-    return replace(found, axes=(rows, *found.axes[1:]))
-
-
 @dataclass(frozen=True)
-class Matched:
-    """The arguments of a draw, whose flat positions count in C order over ``axes`` of the data."""
+class Placed:
+    """Labels whose flat positions count in C order over ``axes`` of the data."""
 
     axes: tuple[int, ...]
-    labels: Any
-    filters: Filters
-    share_chunks: Any
+    labelled: Labelled
+    design: Design
 
 
-def match_labels(
-    data: Dimensions,
-    labels: Any,
-    axis: Any,
-    where: Any = None,
-    exclude: Any = None,
-    share_chunks: Any = None,
-    role: str = "darr",
-) -> Matched:
-    """Lay labels, a ``Strata`` or a ``Selection`` along the data, or raise. Nothing is read."""
+def place_labels(
+    data: Dimensions, labels: Any, axis: Any, design: Design, role: str = "darr"
+) -> Placed:
+    """Lay labels, an index or a ``Selection`` along the data, or raise. No label is read."""
     labels = as_meant(labels)
-    filters = filters_for(labels, where, exclude)
+    filters = Filters.checked(design.where, design.exclude, dimensions_of_labels(labels).shape)
     if None not in data.dims and is_data_array(labels) and labels.ndim:
-        named = axes_by_name(labels_dimensions(labels), "labels", data, role)
+        named = axes_by_name(dimensions_of_labels(labels), "labels", data, role)
         given, axis = checked_axes(axis, len(data.shape)), tuple(sorted(named))
         if given != _DEFAULT_AXES and sorted(given) != list(axis):
             raise ArgumentError(f"The labels' dimensions are axes {axis} of the data, not {given}.")
         moves = tuple(map(named.index, axis))
         filters = filters.map(partial(_following, labels.shape, moves))
-        labels, share_chunks = in_order(labels, data.dims), reordered(share_chunks, moves)
-    axes = matched_axes(labels_dimensions(labels), "labels", data, role, axis, Clash.COORDINATES)
-    filters = filters.map(partial(_laid_along, data, role, axes))
-    return Matched(axes, labels, replace(filters, is_raster=len(axes) > 1), share_chunks)
-
-
-def _laid_along(
-    data: Dimensions, data_role: str, axes: tuple[int, ...], mask: Any, role: str
-) -> Any:
+        labels = labels.transpose(*data.along(axis).dims)
+        design = replace(design, share_chunks=reordered(design.share_chunks, moves))
+    axes = axes_of_labels(dimensions_of_labels(labels), data, role, axis)
     sampled = data.along(axes)
-    if None not in data.dims and is_data_array(mask):
-        require_aligned(mask, role, data, data_role)
-        mask = in_order(mask, sampled.dims)
-        if set(mask.dims) <= set(sampled.dims):
-            return mask
-    return lined_up(mask, role, sampled, data_role)
+    filters = filters.map(lambda mask, argument: turned(mask, argument, sampled, role))
+    labelled = Labelled.paired(labels, replace(filters, is_raster=len(axes) > 1))
+    return Placed(axes, replace(labelled, pairing=labelled.pairing.plus(role, sampled)), design)
+
+
+def place_selection(
+    data: Dimensions, selection: Selection, axis: Any, role: str
+) -> tuple[int, ...]:
+    """Return the data's axes for a ``Selection``, once the two agree at all its rows."""
+    axes = axes_of_labels(drawn_from(selection), data, role, axis)
+    require_fit(selection, selection.indices, data.along(axes), role)
+    return axes
+
+
+def require_fit(rows: Any, positions: Ints, data: Dimensions, role: str) -> None:
+    """Pair a ``Selection`` or a labelled mask, which picks ``positions``, with the data's axes."""
+    if (pairing := pairing_of_rows(rows)).sides:
+        pairing.plus(role, data).check_rows(positions)
+
+
+def pairing_of_rows(rows: Any) -> Pairing:
+    if (drawn := dimensions_of_rows(rows)) is None:
+        return Pairing()
+    return Pairing.of("the Selection" if isinstance(rows, Selection) else "the mask", drawn)
 
 
 def _following(shape: Shape, moves: tuple[int, ...], where: Any, role: str) -> Any:
@@ -100,17 +94,16 @@ def _following(shape: Shape, moves: tuple[int, ...], where: Any, role: str) -> A
         return transposed(where, moves)
     if shape != tuple(shape[axis] for axis in moves):
         return np.transpose(where, moves)
-    warn(
-        f"labels and darr have their dimensions in different orders, and {role} names none, so it "
-        "is read in the order of darr. Pass it as a DataArray."
+    raise ArgumentError(
+        f"The labels and the data have their dimensions in different orders, and {role} names "
+        "none, so it could lie as either does. Pass it as a DataArray, or transpose the labels."
     )
-    return where
 
 
-def matched_axes(
-    labels: Dimensions, role: str, data: Dimensions, data_role: str, axis: Any, refuse: Clash
+def axes_of_labels(
+    labels: Dimensions, data: Dimensions, data_role: str, axis: Any
 ) -> tuple[int, ...]:
-    """Return the data's axis for each dimension of the labels, once all that they say agrees."""
+    """Return the data's axis for each dimension of the labels, which must have its length."""
     axes = checked_axes(axis, len(data.shape))
     has_all = None not in labels.dims and _sizes(labels) <= _sizes(data)
     if len(labels.shape) > len(axes) and not has_all:
@@ -118,23 +111,13 @@ def matched_axes(
     if None not in labels.dims and set(labels.dims) <= set(data.dims):
         are_given = set(labels.dims) == set(data.along(axes).dims)
         if axes == _DEFAULT_AXES or (are_given and all(each.is_named for each in labels.axes)):
-            axes = axes_by_name(labels, role, data, data_role)
+            axes = axes_by_name(labels, "labels", data, data_role)
     _check_lengths(data.shape, axes, labels.shape, data_role)
-    check_agreement(labels, role, data.along(axes), data_role, refuse)
     return axes
 
 
 def _sizes(dimensions: Dimensions) -> set[tuple[Hashable, int]]:
     return {(axis.name, axis.length) for axis in dimensions.axes}
-
-
-def checked_axes(axis: Any, ndim: int) -> tuple[int, ...]:
-    """Return one axis or several as a tuple of different, non-negative ones."""
-    given = tuple(axis) if isinstance(axis, tuple | list) or np.ndim(axis) else (axis,)
-    axes = tuple(checked_axis(each, ndim) for each in given)
-    if not axes or len(set(axes)) < len(axes):
-        raise ArgumentError(f"axis must name one or more different axes, not {axis}.")
-    return axes
 
 
 def _check_lengths(shape: Shape, axes: tuple[int, ...], found: Shape, role: str) -> None:
@@ -157,42 +140,40 @@ def _check_lengths(shape: Shape, axes: tuple[int, ...], found: Shape, role: str)
 def dimensions_of_rows(rows: Any) -> Dimensions | None:
     """Return the axes that a ``Selection`` or a labelled mask is of. Bare indices tell of none."""
     is_mask = is_labelled(rows) and rows.ndim == 1 and rows.dtype.kind == "b"
-    return labels_dimensions(rows) if is_mask or isinstance(rows, Selection) else None
+    return dimensions_of_labels(rows) if is_mask or isinstance(rows, Selection) else None
 
 
 def check_rows(rows: Any, darr: Any, source: ArraySource, axis: int) -> None:
-    """Check what is taken along one axis. Much that looks wrong may be meant, and only warns."""
+    """Pair a ``Selection`` or a labelled mask with one axis of an array."""
     if (drawn := dimensions_of_rows(rows)) is None:
         return
     drawn, data = drawn.squeezed(), dimensions_of(darr, source).along([axis])
-    length, index = source.shape[axis], data.axes[0].coords
+    length, names = source.shape[axis], data.axes[0].coords
     if drawn.shape == (length,):
-        role = "The Selection" if isinstance(rows, Selection) else "The mask"
-        check_agreement(drawn, role, data, "darr", Clash.ORDER)
+        require_fit(rows, checked_rows(rows, axis, length), data, "darr")
     elif math.prod(drawn.shape) == length:
         # A raster may have been stacked, and perhaps in another order.
+        index = names.values.take(rows.indices) if names else None
         stacked = set(drawn.dims) & set(getattr(index, "names", ())) - {None}
-        levels = {name: index.take(rows.indices).get_level_values(name) for name in stacked}
-        check_sampled(drawn, rows.indices, levels, "darr")
+        levels = {name: index.get_level_values(name) for name in stacked if index is not None}
+        require_sampled_names(drawn, rows.indices, levels, "darr")
     elif isinstance(rows, Selection):
         remedy = (
             "Its indices are flat: for pixels, use balanced_take with an axis for each dimension."
             if len(drawn.shape) > 1
             else "Check the array and the axis, or pass selection.indices if that is meant."
         )
-        warn(
+        raise ArgumentError(
             f"The Selection was drawn from labels of shape {rows.shape}, but axis {axis} of the "
-            f"array has length {length}, so rows may be mislabelled. {remedy}"
+            f"array has length {length}, so rows would be mislabelled. {remedy}"
         )
 
 
 def check_points(coords: Mapping[int, Any], darr: Any, source: ArraySource) -> None:
     """Check the positions on each axis, and against each other where they name their entries."""
-    labelled = []
+    by_shape: dict[Shape, Pairing] = {}
     for axis, at in coords.items():
         check_rows(at, darr, source, axis)
         if is_labelled(at):
-            labelled.append((Dimensions.of(at, ()), f"coords[{axis}]"))
-    for (ours, role), (theirs, their_role) in pairwise(labelled):
-        if ours.shape == theirs.shape:
-            check_agreement(ours, role, theirs, their_role, Clash.ORDER)
+            pairing = by_shape.get(at.shape, Pairing())
+            by_shape[at.shape] = pairing.plus(f"coords[{axis}]", Dimensions.of(at, ()))

@@ -15,19 +15,19 @@ from dask_sampling.errors import (
     FormatError,
     IndexShapeError,
 )
-from dask_sampling.formats.anndata import ColumnArrays, cells_of, sparse_format
+from dask_sampling.formats.anndata import sparse_format
 from dask_sampling.formats.node import Node
-from dask_sampling.libraries import is_instance
+from dask_sampling.libraries import is_anndata
 from dask_sampling.opening.inputs import entries, name_of, node_behind, opened, source_of_node
-from dask_sampling.opening.joining import Agreement, Description, as_text, read_index
+from dask_sampling.opening.joining import Agreement, Description
 from dask_sampling.opening.search import find_array
-from dask_sampling.plan.request import Ints
 from dask_sampling.sources.joined import Joined
-from dask_sampling.sources.memory import InMemory, mapped_root
+from dask_sampling.sources.memory import mapped_root
 from dask_sampling.sources.source import ArraySource
 from dask_sampling.sources.steps import Mapped
 from dask_sampling.sources.stored import StoredSource
 from dask_sampling.storage.location import Location
+from dask_sampling.tables.column import Column
 
 
 @dataclass(frozen=True)
@@ -113,37 +113,15 @@ def _array_in(
     return item, node
 
 
-def warn_of_disagreement(sources: Sequence[ArraySource]) -> None:
-    """Warn if arrays that are joined elsewhere, as labels are, say other things of themselves."""
-    if len(sources) > 1:
-        first, *others = (_described_by_file(source, source, 0) for source in sources)
-        agreement = Agreement(first)
-        for other in others:
-            agreement.check(other)
-
-
 def _described_by_file(entry: Any, source: ArraySource, axis: int) -> Description:
     """Describe an array that is already open: an AnnData by itself, and any other by its file."""
-    if is_instance(entry, "anndata", "AnnData") and axis == 0:
-        genes = InMemory(np.asarray(entry.var_names, object))
-        return Description(name_of(entry), genes={1: ColumnArrays("genes", genes)})
+    if is_anndata(entry) and axis == 0:
+        genes = Column.held("genes", np.asarray(entry.var_names, object))
+        return Description(name_of(entry), genes={1: genes})
     with node_behind(source) as found:
         if found:
             return Description.of(*found, source.shape, axis)
     return Description(str(source.address) if isinstance(source, StoredSource) else name_of(entry))
-
-
-def cell_names(source: ArraySource, rows: Ints) -> list[Any]:
-    """Return what an AnnData file calls some ascending rows, as far as the first file has them."""
-    while (isinstance(source, Joined) and source.axis == 0) or (
-        isinstance(source, Mapped) and source.keeps_rows
-    ):
-        source = source.sources[0]
-    with node_behind(source) as found:
-        names = found and cells_of(*found)
-        if not names or names.values.shape != source.shape[:1] or rows[0] >= source.shape[0]:
-            return []
-        return list(as_text(read_index(names, rows[rows < source.shape[0]])))
 
 
 def _joined(arrays: Sequence[_Described], axis: int = 0) -> ArraySource:
@@ -154,7 +132,7 @@ def _joined(arrays: Sequence[_Described], axis: int = 0) -> ArraySource:
         # What the files were found to agree in holds only for these versions.
         source = array.source.pinned() if array.description.says_anything else array.source
         if array is not first:
-            agreement.check(array.description)
+            agreement.require(array.description)
             index = [agreement.gene_order(array.description, at) for at in range(len(source.shape))]
             if not all(isinstance(part, slice) for part in index):
                 source = Mapped.whole(source).indexed(index)

@@ -1,14 +1,16 @@
-"""``read_labels``: tells what each file is, reads its columns, and joins them."""
+"""Reads labels from files: tells what each file is, reads its columns, and joins them."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from dask_sampling.align.dimensions import Dimension, Dimensions
+from dask_sampling.align.rule import Pairing
 from dask_sampling.errors import (
     Argument,
     ArgumentError,
@@ -17,47 +19,77 @@ from dask_sampling.errors import (
 )
 from dask_sampling.formats.node import Node
 from dask_sampling.formats.registry import UnknownFormat
-from dask_sampling.libraries import is_instance
+from dask_sampling.libraries import is_anndata, is_instance
 from dask_sampling.opening.arrays import open_source
-from dask_sampling.opening.columns import find_column, part_of_array
+from dask_sampling.opening.columns import FoundColumn, find_column
 from dask_sampling.opening.inputs import entries, name_of, opened
 from dask_sampling.sources.source import ArraySource
 from dask_sampling.storage.connect import connect
 from dask_sampling.storage.location import Location
-from dask_sampling.storage.stream import ReaderStream
-from dask_sampling.tables.csv import read_delimited
+from dask_sampling.tables.column import Column
+from dask_sampling.tables.csv import CsvFile
 from dask_sampling.tables.csv.text import require_known
-from dask_sampling.tables.keys import ColumnKey
+from dask_sampling.tables.joining import read_joined
+from dask_sampling.tables.meaning import require_same_meaning
 from dask_sampling.tables.parquet import ParquetFile, files_in_folder, is_parquet
-from dask_sampling.tables.values import Labels, TextColumn, decoded, join
+from dask_sampling.tables.rows import LabelRows
+from dask_sampling.tables.table import ColumnKey, OpenedTable, Table, part_of_array
+from dask_sampling.tables.values import Labels, decoded
 
 # More labels than this are streamed, if they are numbers in arrays.
 _MOST_LABELS_HELD = 1 << 23
 
 
 @dataclass(frozen=True)
-class _Part:
-    """The name and the labels of each wanted column in one file."""
+class FileLabels:
+    """One column of labels from one file or several, and the tables that they came from."""
+
+    title: str
+    values: Labels
+    rows: LabelRows
+
+
+@dataclass(frozen=True)
+class _FileColumn:
+    """One file's part of a column, in memory."""
 
     file: str
-    columns: Sequence[tuple[str, Labels | TextColumn]]
+    column: Column
+    table: Table
 
 
 def read_columns(
     source: object,
-    columns: Sequence[ColumnKey],
+    keys: Sequence[ColumnKey],
     storage_options: Mapping[str, Any] | None = None,
     encoding: str | None = None,
-) -> list[tuple[str, Labels]]:
-    """Return each column's name in the first file, and its labels from all files."""
+) -> list[FileLabels]:
+    """Read each column from all the files. Its title is the one that it has in the first."""
     require_known(encoding)
     members = entries(source, storage_options)
-    parts = [part for member in members for part in _read_member(member, columns, encoding)]
-    files = [part.file for part in parts]
-    return [
-        (pieces[0][0], join([labels for _, labels in pieces], files))
-        for pieces in zip(*(part.columns for part in parts), strict=True)
-    ]
+    files = [file for member in members for file in _read_member(member, keys, encoding)]
+    return [_joined(parts) for parts in zip(*files, strict=True)]
+
+
+def _joined(parts: Sequence[_FileColumn]) -> FileLabels:
+    columns, title = [part.column for part in parts], parts[0].column.title
+    values = read_joined(columns, [part.file for part in parts])
+    rows = LabelRows([part.table for part in parts], list(map(len, columns)), title)
+    return FileLabels(title, values, rows)
+
+
+def require_same_rows(columns: Sequence[FileLabels]) -> None:
+    """Refuse columns of one file that differ in length, or whose tables name other rows."""
+    if len(lengths := {each.values.size for each in columns}) > 1:
+        titles = [each.title for each in columns]
+        raise ArgumentError(f"The columns {titles} differ in length: {sorted(lengths)}.")
+    distinct = {each.rows.table_names: each for each in columns if len(each.rows) in lengths}
+    if len(distinct) > 1:
+        pairing = Pairing()
+        for each in distinct.values():
+            rows = Dimension(len(each.rows), table=each.rows)
+            pairing = pairing.plus(f"the column {each.title!r}", Dimensions((rows,)))
+        pairing.check_rows(np.arange(lengths.pop()))
 
 
 def has_name(location: Location, name: str) -> bool:
@@ -67,8 +99,8 @@ def has_name(location: Location, name: str) -> bool:
     """
     with _contents(location) as item, suppress(UnknownNameError):
         if isinstance(item, Node):
-            return find_column(item, name).title in ("", name)
-        return isinstance(item, list) and name in item[0].names()
+            return find_column(item, name).column.title in ("", name)
+        return isinstance(item, list) and name in item[0].titles()
     return False
 
 
@@ -78,38 +110,31 @@ def label_locations(files: Sequence[Location], columns: Sequence[ColumnKey]) -> 
     for location in files:
         with _contents(location) as item:
             if isinstance(item, Node):
-                found += [at for each in columns for at in find_column(item, each).locations()]
+                found += [at for key in columns for at in find_column(item, key).column.locations()]
     return found
 
 
-def read_combined(
-    files: Sequence[Location], columns: Sequence[ColumnKey], encoding: str | None = None
-) -> Labels:
-    """Return one column as it is, and several as records, which needs no pandas."""
-    arrays = [labels for _, labels in read_columns(files, columns, encoding=encoding)]
-    if len(arrays) == 1:
-        return arrays[0]
-    if len(shapes := {labels.shape for labels in arrays}) > 1:
-        raise ArgumentError(f"The columns {columns} differ in shape: {sorted(shapes)}.")
-    return np.asarray(np.rec.fromarrays(arrays))
-
-
-def sources_to_stream(files: Sequence[Location], columns: Sequence[ColumnKey]) -> list[ArraySource]:
-    """Return each file's array of labels if they are too many to hold, and plain numbers alike."""
-    if len(columns) != 1:
-        return []
-    stored = []
+def columns_to_stream(
+    files: Sequence[Location], keys: Sequence[ColumnKey]
+) -> tuple[list[Column], LabelRows] | None:
+    """Return each file's labels unread, if they are too many to hold, and plain numbers alike."""
+    if len(keys) != 1:
+        return None
+    columns, tables = [], []
     for location in files:
         with _contents(location) as item:
-            if not (isinstance(item, Node) and (column := find_column(item, columns[0])).is_plain):
-                return []
-        stored.append(column)
-    sources = [column.source for column in stored]
-    alike = len({(source.dtype, source.shape[1:]) for source in sources}) == 1
-    if not alike or sum(source.shape[0] for source in sources) <= _MOST_LABELS_HELD:
-        return []
-    stored[0].point_out(stored[0].fills)
-    return sources
+            if not (
+                isinstance(item, Node) and (found := find_column(item, keys[0])).column.is_plain
+            ):
+                return None
+            columns.append(found.column)
+            tables.append(_detached(found, location.name()))
+    kinds = {(each.values.dtype, each.values.shape[1:], each.fills) for each in columns}
+    if len(kinds) > 1 or sum(map(len, columns)) <= _MOST_LABELS_HELD:
+        return None
+    for other in columns[1:]:
+        require_same_meaning(columns[0].name, columns[0].meaning, other.name, other.meaning)
+    return columns, LabelRows(tables, list(map(len, columns)), columns[0].title)
 
 
 def require_one_each(shape: Sequence[int], rows: int, file: Location) -> None:
@@ -159,26 +184,53 @@ def _with_attributes(member: Any, item: Node | ArraySource) -> Node | ArraySourc
     return item
 
 
-def _read_member(member: object, columns: Sequence[ColumnKey], encoding: str | None) -> list[_Part]:
+def _read_member(
+    member: object, keys: Sequence[ColumnKey], encoding: str | None
+) -> list[list[_FileColumn]]:
+    """Return the wanted columns of a file, or of each file in a folder."""
     with _contents(member) as item:
         if isinstance(item, list):
-            first = item[0].read(columns)
+            first = _of_table(item[0], keys)
             # Another file of the folder may have its columns in another order.
-            names = [name for name, _ in first] if len(item) > 1 else columns
-            tables = [first, *(file.read(names) for file in item[1:])]
-            return [_Part(f.location.name(), t) for f, t in zip(item, tables, strict=True)]
+            titles = [each.column.title for each in first]
+            return [first, *(_of_table(file, titles) for file in item[1:])]
         if isinstance(item, Location):
-            with connect(item) as reader:
-                cells = read_delimited(ReaderStream(reader), item.name(), columns, encoding)
-                reader.confirm([""])
-            return [_Part(item.name(), cells)]
-        if is_instance(member, "anndata", "AnnData") and isinstance(columns[0], str):
-            raise ArgumentError(f"This AnnData is open: use its obs[{columns[0]!r}] as the labels.")
+            return [_of_table(CsvFile(item, encoding), keys)]
+        if is_anndata(member) and isinstance(keys[0], str):
+            raise ArgumentError(f"This AnnData is open: use its obs[{keys[0]!r}] as the labels.")
+        name = name_of(member)
         if isinstance(item, Node):
-            stored = [find_column(item, column) for column in columns]
+            found = [find_column(item, key) for key in keys]
         else:
-            stored = [part_of_array(open_source(item), name_of(member), at) for at in columns]
-        found = [(column.title, column.labels()) for column in stored]
-    if encoding:  # Only bytes that are not UTF-8 are left.
-        found = [(title, decoded(labels, encoding)) for title, labels in found]
-    return [_Part(name_of(member), found)]
+            found = [FoundColumn(part_of_array(open_source(item), name, key)) for key in keys]
+        return [
+            [
+                _FileColumn(name, _loaded(each.column, encoding), _detached(each, name))
+                for each in found
+            ]
+        ]
+
+
+def _of_table(table: Table, keys: Sequence[ColumnKey]) -> list[_FileColumn]:
+    return [_FileColumn(table.name, column, table) for column in table.columns(keys)]
+
+
+def _loaded(column: Column, encoding: str | None) -> Column:
+    values = column.read()
+    # Only bytes that are not UTF-8 are left to decode.
+    held = Column.held(column.name, decoded(values, encoding) if encoding else values, column.title)
+    return replace(held, meaning=column.meaning)
+
+
+def _detached(found: FoundColumn, file: str) -> Table:
+    """Return the column and its row names as a table that can be read after the file has closed."""
+    column, names = found.column, found.table and found.table.row_names()
+    # A decoder may need the open file, and a caller's own handle may be closed at any time.
+    is_lasting = not any(leaf.in_process() for each in column.sources() for leaf in each.leaves())
+    columns = {column.title: column.pinned()} if is_lasting and not column.decode else {}
+    fits = is_lasting and names and len(names) == len(column)
+    return OpenedTable(
+        found.table.name if found.table else file,
+        columns,
+        names.pinned() if names and fits else None,
+    )

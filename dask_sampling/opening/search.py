@@ -13,9 +13,10 @@ from dask_sampling.errors import (
     UnknownNameError,
     list_nearest,
 )
-from dask_sampling.formats.anndata import MATRIX, SPARSE_MEMBERS, anndata_in, sparse_format
+from dask_sampling.formats.anndata import MATRIX, SPARSE_MEMBERS, sparse_format
 from dask_sampling.formats.node import Node
 from dask_sampling.formats.sparse import is_matrix
+from dask_sampling.tables.anndata import anndata_in, node_at
 
 # How many objects a look for suggestions opens, and how many names of one group it reads.
 _OBJECTS_LOOKED_AT = 200
@@ -97,7 +98,7 @@ def find_array(root: Node, dataset: str | None, *, argument: str = "dataset") ->
                 " out.",
             )
         )
-    node = root.child(dataset)
+    node = node_at(root, dataset)
     if node is None:
         raise UnknownNameError(f"{root} has no dataset {dataset!r}. {_suggest(root, dataset)}")
     if (found := node if holds_array(node) else matrix_of(node)) is None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -179,3 +179,11 @@ def concatenated_ranges(starts: Ints, counts: Ints) -> Ints:
     positions: Ints = np.repeat(starts - ends + counts, counts)
     positions += np.arange(len(positions))
     return positions
+
+
+def rows_by_part(rows: Ints, edges: Ints) -> Iterator[tuple[int, Ints]]:
+    """Yield each part between ``edges`` that holds some of the rows, and which those are."""
+    parts = edges.searchsorted(rows, side="right") - 1
+    order = np.argsort(parts, kind="stable")
+    for which in np.split(order, np.flatnonzero(np.diff(parts[order])) + 1) if len(rows) else ():
+        yield int(parts[which[0]]), which

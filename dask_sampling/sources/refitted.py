@@ -39,11 +39,11 @@ def join_matrices(
         if source is not None and fits and np.array_equal(own, np.arange(source.shape[1])):
             parts.append(source)
         else:
-            parts.append(_Refitted(source, length, own, dtype, sparse))
+            parts.append(Refitted(source, length, own, dtype, sparse))
     return parts[0] if len(parts) == 1 else Joined(parts)
 
 
-class _Refitted(View):
+class Refitted(View):
     """Some columns of a matrix, of which -1 is one that it lacks. Only whole rows are asked for."""
 
     def __init__(

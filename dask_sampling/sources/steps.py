@@ -117,12 +117,6 @@ class Mapped(Step):
     def whole(cls, source: ArraySource) -> Mapped:
         return cls(source, _whole_axes(source.shape))
 
-    @property
-    def keeps_rows(self) -> bool:
-        """Whether each row is the source's row of that number."""
-        axis, positions = self.axes[0]
-        return axis == 0 and isinstance(positions, range) and positions == range(self.shape[0])
-
     @cached_property
     def dtype(self) -> np.dtype:  # type: ignore[override]
         return self.sources[0].dtype
@@ -188,7 +182,10 @@ class Mapped(Step):
                 continue
             if request.size[axis] > 1 and getattr(positions, "step", None) != 1:
                 return self._split_scattered(request, axis, source)
-            starts[source], sizes[source] = _at(positions, request.starts[axis]), request.size[axis]
+            starts[source], sizes[source] = (
+                positions_at(positions, request.starts[axis]),
+                request.size[axis],
+            )
         inner = Request(*(tuple(each[at] for at in sorted(each)) for each in (starts, sizes)))
         kept = [
             n if own.source is not None else 1
@@ -202,7 +199,9 @@ class Mapped(Step):
         inner, size = self.sources[0], request.size[axis]
         whole = Axis(source, range(inner.shape[source]))
         plain = Mapped(inner, replaced(self.axes, axis, whole), self.fixed)
-        wanted = _at(self.axes[axis].positions, np.add.outer(request.starts[axis], np.arange(size)))
+        wanted = positions_at(
+            self.axes[axis].positions, np.add.outer(request.starts[axis], np.arange(size))
+        )
         if axis not in request.axes:
             distinct, unit = np.unique(wanted), inner.block_unit()[source]
             stride = inner.dtype.itemsize * math.prod(inner.shape[source + 1 :])
@@ -227,7 +226,7 @@ def _whole_axes(shape: Shape) -> list[Axis]:
     return [Axis(axis, range(length)) for axis, length in enumerate(shape)]
 
 
-def _at(positions: Positions, places: Any) -> Any:
+def positions_at(positions: Positions, places: Any) -> Any:
     if isinstance(positions, range):
         return positions.start + positions.step * places
     return positions[places] if isinstance(places, np.ndarray) else int(positions[places])
@@ -238,9 +237,9 @@ def _folded(axis: Axis, places: Positions) -> Axis:
     if source is None:
         return Axis(None, range(len(places)))
     if isinstance(positions, range) and isinstance(places, range):
-        start, step = _at(positions, places.start), positions.step * places.step
+        start, step = positions_at(positions, places.start), positions.step * places.step
         return Axis(source, range(start, start + step * len(places), step))
-    return Axis(source, _at(positions, np.asarray(places, np.int64)))
+    return Axis(source, positions_at(positions, np.asarray(places, np.int64)))
 
 
 def _listed(given: Any, length: int) -> Positions:

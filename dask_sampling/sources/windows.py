@@ -32,7 +32,7 @@ class Windows(View):
         befores: Sequence[int],
         fill: np.ndarray,
     ) -> None:
-        window, self._inner, self._shifts = source.shape, source, []
+        window, self.unpadded, self._shifts = source.shape, source, []
         for axis, size, before in zip(axes, sizes, befores, strict=True):
             window = replaced(window, axis, size)
             front, back = max(before, 0), max(size - before - 1, 0)
@@ -41,8 +41,8 @@ class Windows(View):
             self._shifts.append(front - before)
         self.sources, self.axes, self.dtype = [source], axes, source.dtype
         self.n_position_axes = len(axes)
-        self.shape = (*(self._inner.shape[axis] for axis in axes), *window)
-        self.chunks = (*(self._inner.chunks[axis] for axis in axes), *(max(n, 1) for n in window))
+        self.shape = (*(self.unpadded.shape[axis] for axis in axes), *window)
+        self.chunks = (*(self.unpadded.chunks[axis] for axis in axes), *(max(n, 1) for n in window))
 
     def facts(self) -> object:
         return self.axes, self.shape, self._shifts
@@ -57,10 +57,10 @@ class Windows(View):
         return Split(combine, [Ask(self.sources[0], boxes)])
 
     def empty(self, shape: Shape) -> Block:
-        return super().empty(shape) if self._inner.sparse else self._inner.empty(shape)
+        return super().empty(shape) if self.unpadded.sparse else self.unpadded.empty(shape)
 
     def decoded_unit(self) -> Shape | None:
-        unit = self._inner.decoded_unit()
+        unit = self.unpadded.decoded_unit()
         return unit and (
             *(unit[axis] for axis in self.axes),
             *map(min, unit, self.chunks[len(self.axes) :]),

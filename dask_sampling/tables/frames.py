@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 import numpy as np
 
 from dask_sampling.choose.coding import Coded, combine, encode
 from dask_sampling.errors import ArgumentError, ArgumentTypeError
+from dask_sampling.tables.column import Column
+from dask_sampling.tables.table import ColumnKey, Table
 
 
 def coded_pandas(labels: Any, argument: str) -> Any:
@@ -37,7 +40,10 @@ def coded_arrow(labels: Any, argument: str) -> Any:
     except NotImplementedError:
         return np.fromiter(labels.to_pylist(), object, len(labels))
     if hasattr(array, "combine_chunks"):
-        array = array.combine_chunks()
+        # The chunks' dictionaries together may be too many for a narrow index.
+        pyarrow = sys.modules["pyarrow"]
+        wide = pyarrow.dictionary(pyarrow.int32(), array.type.value_type)
+        array = (array.cast(wide) if array.type.bit_width < 32 else array).combine_chunks()
     if array.dictionary.null_count:
         # to_numpy would make floats of integers that stand beside a null.
         return coded_arrow(array.dictionary_decode(), argument)
@@ -51,3 +57,24 @@ def _from_columns(columns: list[Any], argument: str) -> Any:
     if len(columns) == 1:
         return columns[0]
     return combine([column if isinstance(column, Coded) else encode(column) for column in columns])
+
+
+class FrameTable(Table):
+    """A pandas ``DataFrame``."""
+
+    def __init__(self, frame: Any, name: str) -> None:
+        self.frame, self.name = frame, name
+
+    def titles(self) -> list[str]:
+        return list(map(str, self.frame.columns))
+
+    def column(self, key: ColumnKey) -> Column:
+        at = self.position(key)
+        return Column.held(
+            self.name, coded_pandas(self.frame.iloc[:, at], self.name), self.titles()[at]
+        )
+
+    def row_names(self) -> Column:
+        return Column.held(
+            self.name, np.asarray(self.frame.index), str(self.frame.index.name or "")
+        )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -15,42 +16,66 @@ from dask_sampling.choose.coding import Coded
 from dask_sampling.errors import FormatError, import_extra
 from dask_sampling.storage.connect import connect
 from dask_sampling.storage.location import Location, key_in
-from dask_sampling.storage.reader import Reader
+from dask_sampling.storage.reader import Reader, Version
 from dask_sampling.storage.stream import ReaderStream
+from dask_sampling.tables.column import Column, untyped_column
 from dask_sampling.tables.frames import coded_arrow
-from dask_sampling.tables.keys import ColumnKey, position_of
-from dask_sampling.tables.values import Labels, TextColumn, decoded, expand
+from dask_sampling.tables.table import ColumnKey, Table, position_of
+from dask_sampling.tables.values import decoded
 
 _SUFFIXES = (".parquet", ".parq", ".pq")
 _ZARR = ("zarr.json", ".zarray", ".zgroup")
 _MOST_NAMES = 1 << 30
 _NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
-# Delta Lake and Hudi keep the files of earlier versions beside the current ones.
-_LOGS = ("_delta_log", ".hoodie")
+# These keep the files of earlier versions beside the current ones, as Iceberg does.
+_LOGS = {"_delta_log": "Delta Lake", ".hoodie": "Hudi"}
 
 
-@dataclass(frozen=True)
-class ParquetFile:
+@dataclass(eq=False)
+class ParquetFile(Table):
+    """All that is read of it comes from the version that was first seen."""
+
     location: Location
-    #: The columns that its folders name, as in ``year=2024/part.0.parquet``.
-    partition: dict[str, str] = field(default_factory=dict)
+    #: The columns that folders name, as in ``year=2024/part.0.parquet``, if it is part of a table.
+    partition: dict[str, str | None] = field(default_factory=dict)
+    version: Version | None = None
 
-    def names(self) -> list[str]:
+    def __post_init__(self) -> None:
+        self.name = self.location.name()
+
+    def titles(self) -> list[str]:
         with self._opened() as file:
-            return [*file.schema_arrow.names, *self.partition]
+            return list(dict.fromkeys([*file.schema_arrow.names, *self.partition]))
 
-    def read(self, columns: Sequence[ColumnKey]) -> list[tuple[str, Labels | TextColumn]]:
-        """Return the name and the labels of each column, reading no other."""
+    def column(self, key: ColumnKey) -> Column:
+        return self.columns([key])[0]
+
+    def columns(self, keys: Sequence[ColumnKey]) -> list[Column]:
+        # A glob or a list names the files of a table without their folder.
+        folders = _named(self.location.url.partition("?")[0].replace(os.sep, "/")) | self.partition
         with self._opened() as file:
             schema, rows = file.schema_arrow, file.metadata.num_rows
-            wanted = [self._name_of(column, schema) for column in columns]
-            table = file.read([name for name in wanted if name in schema.names], use_threads=False)
+            wanted = [key if key in folders else self._title_of(key, schema) for key in keys]
+            table = file.read([each for each in wanted if each in schema.names], use_threads=False)
         return [
-            (name, _labels(table[name]))
-            if name in schema.names
-            else (name, TextColumn([self.partition[name]], np.zeros(rows, np.int32)))
-            for name in wanted
+            self._held(title, table[title])
+            if title in schema.names
+            else untyped_column(self.name, title, [folders[title]], np.zeros(rows, np.int8))
+            for title in map(str, wanted)
         ]
+
+    def row_names(self) -> Column | None:
+        with self._opened() as file:
+            stored = [each for each in _index_of(file.schema_arrow) if isinstance(each, str)]
+            if len(stored) != 1 or stored[0] not in file.schema_arrow.names:
+                return None
+            return self._held(stored[0], file.read(stored, use_threads=False)[stored[0]])
+
+    def _held(self, title: str, values: Any) -> Column:
+        found = coded_arrow(values, "column")
+        if isinstance(found, Coded):
+            found = Coded(decoded(found.values), found.codes)
+        return Column.held(f"{title!r} of {self.name}", found, title)
 
     @contextmanager
     def _opened(self) -> Iterator[Any]:
@@ -59,6 +84,8 @@ class ParquetFile:
         import pyarrow
 
         with connect(self.location) as reader:
+            self.version = self.version or reader.require("")
+            reader.pin("", self.version)
             stream = ReaderStream(reader)
             try:
                 yield parquet.ParquetFile(stream, pre_buffer=False)
@@ -68,15 +95,19 @@ class ParquetFile:
                 ) from error
             reader.confirm([""])
 
-    def _name_of(self, column: ColumnKey, schema: Any) -> str:
+    def _title_of(self, key: ColumnKey, schema: Any) -> str:
         """pandas stores its index as the last columns, which only a name should reach."""
         names: list[str] = [name for name in schema.names if not name.startswith("__index_level_")]
         names += [name for name in self.partition if name not in names]
-        if not isinstance(column, str):
-            with suppress(ValueError, TypeError, KeyError):  # Not pandas' metadata, or none.
-                index = schema.pandas_metadata["index_columns"]
-                names = [name for name in names if name not in index] or names
-        return names[position_of(column, names, self.location.name())]
+        if not isinstance(key, str):
+            names = [name for name in names if name not in _index_of(schema)] or names
+        return names[position_of(key, names, self.name)]
+
+
+def _index_of(schema: Any) -> list[Any]:
+    with suppress(ValueError, TypeError, KeyError):  # Not pandas' metadata, or none.
+        return list(schema.pandas_metadata["index_columns"])
+    return []
 
 
 def is_parquet(reader: Reader, key: str = "") -> bool:
@@ -103,7 +134,9 @@ def files_in_folder(location: Location) -> list[ParquetFile]:
 
 def _keys_below(reader: Reader, folder: str) -> Iterator[str]:
     names = reader.names(folder, _MOST_NAMES)
-    if log := next((name for name in _LOGS if name in names), None):
+    log = next((library for name, library in _LOGS.items() if name in names), None)
+    listed = reader.names(key_in(folder, "metadata"), _MOST_NAMES) if "metadata" in names else ()
+    if log := "Iceberg" if any(name.endswith(".metadata.json") for name in listed) else log:
         raise FormatError(
             f"{reader.location.name(folder)} is a table with a history ({log}), so its files may "
             "hold deleted rows. Read it with its own library, and pass the column itself as labels."
@@ -120,14 +153,6 @@ def _keys_below(reader: Reader, folder: str) -> Iterator[str]:
             yield key
 
 
-def _named(key: str) -> dict[str, str]:
+def _named(key: str) -> dict[str, str | None]:
     pairs = (folder.split("=", 1) for folder in key.split("/")[:-1] if "=" in folder)
-    return {unquote(name): "" if text == _NO_VALUE else unquote(text) for name, text in pairs}
-
-
-def _labels(column: Any) -> Labels:
-    labels = coded_arrow(column, "column")
-    if isinstance(labels, Coded):
-        return expand(Coded(decoded(labels.values), labels.codes))
-    plain: Labels = labels
-    return plain
+    return {unquote(name): None if text == _NO_VALUE else unquote(text) for name, text in pairs}

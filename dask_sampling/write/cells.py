@@ -1,81 +1,131 @@
-"""Writes a sample of cells in today's ``.h5ad`` encoding, without anndata."""
+"""Writes cells as ``.h5ad``: anndata writes the small parts, and the matrices are streamed."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import io
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
 
-from dask_sampling.display import Advance, no_progress
-from dask_sampling.formats import anndata
-from dask_sampling.interop.tables import Column, Table
-from dask_sampling.plan.answers import is_sparse
+from dask_sampling.display import Advance
+from dask_sampling.errors import FormatError, report_unsupported
+from dask_sampling.formats.anndata import OBS, UNS, VAR, keys_of
+from dask_sampling.interop.cells import CellSample
+from dask_sampling.interop.parts import import_anndata
+from dask_sampling.libraries import is_instance
 from dask_sampling.plan.request import Ints
-from dask_sampling.sources.memory import SparseInMemory
-from dask_sampling.sources.source import ArraySource
+from dask_sampling.sources.source import ArraySource, scipy_sparse
 from dask_sampling.write.rows import SampledRows, write_rows
-from dask_sampling.write.sinks import Sink, write_array
+from dask_sampling.write.sinks import Hdf5Sink
+
+_GROUPS = ("obsm", "varm", "varp")
 
 
-def write_cells(sink: Sink, parts: Mapping[str, Any], rows: Ints, advance: Advance) -> None:
-    """Write what ``Cells.sample`` gave for ``rows``. Its sources are streamed."""
-    sink.describe("/", anndata.group_attributes("/"))
-    groups = {path.rpartition("/")[0] for path in parts}
-    for group in sorted({"obsm", "layers", *filter(anndata.holds_aligned, groups)}):
-        sink.describe(group, anndata.group_attributes(group))
-    sources = {path: part for path, part in parts.items() if isinstance(part, ArraySource)}
-    for path, part in parts.items():
-        if path not in sources:
-            _write(sink, path, part)
-    sizes = {path: max(1, each.nbytes(each.shape[1:])) for path, each in sources.items()}
-    for path, source in sources.items():
-        share = sizes[path] / sum(sizes.values())
-        write_rows(sink, path, SampledRows(source, rows), _scaled(advance, share))
-        if not source.sparse:
-            sink.describe(path, anndata.array_attributes(source.dtype, len(source.shape)))
+def write_cells(
+    sink: Hdf5Sink, sample: CellSample, rows: Ints, advance: Advance, *, skip_unsupported: bool
+) -> None:
+    """Write what `Cells.sample` gave for ``rows``."""
+    anndata, matrices = import_anndata(), dict(sample.matrices)
+    problems = list(sample.unsupported)
+    for path in [path for path in matrices if "/" in keys_of(path)[-1]]:
+        problems.append(f"{path}, whose name has a slash")
+        del matrices[path]
+    with _writing_any_column(anndata):
+        parts = _writable(_small_parts(sample.small), "", problems)
+        raw = {} if sample.raw is None else _writable(_small_parts(sample.raw), "raw/", problems)
+    report_unsupported("saved", problems, skip=skip_unsupported)
+    with _writing_any_column(anndata):
+        small = anndata.AnnData(**parts)
+        if sample.raw is not None:
+            stand_in = scipy_sparse().csr_matrix((len(rows), sample.raw.n_vars))
+            small.raw = anndata.AnnData(stand_in, var=raw[VAR], varm=raw["varm"])
+        anndata.io.write_elem(sink.file, "/", small)
+    sizes = {path: max(1, each.nbytes(each.shape[1:])) for path, each in matrices.items()}
+    for path, source in matrices.items():
+        # anndata says how an array of this type is marked, by writing an empty one.
+        anndata.io.write_elem(sink.file, path, _nothing_like(source))
+        marks = {key: value for key, value in sink.file.pop(path).attrs.items() if key != "shape"}
+        write_rows(
+            sink,
+            path,
+            SampledRows(source, rows),
+            _scaled(advance, sizes[path] / sum(sizes.values())),
+        )
+        sink.describe(path, marks)
+
+
+def _nothing_like(source: ArraySource) -> Any:
+    return scipy_sparse().csr_matrix((1, 1)) if source.sparse else np.empty(0, source.dtype)
 
 
 def _scaled(advance: Advance, share: float) -> Advance:
     return lambda step: advance(step * share)
 
 
-def _write(sink: Sink, path: str, value: Any) -> None:
-    members: Mapping[str, Any] = {}
-    if isinstance(value, dict):
-        attributes, members = anndata.group_attributes(path), value
-    elif isinstance(value, Table):
-        order = np.array(list(value.columns), sink.holder(np.dtype(str), is_field=False))
-        attributes = anndata.table_attributes(value.index_name, order)
-        # A column may have the index's name, and then its values too.
-        members = {value.index_name: value.index, **value.columns}
-    elif isinstance(value, Column):
-        _write_column(sink, path, value)
-        return
-    elif is_sparse(value):
-        every = SampledRows(SparseInMemory(value), np.arange(value.shape[0]))
-        write_rows(sink, path, every, no_progress)
-        return
-    elif value is None:
-        write_array(sink, path, False)
-        attributes = anndata.null_attributes()
-    else:
-        write_array(sink, path, value)
-        attributes = anndata.array_attributes(value.dtype, value.ndim)
-    sink.describe(path, attributes)
-    for name, member in members.items():
-        _write(sink, f"{path}/{name}", member)
+@contextmanager
+def _writing_any_column(anndata: Any) -> Iterator[None]:
+    """Allow the columns that anndata can read, but by default does not write."""
+    wanted = {"allow_write_nullable_strings": True, "disallow_forward_slash_in_h5ad": False}
+    known = {name: value for name, value in wanted.items() if hasattr(anndata.settings, name)}
+    with anndata.settings.override(**known), warnings.catch_warnings(action="ignore"):
+        yield
 
 
-def _write_column(sink: Sink, path: str, column: Column) -> None:
-    column = column.with_gaps_marked()
-    if column.categories is not None:
-        group = anndata.categorical_group(column.values, column.categories, ordered=column.ordered)
-    elif column.mask is not None:
-        group = anndata.nullable_group(column.values, column.mask, column.na_value)
-    else:
-        _write(sink, path, column.values)
-        return
-    sink.describe(path, group.attributes)
-    for name, member in group.members.items():
-        _write(sink, f"{path}/{name}", member)
+def _small_parts(adata: Any) -> dict[str, Any]:
+    return {OBS: adata.obs, VAR: adata.var, UNS: adata.uns} | {
+        name: dict(getattr(adata, name)) for name in _GROUPS
+    }
+
+
+def _writable(mapping: Mapping[Any, Any], path: str, problems: list[str]) -> dict[str, Any]:
+    """Return a mapping without what cannot be written, which is added to ``problems``."""
+    kept = {}
+    for name, value in mapping.items():
+        if not isinstance(name, str) or "/" in name or name in ("", "."):
+            problems.append(f"{path}{name}, as HDF5 cannot hold that name")
+        elif isinstance(value, Mapping):
+            kept[name] = _writable(value, f"{path}{name}/", problems)
+        elif is_instance(value, "pandas", "DataFrame"):
+            kept[name] = _writable_columns(value, f"{path}{name}", problems)
+        elif (cause := _why_not(value)) is not None:
+            problems.append(f"{path}{name} ({cause})")
+        else:
+            kept[name] = value
+    return kept
+
+
+def _writable_columns(frame: Any, path: str, problems: list[str]) -> Any:
+    frame = frame.copy(deep=False)
+    for at in np.flatnonzero(frame.dtypes == np.dtype(object)):
+        # anndata can write text that has gaps only as categories.
+        if (column := frame.iloc[:, at]).hasnans:
+            with suppress(TypeError):
+                frame.isetitem(at, column.astype("category"))
+    if _why_not(frame) is None:
+        return frame
+    if (cause := _why_not(frame.iloc[:, :0])) is not None:
+        raise FormatError(f"The index of {path} cannot be saved: {cause}.")
+    causes = [
+        "another column has its name" if is_repeat else _why_not(frame.iloc[:, [at]])
+        for at, is_repeat in enumerate(frame.columns.duplicated())
+    ]
+    pairs = zip(frame.columns, causes, strict=True)
+    problems += [f"the column {title!r} of {path} ({cause})" for title, cause in pairs if cause]
+    return frame.iloc[:, [cause is None for cause in causes]]
+
+
+def _why_not(value: Any) -> str | None:
+    """Say why anndata cannot write a value, after a trial in memory."""
+    import h5py
+
+    if np.ma.isMaskedArray(value) and np.ma.is_masked(value):
+        return "it has masked values"
+    with h5py.File(io.BytesIO(), "w") as trial:
+        try:
+            import_anndata().io.write_elem(trial, "trial", value)
+        except Exception as error:  # Each type of value fails in its own way.
+            return f"{error!s:.200}".rstrip(".") or type(error).__name__
+    return None

@@ -261,12 +261,12 @@ def _overlap(place: Location, source: Location) -> str | None:
         return "is, or holds,"
     if path is None or place.remote:
         return None
-    if _lies_in(Path(path), Path(place.url)):
+    if lies_in(Path(path), Path(place.url)):
         return "is, or holds,"
-    return "lies inside" if _lies_in(Path(place.url), Path(path)) else None
+    return "lies inside" if lies_in(Path(place.url), Path(path)) else None
 
 
-def _lies_in(inner: Path, outer: Path) -> bool:
+def lies_in(inner: Path, outer: Path) -> bool:
     """Tell whether a path is another or lies in it, whatever links or letter case hide that."""
     return outer.exists() and any(p.exists() and p.samefile(outer) for p in (inner, *inner.parents))
 

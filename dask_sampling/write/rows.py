@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,13 +11,15 @@ from dask.array.core import Array
 from dask.callbacks import Callback
 
 from dask_sampling.display import Advance, no_progress
+from dask_sampling.errors import ArgumentError
 from dask_sampling.formats import anndata
 from dask_sampling.graph.dask_compat import block_bytes, default_parallelism
 from dask_sampling.graph.take import sample_at
 from dask_sampling.plan.answers import Block
 from dask_sampling.plan.request import Ints, Shape
-from dask_sampling.sources.source import ArraySource
-from dask_sampling.write.sinks import Sink, as_stored, stored_dtype, write_array
+from dask_sampling.sources.source import ArraySource, Pins
+from dask_sampling.tables.meaning import fill_values, is_packed
+from dask_sampling.write.sinks import NpzSink, Sink, as_stored, stored_dtype, write_array
 
 # Enough tasks for a progress bar to move.
 _FEWEST_TASKS = 16
@@ -30,6 +32,7 @@ class SampledRows:
     source: ArraySource
     indices: Ints
     axes: tuple[int, ...] = (0,)
+    pins: Pins | None = None
 
     @property
     def shape(self) -> Shape:
@@ -38,7 +41,9 @@ class SampledRows:
 
     def lazy(self, part: slice = slice(None)) -> Array:
         tasks = max(_FEWEST_TASKS, default_parallelism())
-        return sample_at(self.source, self.axes, self.indices[part], tasks, first=True)
+        return sample_at(
+            self.source, self.axes, self.indices[part], tasks, first=True, pins=self.pins
+        )
 
     def blocks(self, advance: Advance = no_progress) -> Iterator[Block]:
         """Yield the rows in order, about ``array.chunk-size`` at a time."""
@@ -66,20 +71,63 @@ def _computed(sample: Array, share: float, advance: Advance) -> Block:
     return block
 
 
-def write_rows(sink: Sink, name: str, rows: SampledRows, advance: Advance) -> None:
-    """Store dense rows as an array, and sparse ones as a CSR group."""
+def write_rows(
+    sink: Sink,
+    name: str,
+    rows: SampledRows,
+    advance: Advance,
+    meaning: Mapping[str, Any] | None = None,
+) -> None:
+    """Store dense rows as an array, and sparse ones as a CSR group.
+
+    ``meaning`` has the attributes, such as a scale or a fill value, that say what the values mean.
+    """
+    meaning, has_attributes = meaning or {}, not isinstance(sink, NpzSink)
+    if not has_attributes and is_packed(meaning):
+        raise _needs_attributes(f"The values are packed ({', '.join(sorted(meaning))})")
     if rows.source.sparse and len(rows.axes) == 1:
         _write_sparse(sink, name, rows, advance)
     else:
-        _write_dense(sink, name, rows, advance)
+        _write_dense(sink, name, rows, advance, () if has_attributes else fill_values(meaning))
+    if meaning:
+        sink.describe(name, meaning)
 
 
-def _write_dense(sink: Sink, name: str, rows: SampledRows, advance: Advance) -> None:
+def _write_dense(
+    sink: Sink, name: str, rows: SampledRows, advance: Advance, unmarked_fills: tuple[Any, ...]
+) -> None:
     dtype = stored_dtype(sink, rows.source.dtype, rows.blocks)
     append = sink.create(name, rows.shape, dtype)
     for block in rows.blocks(advance):
+        for fill in () if dtype.names else unmarked_fills:
+            if np.any(block == fill):
+                raise _needs_attributes(
+                    f"The sample has missing values, which are stored as {fill!r}"
+                )
         if block.size:
-            append(as_stored(block, dtype))
+            append(as_stored(_without_mask(block), dtype))
+
+
+def _needs_attributes(cause: str) -> ArgumentError:
+    return ArgumentError(
+        f"{cause}, and a .npz file cannot say so. Save it as .h5 or .zarr, or sample the values "
+        "as xarray decodes them."
+    )
+
+
+def _without_mask(block: Any) -> Any:
+    """Return masked floats as NaN, and masked times as NaT. No other type can show a gap."""
+    if not np.ma.isMaskedArray(block):
+        return block
+    if block.dtype.kind in "fcMm":
+        gap = np.array("NaT" if block.dtype.kind in "Mm" else "nan").astype(block.dtype)
+        return np.where(np.ma.getmaskarray(block), gap, block.data)
+    if np.ascontiguousarray(np.ma.getmaskarray(block)).reshape(-1).view(bool).any():
+        raise ArgumentError(
+            f"The sample has masked values, which a saved array of {block.dtype} cannot mark. Cast "
+            "the array to floats, whose masked values are saved as NaN, or fill them."
+        )
+    return block.data
 
 
 def _write_sparse(sink: Sink, name: str, rows: SampledRows, advance: Advance) -> None:

@@ -5,38 +5,42 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from dask_sampling.align.dimensions import Dimensions
-from dask_sampling.choose.selection import Selection
+from dask_sampling.choose.selection import Selection, in_row_order
 from dask_sampling.display import Advance, no_progress
 from dask_sampling.errors import (
     Argument,
     ArgumentError,
     ArgumentTypeError,
     Message,
+    TargetExistsError,
     UnknownNameError,
 )
-from dask_sampling.formats.anndata import MATRIX, UNS, split_path
+from dask_sampling.formats.anndata import MATRIX, split_path
+from dask_sampling.graph.origins import dimensions_of, meaning_behind
 from dask_sampling.graph.recognise import source_of
 from dask_sampling.interop.anndata import NotAnnData, open_parts
 from dask_sampling.interop.cells import Cells, require_first_axis
 from dask_sampling.interop.record import RECORD, record_of
-from dask_sampling.labels.placement import dimensions_of, match_labels
-from dask_sampling.libraries import is_anndata
+from dask_sampling.labels.placement import place_selection
+from dask_sampling.libraries import is_anndata, is_data_array, is_instance
 from dask_sampling.opening.arrays import open_source
 from dask_sampling.opening.inputs import entries
 from dask_sampling.sources.memory import Range
-from dask_sampling.sources.source import ArraySource
+from dask_sampling.sources.source import ArraySource, Pins
 from dask_sampling.storage.location import Location
+from dask_sampling.tables.meaning import meaning_in
 from dask_sampling.write.cells import write_cells
-from dask_sampling.write.destination import Destination
+from dask_sampling.write.destination import OVERWRITE, Destination
+from dask_sampling.write.inputs import are_inputs_known, inputs_at, is_saved_sample, paths_held_by
 from dask_sampling.write.rows import SampledRows, write_rows
-from dask_sampling.write.sinks import SINKS, write_array
+from dask_sampling.write.sinks import SINKS, Hdf5Sink, write_array
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,8 @@ class Sampled:
     axis: Any
     cells: Cells | None
     files: Sequence[Location]
+    #: What the caller gave.
+    given: object
 
     @classmethod
     def of(
@@ -73,18 +79,26 @@ class Sampled:
             require_first_axis(axis)
             source = _main(cells, path, is_whole=is_whole)
             files += cells.locations()
-            # A whole AnnData has the names of all its sampled cells checked.
-            dimensions = (
-                Dimensions.of(None, source.shape) if is_whole else dimensions_of(data, source)
+            dimensions = Dimensions(
+                (*cells.dimensions().axes, *Dimensions.of(None, source.shape[1:]).axes)
             )
-            return cls(source, dimensions, axis, cells if is_whole else None, files)
+            return cls(source, dimensions, axis, cells if is_whole else None, files, data)
         source = open_source(found, dataset, axis=joined_along) if files else source_of(data)
-        return cls(source, dimensions_of(data, source), axis, None, [*files, *source.locations()])
+        return cls(
+            source, dimensions_of(data, source), axis, None, [*files, *source.locations()], data
+        )
 
     def rows(self, selection: Selection) -> SampledRows:
         """Return the rows of the array, once it has been found to fit the selection."""
-        axes = match_labels(self.dimensions, selection, self.axis, role="data").axes
-        return SampledRows(self.source, selection.indices, axes)
+        axes = place_selection(self.dimensions, selection, self.axis, "data")
+        return SampledRows(self.source, selection.indices, axes, Pins([self.source]))
+
+    def meaning(self, rows: SampledRows) -> dict[str, Any]:
+        """Return the packing, the fill value and so on that the sampled values have."""
+        if is_data_array(self.given) or is_instance(self.given, "h5py", "Dataset"):
+            return meaning_in(getattr(self.given, "attrs", {}))
+        along = np.unravel_index(rows.indices, [self.source.shape[axis] for axis in rows.axes])
+        return meaning_behind(self.source, rows.axes[0], along[0])
 
 
 def _suffix(target: object) -> str:
@@ -95,7 +109,7 @@ def _open_cells(
     data: object, group: str, columns: Any, join: str | None, *, is_whole: bool
 ) -> Cells:
     try:
-        return Cells.of(open_parts(data, group=group), columns, join)
+        return Cells.of(open_parts(data, group=group, only_matrices=not is_whole), columns, join)
     except (NotAnnData, ArgumentTypeError) as error:
         if is_whole:
             remedy = Message("Only AnnData can be saved as .h5ad. Save this as .npz, .h5 or .zarr.")
@@ -127,9 +141,12 @@ class SampleWriter:
     destination: Destination
     #: That of the name that was given, which a link may not share.
     suffix: str
+    skip_unsupported: bool
 
     @classmethod
-    def of(cls, target: str | os.PathLike[str], *, overwrite: bool = False) -> SampleWriter:
+    def of(
+        cls, target: str | os.PathLike[str], *, overwrite: bool, skip_unsupported: bool
+    ) -> SampleWriter:
         suffix = _suffix(target)
         destination = Destination.of(
             target, overwrite=overwrite, is_zarr=suffix == ".zarr", resumable=False
@@ -138,7 +155,7 @@ class SampleWriter:
             raise ArgumentError(
                 f"The output {os.fspath(target)!r} must end in one of {', '.join(SINKS)}."
             )
-        return cls(destination, suffix)
+        return cls(destination, suffix, skip_unsupported)
 
     def check(self, data: Sampled, other_inputs: Iterable[Location] = ()) -> None:
         """Refuse a target that may not be written, such as one of the data's files or of these."""
@@ -154,20 +171,44 @@ class SampleWriter:
     ) -> None:
         """Write the sample. ``origin`` tells people where it came from, and is stored as JSON."""
         self.check(data)
-        selection = _ascending(selection)
+        selection = in_row_order(selection)
         rows, record = data.rows(selection), record_of(selection, origin)
+        if os.path.exists(self.destination.location.url):
+            self._refuse_hidden_input(data, rows)
         with self.destination.draft() as path, closing(SINKS[self.suffix](path)) as sink:
             if data.cells:
-                parts = data.cells.sample(rows.indices, selection)
-                parts[UNS][RECORD] = record
-                write_cells(sink, parts, rows.indices, advance)
+                assert isinstance(sink, Hdf5Sink)
+                sample = data.cells.sample(rows.indices)
+                sample.small.uns[RECORD] = {
+                    name: each if each.ndim else each[()] for name, each in record.items()
+                }
+                write_cells(
+                    sink, sample, rows.indices, advance, skip_unsupported=self.skip_unsupported
+                )
             else:
-                write_rows(sink, "rows", rows, advance)
+                write_rows(sink, "rows", rows, advance, data.meaning(rows))
                 for name, values in {"shape": np.array(rows.shape, np.int64), **record}.items():
                     write_array(sink, name, values)
             sink.finish()
 
-
-def _ascending(selection: Selection) -> Selection:
-    order = np.argsort(selection.indices, kind="stable")
-    return replace(selection, indices=selection.indices[order], _cluster=selection._cluster[order])
+    def _refuse_hidden_input(self, data: Sampled, rows: SampledRows) -> None:
+        """Refuse to replace a file that the data reads, or for all that is known may read."""
+        target, paths = self.destination.location, paths_held_by(data.given)
+        self.destination.refuse_to_change(inputs_at(target, paths or ()))
+        rows.lazy()  # Planning the sample shows which blocks of a dask array are computed.
+        matrices = (
+            [each for file in data.cells.files for each in file.matrices.values()]
+            if data.cells
+            else []
+        )
+        are_known = paths is not None and all(map(are_inputs_known, [data.source, *matrices]))
+        if not (are_known or is_saved_sample(target)):
+            raise TargetExistsError(
+                Message(
+                    f"There is no telling which files the data reads, and {target.name()} may "
+                    "be one, so ",
+                    OVERWRITE,
+                    " replaces only an earlier saved sample. Choose another path, or remove "
+                    "the file.",
+                )
+            )

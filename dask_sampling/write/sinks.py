@@ -132,10 +132,10 @@ class Hdf5Sink(Sink):
 
         # After a failed write, HDF5 may crash on closing its own driver, but not a file object.
         self._stream = path.open("w+b")
-        self._h5py, self._file = h5py, h5py.File(self._stream, "w")
+        self._h5py, self.file = h5py, h5py.File(self._stream, "w")
 
     def create(self, name: str, shape: Shape, dtype: np.dtype) -> Append:
-        array = self._file.create_dataset(name, shape, dtype)
+        array = self.file.create_dataset(name, shape, dtype)
         # Assignment would mistake ragged rows that are equally long for one more axis.
         return _in_order(
             lambda rows, values: array.write_direct(
@@ -144,7 +144,7 @@ class Hdf5Sink(Sink):
         )
 
     def appender(self, name: str, dtype: np.dtype) -> Append:
-        array = self._file.create_dataset(name, (0,), dtype, maxshape=(None,), chunks=(1 << 13,))
+        array = self.file.create_dataset(name, (0,), dtype, maxshape=(None,), chunks=(1 << 13,))
 
         def append(values: np.ndarray) -> None:
             start = len(array)
@@ -162,12 +162,12 @@ class Hdf5Sink(Sink):
         return dtype
 
     def describe(self, name: str, attributes: Mapping[str, Any]) -> None:
-        item = self._file[name] if name in self._file else self._file.create_group(name)
+        item = self.file[name] if name in self.file else self.file.create_group(name)
         item.attrs.update(attributes)
 
     def close(self) -> None:
         with self._stream:
-            self._file.close()
+            self.file.close()
 
 
 class ZarrSink(Sink):

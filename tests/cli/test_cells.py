@@ -9,7 +9,7 @@ from tests.arrays import assert_same
 from tests.cells import assert_same_cells, full_cells
 from tests.labels.cells import CELLS, GENES, KINDS, LAYOUTS, X, write_cells
 
-pytestmark = pytest.mark.filterwarnings("ignore", "default:Not copied|The labels come")
+pytestmark = pytest.mark.filterwarnings("ignore", "default:Skipped|.* a missing label")
 
 
 def assert_rows_of(small, whole):
@@ -46,7 +46,10 @@ def test_a_file_without_x_is_sampled_and_what_is_left_out_is_named(run, tmp_path
     with h5py.File(path, "r+") as file:
         file.move("X", "moved")
         file.create_group("obsm/odd")
-    assert "Not copied: moved, obsm/odd." in run("sample -c kind -o small.h5ad", path).stderr
+    assert "--skip-unsupported" in run("sample -c kind -o small.h5ad", path, status=1).stderr
+    said = run("sample -c kind --skip-unsupported -o small.h5ad", path).stderr
+    assert "'moved'" in said
+    assert "'obsm/odd'" in said
     small = anndata.read_h5ad("small.h5ad")
     assert small.X is None
     assert_same(small.layers["dense"], 2 * X[small.uns["dask_sampling"]["indices"]])
@@ -93,14 +96,32 @@ def test_a_modality_gets_its_own_cells_labels_from_any_table_of_a_mudata(run, co
     assert "mod/adt, mod/rna" in run("sample in.h5mu -o no.h5ad -c", column, status=1).stderr
 
 
-def test_labels_of_other_cells_are_refused_or_pointed_out(run):
+def test_labels_of_other_cells_are_refused(run):
     full_cells().write_h5ad("in.h5ad")
-    full_cells(13)[1:].write_h5ad("shifted.h5ad")
     full_cells(prefix="d").write_h5ad("renamed.h5ad")
+    said = run("sample in.h5ad -l renamed.h5ad -c stage --dry-run", status=1).stderr
+    assert "row 0 is 'd0' in the Selection and 'c0'" in said
+
+
+@pytest.mark.parametrize("kind", ["unnamed.csv", "named.csv", "r.csv", "t.parquet", "t.h5ad"])
+def test_a_label_file_is_matched_to_the_cells_by_name(run, kind):
+    whole = full_cells()
+    whole.write_h5ad("in.h5ad")
+    # Sorted by label, with a cell that the data lacks, and without two that it has.
+    table = full_cells(13).obs[["stage"]].rename(columns={"stage": "new"})[2:].sort_values("new")
+    if kind == "t.h5ad":
+        anndata.AnnData(obs=table).write_h5ad(kind)
+    elif kind == "t.parquet":
+        table.to_parquet(kind)
+    else:
+        table = table if kind == "named.csv" else table.rename_axis(None)
+        table.to_csv(kind, quoting=1 if kind == "r.csv" else 0)
     assert (
-        "other cells" in run("sample in.h5ad -l shifted.h5ad -c stage --dry-run", status=1).stderr
+        "2 rows have a missing label" in run(f"sample in.h5ad -l {kind} -c new -o out.h5ad").stderr
     )
-    assert "as if renamed" in run("sample in.h5ad -l renamed.h5ad -c stage --dry-run").stderr
+    small = anndata.read_h5ad("out.h5ad")
+    assert list(small.obs_names) == list(whole.obs_names[2:])
+    assert list(small.obs["stage"]) == list(small.uns["dask_sampling"]["labels"])
 
 
 def test_the_cells_of_loom_files_are_columns_and_join_by_gene(run):

@@ -91,11 +91,11 @@ def test_help_loads_no_format_library():
     assert "Usage: dask-sampling" in done.stdout
 
 
-def test_cells_are_saved_without_anndata_and_a_pipe_gets_no_bar(tmp_path):
+def test_rows_are_saved_without_extras_and_a_pipe_gets_no_bar(tmp_path):
     write_cells(tmp_path / "cells.h5ad", "linked")
-    command = program("", "sample cells.h5ad -c kind --exclude= -o small.h5ad")
+    command = program("", "sample cells.h5ad -c kind --exclude= -o small.h5")
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert (done.returncode, done.stderr) == (0, "Saved 11 rows to small.h5ad.\n")
+    assert (done.returncode, done.stderr) == (0, "Saved 11 rows to small.h5.\n")
 
 
 @posix

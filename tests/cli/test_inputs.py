@@ -118,10 +118,10 @@ def test_a_refusing_server_is_answered_with_the_storage_option(run, data, http_s
     assert "Check the credentials in --storage-option or" in shown
 
 
-def test_streamed_labels_whose_codes_mean_other_things_are_pointed_out(run, monkeypatch):
+def test_streamed_labels_whose_codes_mean_other_things_are_refused(run, monkeypatch):
     monkeypatch.setattr("dask_sampling.opening.labels._MOST_LABELS_HELD", 1)
     for name, meanings in (("1.nc", "oak fir"), ("2.nc", "fir oak")):
         with h5py.File(name, "w") as file:
             file["x"], file["kind"] = np.arange(4), np.arange(4) % 2
             file["kind"].attrs["flag_meanings"] = meanings
-    assert "flag_meanings 'oak fir'" in run("sample ?.nc -d x -c kind --dry-run").stderr
+    assert "flag_meanings 'oak fir'" in run("sample ?.nc -d x -c kind --dry-run", status=1).stderr

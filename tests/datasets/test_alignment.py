@@ -9,6 +9,7 @@ import xarray as xr
 
 from dask_sampling import (
     SamplingError,
+    Strata,
     balanced_indices,
     balanced_take,
     iter_batches,
@@ -20,8 +21,6 @@ from dask_sampling import (
     window_view,
 )
 from tests.arrays import assert_same, positional
-
-pytestmark = pytest.mark.filterwarnings("error:.*(paired by position|different orders)")
 
 COVER = xr.DataArray(
     np.random.default_rng(0).integers(4, size=(12, 12)),
@@ -43,31 +42,114 @@ def test_open_anndata_are_joined_by_their_genes(tmp_path):
         assert_same(take([first, cells[:, ["c", "b", "a"]].copy()], [10]).compute(), cells.X[[1]])
 
 
-@pytest.mark.parametrize(("count", "wrap"), [(90, np.asarray), (20_000, scipy.sparse.csr_matrix)])
-def test_labels_in_another_order_than_the_cells_warn(tmp_path, count, wrap):
-    cells, path = cells_of(count, wrap), tmp_path / "a.h5ad"
-    cells.write_h5ad(path)
-    calls = [
-        lambda labels: balanced_take(cells, labels, 9),
-        lambda labels: balanced_take(open_array(path), labels, 9),
-        lambda labels: take(path, balanced_indices(labels, 9, rng=0)),
-        lambda labels: iter_batches(path, labels, 9),
-        lambda labels: save_sample(
-            tmp_path / "out.npz", path, balanced_indices(labels, 9, rng=0), overwrite=True
-        ),
-    ]
-    for call in calls:
-        call(cells.obs["kind"])
-        call(cells.obs["kind"].reset_index(drop=True))
-        with pytest.warns(UserWarning, match="paired by position"):
-            call(cells.obs["kind"].sort_values())
+CALLS = {
+    "in memory": lambda cells, path, labels: balanced_take(cells, labels, clusters=[7]),
+    "opened": lambda cells, path, labels: balanced_take(open_array(path), labels, clusters=[7]),
+    "a view": lambda cells, path, labels: balanced_take(
+        open_array(path)[:, :2] * 2, labels, clusters=[7]
+    ),
+    "strata": lambda cells, path, labels: balanced_take(path, Strata(labels), clusters=[7]),
+    "take": lambda cells, path, labels: take(path, balanced_indices(labels, clusters=[7])),
+    "subset": lambda cells, path, labels: subset(path, balanced_indices(labels, clusters=[7])),
+    "mapping": lambda cells, path, labels: subset(
+        {"x": path}, balanced_indices(labels, clusters=[7])
+    ),
+    "table": lambda cells, path, labels: subset(
+        {"t": cells.obs}, balanced_indices(labels, clusters=[7])
+    ),
+    "batches": lambda cells, path, labels: next(iter_batches(path, labels, 9, clusters=[7])),
+    "where": lambda cells, path, labels: balanced_indices(
+        labels, clusters=[7], where=cells.obs["kind"] >= 0
+    ),
+    "save": lambda cells, path, labels: save_sample(
+        path.with_name("out.npz"), path, balanced_indices(labels, clusters=[7]), overwrite=True
+    ),
+}
 
 
-def test_subset_warns_of_a_default_index_that_was_sorted():
+@pytest.fixture(scope="module")
+def rare_cell(tmp_path_factory):
+    """Cells of which one is rare, and a table in which that one has changed places."""
+    cells, folder = cells_of(20_000, scipy.sparse.csr_matrix), tmp_path_factory.mktemp("cells")
+    cells.obs.loc["c15001", "kind"] = 7
+    cells.write_h5ad(folder / "a.h5ad")
+    return cells, folder, cells.obs.iloc[np.r_[:15_001, 15_002, 15_001, 15_003:20_000]]
+
+
+@pytest.mark.parametrize("held", ["series", "csv", "parquet", "h5ad", "unnamed csv", "columns"])
+@pytest.mark.parametrize("call", CALLS)
+def test_the_name_of_every_sampled_cell_is_checked(rare_cell, call, held, tmp_path):
+    cells, folder, swapped = rare_cell
+
+    def labels_of(table, name):
+        if held == "series":
+            return table["kind"]
+        if held == "h5ad":
+            anndata.AnnData(obs=table).write_h5ad(tmp_path / name)
+        elif held == "parquet":
+            table.to_parquet(tmp_path / name)
+        else:
+            table.to_csv(tmp_path / name, index=held != "unnamed csv")
+        return read_labels(tmp_path / name, ["kind"] if held == "columns" else "kind")
+
+    CALLS[call](cells, folder / "a.h5ad", labels_of(cells.obs, "right"))
+    wrong = labels_of(swapped, "wrong")
+    with pytest.raises(SamplingError, match=r"row 1500[12] is .* mislabelled"):
+        CALLS[call](cells, folder / "a.h5ad", wrong)
+    if call != "where":
+        CALLS[call](cells, folder / "a.h5ad", np.array(wrong).ravel())
+
+
+def test_labels_from_a_file_forget_their_rows_once_they_are_changed(tmp_path):
+    cells = cells_of(9)
+    cells.obs[::-1].to_csv(tmp_path / "obs.csv")
+    labels = read_labels(tmp_path / "obs.csv", "kind")
+    with pytest.raises(SamplingError, match=r"labels.copy\(\)"):
+        balanced_take(cells, labels)
+    assert_same(balanced_take(cells, labels[::-1], clusters=[0]).compute(), cells.X[::3])
+    labels[:] = labels[::-1]
+    assert_same(balanced_take(cells, labels, clusters=[0]).compute(), cells.X[::3])
+
+
+def test_a_label_file_that_has_changed_cannot_vouch_for_its_rows(tmp_path):
+    cells = cells_of(9)
+    cells.obs[::-1].to_csv(tmp_path / "obs.csv")
+    labels = read_labels(tmp_path / "obs.csv", "kind")
+    cells.obs.assign(more=1).to_csv(tmp_path / "obs.csv")
+    with pytest.raises(SamplingError, match="Read the labels again"):
+        balanced_take(cells, labels)
+
+
+def test_a_first_column_of_other_ids_is_not_taken_for_the_names(tmp_path):
+    cells = cells_of(9)
+    cells.obs.rename(str.upper).rename_axis("well").to_csv(tmp_path / "wells.csv")
+    cells.obs[::-1].rename_axis("barcode").rename(columns={"kind": "new"}).to_csv(
+        tmp_path / "a.csv"
+    )
+    assert len(balanced_take(cells, read_labels(tmp_path / "wells.csv", "kind"))) == 9
+    with pytest.raises(SamplingError, match="row names"):
+        balanced_take(cells, read_labels(tmp_path / "a.csv", "new"))
+
+
+def test_joined_and_sliced_files_are_checked_by_the_names_that_they_have_there(tmp_path):
+    cells = cells_of(30)
+    cells[:10].copy().write_h5ad(tmp_path / "1.h5ad")
+    cells[10:].copy().write_h5ad(tmp_path / "2.h5ad")
+    joined, kinds = open_array(tmp_path / "?.h5ad"), cells.obs["kind"]
+    assert_same(balanced_take(joined[25:4:-1], kinds[25:4:-1]).compute(), cells.X[25:4:-1])
+    assert len(balanced_take(joined, kinds.rename("{}-1".format))) == 30
+    for data in (joined, [cells[:10], cells[10:]]):
+        with pytest.raises(SamplingError, match="row 28 is 'c29'"):
+            balanced_take(data, kinds.iloc[np.r_[:28, 29, 28]])
+    with pytest.raises(SamplingError, match="row names"):
+        balanced_take(joined[1:], kinds[:-1])
+
+
+def test_a_default_index_that_was_sorted_is_refused():
     cells = cells_of(90)
     labels = cells.obs["kind"].reset_index(drop=True)
     subset(cells, balanced_indices(labels, 9))
-    with pytest.warns(UserWarning, match="different orders"):
+    with pytest.raises(SamplingError, match="row names"):
         subset(cells, balanced_indices(labels.sort_values(), 9))
 
 
@@ -110,9 +192,8 @@ def test_a_member_without_names_lies_as_the_named_one_for_labels_and_selections_
         rows, found = next(iter_batches(data, labels, 40))
         assert rows["plain"].tolist() == found.tolist()
     for labels in (COVER.T, balanced_indices(COVER.T, 40)):
-        with pytest.warns(UserWarning, match="'plain' names none"):
-            rows, found = next(iter_batches(data, labels, 40))
-        assert rows["plain"].tolist() == found.tolist()
+        with pytest.raises(SamplingError, match="'plain' names none"):
+            iter_batches(data, labels, 40)
 
 
 def test_integers_beside_a_missing_one_are_not_rounded():

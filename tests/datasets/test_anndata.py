@@ -1,5 +1,6 @@
 """``subset`` and ``save_sample`` of AnnData, with anndata's indexing and ``concat`` as oracles."""
 
+import inspect
 import subprocess
 import sys
 
@@ -10,7 +11,15 @@ import pandas as pd
 import pytest
 import zarr
 
-from dask_sampling import SamplingError, balanced_indices, save_sample, subset
+from dask_sampling import (
+    SamplingError,
+    balanced_indices,
+    open_array,
+    read_labels,
+    save_sample,
+    subset,
+    take,
+)
 from tests.arrays import assert_same
 from tests.cells import CONCAT, assert_same_cells, full_cells
 from tests.labels.cells import write_cells
@@ -88,28 +97,79 @@ def test_a_store_of_zarr_3_gives_the_same():
     assert_same_cells(subset("a.zarr", ROWS), whole[ROWS].copy())
 
 
-def test_dense_cells_are_saved_without_scipy_and_their_graphs_are_named(monkeypatch):
-    cells = full_cells(layout="dense")
-    del cells.layers["by_gene"]
-    cells.write_h5ad("a.h5ad")
-    with monkeypatch.context() as patch:
-        patch.setitem(sys.modules, "scipy.sparse", None)
-        with pytest.warns(UserWarning, match="Not copied: obsp/near, raw/X, uns/graph"):
-            save_sample("out.h5ad", "a.h5ad", draw(12))
-    assert_same(anndata.read_h5ad("out.h5ad").X, cells.X[draw(12)])
-
-
 def test_a_url_is_read(http_server):
     whole = written(full_cells(), "a.h5ad")
     assert_same_cells(subset(http_server.url("a.h5ad"), ROWS), whole[ROWS].copy())
 
 
-def test_a_store_that_cannot_be_listed_gives_what_has_a_known_name(http_server, tmp_path):
-    whole = written(full_cells(), "a.zarr")
+def test_a_store_that_cannot_be_listed_is_refused(http_server, tmp_path):
+    with anndata.settings.override(zarr_write_format=2):
+        written(full_cells(), "a.zarr")
     (tmp_path / "a.zarr" / ".zmetadata").unlink()
-    with pytest.warns(UserWarning, match="cannot be listed"):
-        found = subset(http_server.url("a.zarr"), ROWS)
-    assert_same_cells(found, anndata.AnnData(whole.X, whole.obs, whole.var)[ROWS].copy())
+    with pytest.raises(SamplingError, match=r"cannot be listed.*consolidate_metadata"):
+        subset(http_server.url("a.zarr"), ROWS)
+
+
+def test_a_part_that_cannot_be_read_is_refused_or_skipped_on_request(tmp_path):
+    whole = written(full_cells(), "a.h5ad")
+    with h5py.File("a.h5ad", "r+") as file:
+        for path in ("obsm/odd", "uns/params/odd"):
+            file.create_group(path).attrs.update({"encoding-type": "new", "encoding-version": "1"})
+        file["stray"] = [1]
+    for call in (
+        lambda: subset("a.h5ad", ROWS),
+        lambda: save_sample("out.h5ad", "a.h5ad", draw(12)),
+    ):
+        with pytest.raises(
+            SamplingError, match=r"obsm/odd.*stray.*uns/params/odd.*skip_unsupported=True"
+        ):
+            call()
+    assert [path.name for path in tmp_path.iterdir()] == ["a.h5ad"]
+    with pytest.warns(UserWarning, match=r"Skipped .*obsm/odd"):
+        assert_same_cells(subset("a.h5ad", ROWS, skip_unsupported=True), whole[ROWS].copy())
+    assert_saves("a.h5ad", whole, skip_unsupported=True)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "words"),
+    [
+        (lambda cells: cells.obs.insert(0, "odd", [{}] * 12), "column 'odd' of obs"),
+        (lambda cells: cells.obs.insert(0, "barcode", "other"), "column 'barcode' of obs"),
+        (lambda cells: cells.obs.insert(0, "_index", "other"), "column '_index' of obs"),
+        (lambda cells: cells.var.insert(0, "_index", "other"), "column '_index' of var"),
+        (lambda cells: cells.uns.update(model=object()), "uns/model"),
+        (lambda cells: cells.uns.update({"a/b": 1}), "uns/a/b"),
+        (lambda cells: cells.layers.update({"a/b": cells.X}), "layers/a/b"),
+    ],
+)
+def test_what_cannot_be_saved_is_named(spoil, words):
+    cells = full_cells()
+    spoil(cells)
+    with pytest.raises(SamplingError, match=words):
+        save_sample("out.h5ad", cells, draw(12))
+    assert_saves(cells, written(full_cells(), "a.h5ad"), skip_unsupported=True)
+
+
+def test_the_newest_encoding_is_read():
+    if "compat" not in inspect.signature(anndata.AnnData.write_h5ad).parameters:
+        pytest.skip("This anndata cannot write the encodings of 0.14.")
+    whole = written(full_cells(), "a.h5ad", compat="0.14")
+    assert_same_cells(subset("a.h5ad", ROWS), whole[ROWS].copy())
+    assert_saves("a.h5ad", whole)
+    assert read_labels("a.h5ad", "stage").tolist() == whole.obs["stage"].tolist()
+    assert_same(
+        take(open_array("a.h5ad", "layers/dense"), ROWS).compute(), whole.layers["dense"][ROWS]
+    )
+
+
+def test_files_with_the_same_repeated_genes_are_joined():
+    parts = [
+        anndata.AnnData(np.eye(3) * n, var=pd.DataFrame({"n": [1, 2, 3]}, list("aab")))
+        for n in (1, 2)
+    ]
+    found = subset(parts, [4, 0])
+    assert (list(found.var_names), list(found.var["n"])) == (list("aab"), [1, 2, 3])
+    assert_same(found.X, np.array([[0.0, 2, 0], [1, 0, 0]]))
 
 
 def test_cells_are_read_on_a_cluster(cluster):
@@ -168,8 +228,8 @@ def test_genes_are_picked_by_name_position_or_mask():
 @pytest.mark.parametrize(
     ("genes", "join", "layouts"),
     [
-        ("cadeb", None, ("csr", "csr")),
-        ("cadeb", None, ("dense", "csc")),
+        ("cadeb", "inner", ("csr", "csr")),
+        ("cadeb", "outer", ("dense", "csc")),
         ("fdba", "inner", ("dense", "dense")),
         ("fdba", "outer", ("dense", "dense")),
         ("fdba", "outer", ("csr", "csr")),
@@ -183,7 +243,7 @@ def test_several_files_give_what_concat_does(genes, join, layouts):
     two.obs["batch"], two.obs["age"], two.obsm["umap"] = "two", np.arange(9), np.ones((9, 2), "i2")
     two.X = two.X.astype("f8")
     parts = [written(one, "1.h5ad"), written(two, "2.h5ad")]
-    whole = anndata.concat(parts, join=join or "inner", **CONCAT)
+    whole = anndata.concat(parts, join=join, **CONCAT)
     rows = [20, 3, 12, 3, 11]
     assert_same_cells(subset("?.h5ad", rows, join=join), whole[rows].copy(), formats=False)
     found = subset(["1.h5ad", parts[1]], [1, 2], columns=["d", "a"], join=join)
@@ -191,12 +251,22 @@ def test_several_files_give_what_concat_does(genes, join, layouts):
     assert_saves("?.h5ad", whole, join=join)
 
 
-def test_what_only_some_files_have_is_named():
-    one, two = full_cells(), full_cells(prefix="d")
+def test_what_only_some_files_have_needs_a_join():
+    one, two = full_cells(), full_cells(genes="edcba", prefix="d")
+    assert_same_cells(
+        subset([one, two], [0, 13]),
+        anndata.concat([one, two], **CONCAT)[[0, 13]].copy(),
+        formats=False,
+    )
     one.obs["extra"], two.obsm["pca"] = 1, np.ones((12, 2))
-    del two.raw
-    with pytest.warns(UserWarning, match='Not copied: obs/extra, obsm/pca, raw/X.*join="outer"'):
-        assert subset([one, two], [0, 13]).raw is None
+    del two.raw, two.layers["dense"]
+    with pytest.raises(
+        SamplingError, match=r'layers/dense, obs/extra, obsm/pca, raw/X.*join="outer"'
+    ):
+        subset([one, two], [0, 13])
+    assert subset([one, two], [0, 13], join="inner").raw is None
+    with pytest.raises(SamplingError, match=r"raw/X.*skip_unsupported"):
+        subset([one, two], [0, 13], join="outer")
 
 
 def test_one_array_of_a_join_is_saved():
@@ -258,7 +328,7 @@ def test_only_the_names_of_sampled_cells_are_read():
     assert list(found.obs_names) == names[::200]
 
 
-def test_cells_are_saved_without_anndata_or_pandas():
+def test_only_whole_cells_need_anndata():
     parts = [
         written(full_cells(genes=each, prefix=each[0]), f"{each}.h5ad") for each in ("ab", "ba")
     ]
@@ -266,10 +336,11 @@ def test_cells_are_saved_without_anndata_or_pandas():
         "import sys; sys.modules.update(anndata=None, pandas=None, natsort=None)\n"
         "from dask_sampling.__main__ import main; main()"
     )
-    command = ["sample", "*.h5ad", "-c", "stage", "-n", "24", "-o", "out.h5ad"]
-    subprocess.run([sys.executable, "-c", program, *command], check=True, capture_output=True)
-    whole = anndata.concat(parts, **CONCAT)
-    assert_same_cells(anndata.read_h5ad("out.h5ad"), whole, formats=False)
+    command = [sys.executable, "-c", program, "sample", "*.h5ad", "-c", "stage", "--join", "inner"]
+    subprocess.run([*command, "-o", "out.h5"], check=True, capture_output=True)
+    assert_same(open_array("out.h5", "rows").compute().toarray(), anndata.concat(parts).X.toarray())
+    refused = subprocess.run([*command, "-o", "out.h5ad"], capture_output=True, text=True)
+    assert "dask-sampling[anndata]" in refused.stderr
 
 
 def test_scanpy_ranks_the_genes_of_a_sample_as_those_of_a_copy():

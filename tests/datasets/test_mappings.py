@@ -64,16 +64,21 @@ def test_named_members_need_no_axis():
 @pytest.mark.parametrize(
     ("data", "rows", "options", "message"),
     [
-        ({"a": VALUES, "b": VALUES[1:]}, [0], {}, "'a' has 60 rows, but 'b' has 59"),
+        (
+            {"a": VALUES, "b": VALUES[1:]},
+            [0],
+            {},
+            r"'b' has shape \(59,\), but 'a' has shape \(60,\)",
+        ),
         ({"a": VALUES, "b": TABLE[1:]}, CHOSEN, {}, "60 labels, but axis 0 of 'b' has length 59"),
         ({"a": VALUES[1:]}, CHOSEN, {}, "60 labels, but axis 0 of 'a' has length 59"),
-        ({"a": VALUES, "b": TABLE[::-1]}, CHOSEN, {}, "rows and 'b' have one index in different"),
-        ({"a": TABLE, "b": TABLE.n.sample(frac=1, random_state=0)}, [0], {}, "different orders"),
-        ({"a": TABLE, "b": TABLE.rename(str.upper)}, [0], {}, "different indexes"),
-        ({"a": CELLS, "b": TABLE.rename(str.upper)}, [0], {}, "different indexes"),
+        ({"a": VALUES, "b": TABLE[::-1]}, CHOSEN, {}, "Selection and 'b' have opposite row names"),
+        ({"a": TABLE, "b": TABLE.n.sample(frac=1, random_state=0)}, [0], {}, "row names"),
+        ({"a": TABLE, "b": TABLE.rename(str.upper)}, [0], {}, "different row names"),
+        ({"a": CELLS, "b": TABLE.rename(str.upper)}, [0], {}, "different row names"),
         ({"a": CELLS, "b": CELLS[::-1]}, [0], {}, "opposite 'cell' coordinates"),
         ({"a": CELLS.drop_vars("cell"), "b": CELLS, "c": CELLS[::-1]}, [0], {}, "'b' and 'c'"),
-        ({"a": TABLE}, (TABLE.n > 5)[::-1], {}, "different orders"),
+        ({"a": TABLE}, (TABLE.n > 5)[::-1], {}, "row names"),
         ({"a": VALUES}, [60], {}, "out of range"),
         ({"a": VALUES[..., None], "b": VALUES}, [0], {"axis": 2}, "Member 'b': axis 2"),
         ({"a": VALUES, "b": "absent.h5"}, [0], {}, "Member 'b': .*absent.h5"),
@@ -89,10 +94,10 @@ def test_members_that_disagree_are_named(data, rows, options, message):
         subset(data, rows, **options)
 
 
-def test_a_default_index_beside_its_own_numbers_in_another_order_warns():
+def test_a_default_index_beside_its_own_numbers_in_another_order_is_refused():
     table = TABLE.reset_index()
     subset({"a": table[::2], "b": table[:30]}, [0])
-    with pytest.warns(UserWarning, match="one index in different orders"):
+    with pytest.raises(SamplingError, match="row names"):
         subset({"a": table, "b": table.sort_values("kind")}, [0])
 
 

@@ -165,7 +165,7 @@ def test_a_sample_can_be_saved_and_read_on_a_cluster(scene, tmp_path, cluster):
     ("data", "rows", "options", "message"),
     [
         (SCENE.sortby("y"), PIXELS, {}, "opposite 'y' coordinates"),
-        (SCENE.roll(x=1, roll_coords=True), PIXELS, {}, "reordered 'x' coordinates"),
+        (SCENE.roll(x=1, roll_coords=True), PIXELS, {}, "different 'x' coordinates"),
         (SCENE.assign_coords(x=SCENE.x + 30), PIXELS, {}, "different 'x' coordinates"),
         (SCENE.sortby("y").rename(y="n"), PIXELS, {"dim": ("n", "x")}, "opposite 'n'"),
         (SCENE.isel(y=slice(1, None)), PIXELS, {}, "'y' has length 12 in the labels, but 11"),
@@ -174,7 +174,7 @@ def test_a_sample_can_be_saved_and_read_on_a_cluster(scene, tmp_path, cluster):
         (SCENE.cube, balanced_indices(SCENE.cover.values), {}, "one dimension for each"),
         (SCENE.cube, balanced_indices(np.arange(12) % 2), {}, "'band' has length 12"),
         (SCENE.rename(band="sample"), PIXELS, {}, "'sample', which data has already"),
-        (SCENE, balanced_indices(SCENE.cover[0].to_series()[::-1]), {}, "different orders"),
+        (SCENE, balanced_indices(SCENE.cover[0].to_series()[::-1]), {}, "row names"),
         (SCENE, (SCENE.x > 200)[::-1], {}, "opposite 'x'"),
         (SCENE, [0], {}, "Pass dim"),
         (SCENE, [0], {"dim": "X"}, "no dimension 'X'. It has 'x'"),

@@ -14,6 +14,7 @@ from dask_sampling import (
     balanced_indices,
     balanced_split,
     balanced_take,
+    open_array,
     subset,
     take,
     take_points,
@@ -70,13 +71,32 @@ def test_names_that_xarray_made_up_say_nothing():
         assert_same(sample.compute(), CUBE.values[:, *chosen.coords])
 
 
-def test_other_names_keep_the_positions_and_warn():
+def test_dimensions_of_other_names_are_refused():
     chosen = balanced_indices(COVER, 30, rng=0)
     for data, axis in ((CUBE.rename(y="lat"), (1, 2)), (CUBE.drop_vars(GRID), (0, 1))):
-        with pytest.warns(UserWarning, match=r"dimensions \('y', 'x'\) and") as seen:
-            sample = balanced_take(data, chosen, axis=axis)
-        assert seen[0].filename == __file__
-        assert_same(sample.compute(), balanced_take(CUBE.values, chosen, axis=axis).compute())
+        with pytest.raises(SamplingError, match=r"dimensions \('y', 'x'\) and"):
+            balanced_take(data, chosen, axis=axis)
+
+
+def in_crs(array, crs):
+    return array.assign_coords(spatial_ref=((), 0, {"crs_wkt": crs}))
+
+
+def test_rasters_must_be_in_one_crs_however_it_is_spelled():
+    utm = (
+        'PROJCS["WGS 84 / UTM zone 33N",GEOGCS[AUTHORITY["EPSG","4326"]],AUTHORITY["EPSG","32633"]]'
+    )
+    labels = in_crs(COVER, utm)
+    for rows in (labels, balanced_indices(labels, 9)):
+        for data in (
+            CUBE,
+            in_crs(CUBE, 'PROJCRS["UTM",ID["EPSG",32633]]'),
+            CUBE.assign_attrs(crs="epsg:32633"),
+        ):
+            assert balanced_take(data, rows).shape[0] == 10
+        for data in (in_crs(CUBE, utm.replace("33", "34")), CUBE.assign_attrs(crs="EPSG:4326")):
+            with pytest.raises(SamplingError, match="CRS"):
+                balanced_take(data, rows)
 
 
 @pytest.mark.parametrize(
@@ -86,23 +106,23 @@ def test_other_names_keep_the_positions_and_warn():
         (np.zeros((100, 10))[:99], COVER[:2], r"shape \(2, 10\).*flat"),
         (CELLS.T, KINDS, r"dimensions \('cell',\) and \('gene',\)"),
         (CELLS.assign_coords(cell=TABLE.index + "-1"), KINDS, "different 'cell' coordinates"),
-        (CELLS[::-1], TABLE.kind, "one index in different orders"),
+        (CELLS[::-1], TABLE.kind, "opposite row names: row 0 is 'c0' in the Selection and 'c59'"),
         (CUBE[0].stack(pixel=("x", "y")), COVER, "'[xy]' coordinates"),
     ],
 )
-def test_take_keeps_its_result_and_warns_of_a_selection_that_does_not_fit(data, labels, message):
+def test_take_refuses_a_selection_that_does_not_fit_but_not_its_indices(data, labels, message):
     chosen = balanced_indices(labels, 6, rng=0)
     for read in (take, take_points):
-        with pytest.warns(UserWarning, match=message):
-            sample = read(data, chosen)
-        assert_same(sample.compute(), np.asarray(data)[chosen.indices])
+        with pytest.raises(SamplingError, match=message):
+            read(data, chosen)
+        assert_same(read(data, chosen.indices).compute(), np.asarray(data)[chosen.indices])
 
 
 @pytest.mark.parametrize("rows", [balanced_indices(KINDS, 6, rng=0), KINDS == "b"])
 def test_take_refuses_the_same_coordinates_in_another_order(rows):
     assert_same(take(CELLS.T, rows, axis=1).compute(), CELLS.values[np.asarray(rows)].T)
     for data in (CELLS.sortby("cell"), window_view(CELLS[::-1], 3)):
-        with pytest.raises(SamplingError, match=r"(reordered|opposite) 'cell' coordinates"):
+        with pytest.raises(SamplingError, match=r"(different|opposite) 'cell' coordinates"):
             take(data, rows)
 
 
@@ -111,14 +131,15 @@ def test_take_accepts_a_flattened_raster_and_a_column():
     for data in (COVER.values.ravel(), COVER.stack(pixel=("y", "x"))):
         assert_same(take(data, chosen).compute(), chosen.labels)
     assert len(take(CELLS, balanced_indices(TABLE.kind.to_numpy()[:, None], 6))) == 6
+    assert_same(take(CELLS, np.array([[7], [2]], "u8")).compute(), CELLS.values[[7, 2]])
 
 
 def test_the_coordinates_of_points_are_checked_against_each_other():
     rows = TABLE.n[:9]
     assert_same(take_points(CELLS, rows, rows + 1).compute(), CELLS.values[rows, rows + 1])
-    with pytest.warns(UserWarning, match="one index in different orders"):
+    with pytest.raises(SamplingError, match="row names"):
         take_points(CELLS, rows, rows[::-1])
-    with pytest.warns(UserWarning, match="dimensions"):
+    with pytest.raises(SamplingError, match="dimensions"):
         take_points(CELLS, COVER, COVER.T)
 
 
@@ -141,31 +162,37 @@ def test_a_bare_mask_follows_transposed_labels_where_its_shape_tells():
     cube, mask = CUBE[:, :7], (COVER[:7] > 0).values
     for where in (mask, mask.T):
         assert_same(balanced_take(cube, COVER[:7].T, where=where).compute(), cube.values[:, mask])
-    with pytest.warns(UserWarning, match="read in the order of darr"):
-        sample = balanced_take(CUBE, COVER.T, where=(COVER > 0).values)
-    assert_same(sample.compute(), CUBE.values[:, (COVER > 0).values])
+    with pytest.raises(SamplingError, match="could lie as either does"):
+        balanced_take(CUBE, COVER.T, where=(COVER > 0).values)
 
 
 @pytest.mark.parametrize(
     "table", [TABLE, TABLE.reset_index(), TABLE.set_index(["kind", "n"], drop=False)]
 )
-def test_pandas_indexes_in_different_orders_stay_positional_and_warn(table):
+def test_pandas_indexes_in_different_orders_are_refused(table):
     other = table.sample(frac=1, random_state=0).n
-    with pytest.warns(UserWarning, match="where and labels have one index in different orders"):
-        found = balanced_indices(table.kind, 9, where=other > 20, rng=0)
-    expected = balanced_indices(table.kind, 9, where=other.to_numpy() > 20, rng=0)
-    assert_same(found.indices, expected.indices)
-    with pytest.warns(UserWarning, match="groups and labels"):
+    with pytest.raises(SamplingError, match=r"labels and where .* names.* where.to_numpy\(\)"):
+        balanced_indices(table.kind, 9, where=other > 20, rng=0)
+    assert (other.to_numpy()[balanced_indices(table.kind, where=other.to_numpy() > 20)] > 20).all()
+    with pytest.raises(SamplingError, match="labels and groups"):
         balanced_split(table[["kind"]], {"a": 0.5, "b": 0.5}, groups=other, rng=0)
-    with pytest.warns(UserWarning, match="where and labels"):
-        balanced_indices(other % 2, where=expected)
+    for option in ("where", "exclude"):
+        with pytest.raises(SamplingError, match=f"labels and {option}"):
+            balanced_indices(other % 2, **{option: balanced_indices(table.kind, 9, rng=0)})
 
 
 def test_bare_labels_leave_the_others_to_be_checked_against_each_other():
-    with pytest.warns(UserWarning, match="where and groups"):
+    with pytest.raises(SamplingError, match="where and groups"):
         balanced_split(TABLE.kind.values, {"a": 9}, groups=TABLE.n, where=TABLE.n[::-1] > 5)
-    with pytest.warns(UserWarning, match=r"dimensions \('x',\) and \('y',\)"):
+    with pytest.raises(SamplingError, match="Dimension 'x' of where"):
         balanced_take(COVER, COVER.values[:, 0], where=COVER.x > 50)
+
+
+def test_a_selection_from_bare_labels_remembers_the_names_of_its_mask():
+    chosen = balanced_indices(TABLE.kind.values, 9, where=TABLE.n > 5, rng=0)
+    assert (subset({"t": TABLE}, chosen)["t"].n > 5).all()
+    with pytest.raises(SamplingError, match="opposite row names"):
+        subset({"t": TABLE[::-1]}, chosen)
 
 
 def test_indexes_that_cannot_be_compared_are_different():
@@ -177,14 +204,14 @@ def test_indexes_that_cannot_be_compared_are_different():
         xr.date_range("2020", periods=60, calendar="360_day"),
     ]
     for ours, theirs in itertools.permutations(indexes, 2):
-        with pytest.warns(UserWarning, match="different indexes"):
+        with pytest.raises(SamplingError, match="different row names"):
             balanced_indices(TABLE.kind.set_axis(theirs), where=TABLE.n.set_axis(ours) > 5)
 
 
 def test_a_pandas_index_is_checked_against_coordinates_of_its_kind():
-    with pytest.warns(UserWarning, match="labels and darr have one index in different orders"):
+    with pytest.raises(SamplingError, match="labels and darr have different row names"):
         balanced_take(CELLS, TABLE.kind.sort_values())
-    with pytest.warns(UserWarning, match="where and labels have different indexes"):
+    with pytest.raises(SamplingError, match="labels and where have different row names"):
         balanced_indices(KINDS, where=TABLE.rename(str.upper).n > 5)
     assert len(balanced_take(CELLS, TABLE.kind.set_axis(np.arange(60) * 2))) == 60
 
@@ -207,13 +234,13 @@ def test_a_selection_from_a_long_axis_stays_small_and_is_still_checked(index):
     chosen = pickle.loads(saved)
     assert_same(subset({"a": labels}, chosen)["a"].to_numpy(), chosen.labels)
     assert chosen.estimate_mean(labels.iloc[chosen.indices]).mean == pytest.approx(labels.mean())
-    with pytest.raises(SamplingError, match="one index in different orders"):
+    with pytest.raises(SamplingError, match="row names"):
         subset({"a": labels.sort_values()}, chosen)
 
 
 def test_a_lagged_series_is_not_taken_for_a_reordered_one():
     series = xr.DataArray(np.arange(50_000) % 3, {"t": np.arange(50_000.0)})
-    with pytest.warns(UserWarning, match="different 't' coordinates"):
+    with pytest.raises(SamplingError, match="different 't' coordinates"):
         take(series[1:], balanced_indices(series[:-1], 9))
 
 
@@ -226,8 +253,37 @@ def test_other_coordinates_stand_in_for_dimensions_that_have_none(tmp_path):
         assert_same(subset(stored, chosen).values[0] % 3, chosen.labels)
     with pytest.raises(SamplingError, match="different 'lat' coordinates"):
         subset(cube[:, ::-1], chosen)
-    with pytest.warns(UserWarning, match="different 'lat' coordinates"):
-        balanced_take(cube[:, ::-1], cube[0] % 3)
+    for wrap in (lambda each: each, lambda each: each.chunk(4)):
+        with pytest.raises(SamplingError, match="different 'lat' coordinates"):
+            balanced_take(wrap(cube[:, ::-1]), wrap(cube[0] % 3))
+
+
+@pytest.mark.parametrize("chunks", [None, 9000])
+def test_a_coordinate_that_is_no_index_is_compared_at_every_sampled_row(chunks):
+    stations = xr.DataArray(np.zeros(50_000, int), {"id": ("s", np.arange(50_000) * 7)}, "s")
+    stations[[20_001, 20_002]] = [1, 2]
+    stations = stations.chunk(chunks) if chunks else stations
+    swapped = stations[np.r_[:20_001, 20_002, 20_001, 20_003:50_000]]
+    chosen = balanced_indices(stations, clusters=[1])
+    assert subset(stations, chosen).values.tolist() == [1]
+    for call in (
+        lambda: subset(swapped, chosen),
+        lambda: balanced_take(swapped, stations, clusters=[1]),
+    ):
+        with pytest.raises(SamplingError, match="different values of 'id': row 20001"):
+            call()
+
+
+def test_labels_are_compared_with_the_coordinates_in_a_file(tmp_path):
+    for name, cube in (("same.nc", CUBE), ("flipped.nc", CUBE[:, ::-1])):
+        cube.to_netcdf(tmp_path / name, engine="h5netcdf")
+    name = "__xarray_dataarray_variable__"
+    assert balanced_take(open_array(tmp_path / "same.nc", name), COVER, 9, axis=(1, 2)).shape == (
+        10,
+        9,
+    )
+    with pytest.raises(SamplingError, match="mislabelled"):
+        balanced_take(open_array(tmp_path / "flipped.nc", name), COVER, 9, axis=(1, 2))
 
 
 def test_estimate_mean_finds_the_sampled_dimension_and_checks_its_order():
@@ -240,8 +296,13 @@ def test_estimate_mean_finds_the_sampled_dimension_and_checks_its_order():
     chosen = balanced_indices(TABLE.kind, 12, order="shuffle", rng=0)
     values = TABLE.n.iloc[chosen.indices]
     assert chosen.estimate_mean(values) == chosen.estimate_mean(values.reset_index(drop=True))
-    with pytest.warns(UserWarning, match="values have one index in different orders"):
+    with pytest.raises(SamplingError, match="values have different row names"):
         chosen.estimate_mean(values.sort_values())
+    bare = balanced_indices(TABLE.kind.to_numpy(), 12, order="shuffle", rng=0)
+    values = pd.Series(np.arange(60)).iloc[bare.indices]
+    assert bare.estimate_mean(values) == bare.estimate_mean(values.to_numpy())
+    with pytest.raises(SamplingError, match="row names"):
+        bare.estimate_mean(values.sort_values())
 
 
 LABELS = ["noise", "good", "T cell", "CD4+", "class_11", "doublet"] * 2

@@ -293,7 +293,7 @@ def test_a_list_of_columns_is_a_table(second):
 
 def test_listed_columns_must_be_of_the_same_rows():
     column = pd.Series(list("abab"), index=list("wxyz"))
-    with pytest.raises(SamplingError, match="different orders"):
+    with pytest.raises(SamplingError, match="row names"):
         balanced_indices([column, column[::-1]])
     with pytest.raises(SamplingError, match="one length"):
         balanced_indices([column, column[1:]])

@@ -185,18 +185,22 @@ def test_faults_that_cancel_out_in_a_long_file_are_still_seen(read):
         read(f"a,b\n{rows}1,x,y\n1\n{rows}", "b")
 
 
+def test_a_blank_line_in_a_table_is_no_row(read):
+    with pytest.warns(UserWarning, match="Line 3 .* blank"):
+        assert read("a,b\n1,x\n\n2,y\n", "b") == ["x", "y"]
+
+
 @pytest.mark.parametrize(
-    ("content", "labels", "message"),
+    ("content", "labels"),
     [
-        ("a,b\n1,x\n\n2,y\n", ["x", "y"], "Line 3 .* blank"),
-        ("a,b\n1,x\n2\n3,y\n", ["x", None, "y"], "Line 3 .* 1 of 2 cells"),
-        ("a,b\nc,1\nd,2\nTotal,3\n", [1, 2, 3], "totals"),
-        ("a,b\nmm,-\n1,2\n3,4\n", ["-", "2", "4"], "Line 2 .* units"),
+        ("a,b\n1,x\n# a note, here\n2,y\n# the end\n", ["x", "y"]),
+        ('"a","b"\n"r",1\n"s",NA\n"t",2\n', [1, None, 2]),
+        ('"a","b"\n1,"x"\n2,NA\n3,"NA"\n', ["x", None, "NA"]),
+        ("a,b\n1,x\n2,#N/A\n3,NA\n", ["x", None, "NA"]),
     ],
 )
-def test_a_doubtful_line_gets_a_warning(read, content, labels, message):
-    with pytest.warns(UserWarning, match=message):
-        assert read(content, "b") == labels
+def test_comments_are_no_rows_and_marks_of_a_missing_value_are_no_labels(read, content, labels):
+    assert read(content, "b") == labels
 
 
 def workbook():
@@ -220,10 +224,15 @@ REFUSED = [
     ('a,b\n"1\n",x\n' + "1,x\n" * 700 + "2,y,z\n", "b", "Line 704 .* 3 cells"),
     ('a,b\n1,x\n2,"y\n3,z\n4,z\n', "b", "Line 3 .* quote"),
     ("a,b\n1,x\n" * 2, "b", "Line 3 .* repeats the header"),
+    ("a,b\n1,x\n2\n3,y\n", "b", "1 of 2 cells in line 3"),
+    ("a,b,c\n1,oak,3\n2,fir,4\n3,fi", "b", "line 4, so it may be cut short"),
+    ("a,b\nc,1\nd,2\nTotal,3\n", "b", "Line 4 .* totals"),
+    ("a,b\nmm,-\n1,2\n3,4\n", "b", "Line 2 .* units"),
+    ("a,b\nx,p\nx,q\n,\n", "b", "Line 4 .* only empty cells"),
     ("", None, "empty"),
     (gzip.compress(table().encode())[:-12], "kind", "truncated"),
     (lzma.compress(table().encode())[:12] + bytes(range(99)), "kind", "corrupt"),
-    (table().encode("utf-16")[:-1], -1, "or it is truncated"),
+    (table().encode("utf-16")[:-1], -1, "truncated data"),
     (bytes(range(256)), None, "not HDF5"),
     (pickle.dumps([1, 2, 3]), None, "pickle"),
     (workbook(), "kind", "Excel"),
@@ -302,9 +311,9 @@ def test_a_wrong_encoding_is_refused(tmp_path, encoding, message):
         read_labels(tmp_path / "a.csv", "y", encoding=encoding)
 
 
-def test_an_alphabet_that_is_not_named_keeps_its_clusters_apart(read):
-    first, second, third = read("y\nЃд\nЌд\nЃд\n".encode("cp1251"), "y")
-    assert first == third != second
+def test_an_alphabet_that_cannot_be_decoded_asks_for_its_encoding(read):
+    with pytest.raises(SamplingError, match="Name the right encoding"):
+        read("y\nЃд\nЌд\nЃд\n".encode("cp1251"), "y")
 
 
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
@@ -321,11 +330,6 @@ def test_labels_that_look_like_no_language_are_decoded(read, labels, encoding):
 def test_a_letter_is_decoded_far_down_a_long_file(read, encoding):
     labels = [f"{row % 7}{'x' * 100}" for row in range(12_000)] + ["Müller"]
     assert read("\r\n".join(["y", *labels]).encode(encoding), "y") == labels
-
-
-def test_a_long_file_that_changes_its_encoding_is_refused(read):
-    with pytest.raises(SamplingError, match="not utf_8 text throughout"):
-        read(("y\n" + f"{'é' * 100}\n" * 6000).encode() + "é\n".encode("cp1252"), "y")
 
 
 def outcome(read, text):
@@ -353,9 +357,9 @@ def test_blocks_and_pyarrow_change_no_label_and_no_message(read, header, lines, 
     plain = header.replace("x", "1").replace("y", "z")
     text = end.join([header, *[plain] * 4, *(plain if line is None else line for line in lines)])
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("dask_sampling.tables.csv._HEAD_LINES", 3)
+        patch.setattr("dask_sampling.tables.csv.head._HEAD_LINES", 3)
         expected = outcome(read, text)
-        patch.setattr("dask_sampling.tables.csv.text._BLOCK_BYTES", block)
+        patch.setattr("dask_sampling.tables.csv.text._BLOCK_CHARACTERS", block)
         patch.setattr("dask_sampling.tables.csv.body._LEAST_FOR_ARROW", 1)
         assert outcome(read, text) == expected
 
@@ -365,7 +369,7 @@ def test_a_clean_file_is_read_by_pyarrow_and_equally_without_it(read, monkeypatc
     text = table([HEADER, *ROWS * 2000], quoting=quoting, lineterminator="\r\n")
     rows, add = [], Body._add_rows
     monkeypatch.setattr(
-        Body, "_add_rows", lambda body, batch: (rows.extend(batch), add(body, batch))
+        Body, "_add_rows", lambda body, batch, *more: (rows.extend(batch), add(body, batch, *more))
     )
     assert read(text, "kind") == LABELS * 2000
     assert len(rows) <= 300

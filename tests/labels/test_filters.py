@@ -107,7 +107,7 @@ def test_one_or_two_truth_values_are_labels():
     [
         ({"exclude": UNWANTED[1:]}, r"exclude has shape \(299,\)"),
         ({"exclude": UNWANTED[1:] * 1}, r"exclude has shape \(299,\)"),
-        ({"exclude": balanced_indices([0, 1])}, r"exclude was drawn from labels of shape \(2,\)"),
+        ({"exclude": balanced_indices([0, 1])}, r"exclude has shape \(2,\)"),
         ({"exclude": SPLIT["test"].indices}, "Pass the Selection itself"),
         ({"where": [SPLIT["test"], WANTED]}, "only Selections"),
     ],

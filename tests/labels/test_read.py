@@ -103,7 +103,7 @@ def test_open_arrays_are_read(store, tmp_path):
 
 
 def test_a_field_of_a_large_table_is_read_in_pieces(tmp_path, monkeypatch):
-    monkeypatch.setattr("dask_sampling.opening.columns._PIECE_BYTES", 100)
+    monkeypatch.setattr("dask_sampling.tables.column._PIECE_BYTES", 100)
     table = np.zeros(1001, [("x", "f8"), ("y", ">i4")])
     table["y"] = np.arange(1001)
     with h5py.File(tmp_path / "a.h5", "w") as file:

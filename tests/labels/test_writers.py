@@ -12,7 +12,14 @@ import pytest
 import xarray as xr
 from click.testing import CliRunner
 
-from dask_sampling import SamplingError, balanced_indices, hdf5_to_zarr, read_labels
+from dask_sampling import (
+    SamplingError,
+    balanced_indices,
+    balanced_split,
+    hdf5_to_zarr,
+    open_array,
+    read_labels,
+)
 from dask_sampling.cli.main import cli
 from tests.arrays import assert_same
 
@@ -49,10 +56,9 @@ def test_a_factor_with_a_code_that_has_no_level_is_refused(file, code):
         read_labels(file, "kind")
 
 
-def test_a_missing_integer_of_r_is_pointed_out(file):
+def test_a_missing_integer_of_r_is_missing(file):
     file["meta.data/batch"] = np.array([1, R_MISSING], "i4")
-    with pytest.warns(UserWarning, match=rf"exclude=\[{R_MISSING}\]"):
-        assert read_labels(file, "batch").tolist() == [1, R_MISSING]
+    assert read_labels(file, "batch").tolist() == [1, None]
 
 
 def test_loom_and_biom_columns_are_found_by_their_bare_names(file):
@@ -111,13 +117,40 @@ def write_land(path, values, **encoding):
 
 @pytest.mark.parametrize("attribute", ["_FillValue", "missing_value"])
 @pytest.mark.parametrize(("dtype", "fill"), [("u1", 255), ("f4", float(np.float32(-9.9e36)))])
-def test_a_fill_value_stays_a_label_and_the_warning_excludes_it(path, attribute, dtype, fill):
+def test_a_declared_fill_value_is_a_missing_label_in_any_container(path, attribute, dtype, fill):
     write_land(path, [1, np.nan, 2], **{"dtype": dtype, "_FillValue": None, attribute: fill})
-    with pytest.warns(UserWarning, match="missing") as seen:
-        labels = read_labels(path, "land")
-    assert_same(labels, np.array([1, fill, 2], dtype))
-    assert [f"exclude=[{fill}]" in str(warning.message) for warning in seen] == [True]
-    assert balanced_indices(labels, exclude=[fill]).labels.tolist() == [1, 2]
+    assert pd.isna(read_labels(path, "land")).tolist() == [False, True, False]
+    stored = open_array(path, "land")
+    with h5py.File(path) as file, xr.open_dataset(path, decode_cf=False) as raw:
+        for labels in (
+            read_labels(path, "land"),
+            stored,
+            stored[::1, None],
+            file["land"],
+            raw["land"],
+        ):
+            with pytest.warns(UserWarning, match="1 row has a missing label"):
+                assert balanced_indices(labels).indices.tolist() == [0, 2]
+    assert balanced_indices(stored, exclude=[fill]).labels.tolist() == [1, 2]
+    with pytest.warns(UserWarning, match="missing group"):
+        assert balanced_split([0, 0, 0], {"all": 1.0}, groups=stored)["all"].indices.tolist() == [
+            0,
+            2,
+        ]
+
+
+@pytest.mark.parametrize("zarr_format", [2, 3])
+@pytest.mark.filterwarnings("ignore")
+def test_a_fill_value_in_a_store_of_xarray_is_missing(tmp_path, zarr_format):
+    for name, dtype in (("a.zarr", "i2"), ("b.zarr", "f4")):
+        land = xr.Dataset({"land": ("cell", [0, np.nan, 2])})
+        land.to_zarr(
+            tmp_path / name,
+            zarr_format=zarr_format,
+            encoding={"land": {"dtype": dtype, "_FillValue": -9}},
+        )
+        for read in (open_array, read_labels):
+            assert balanced_indices(read(tmp_path / name, "land")).labels.tolist() == [0, 2]
 
 
 @pytest.mark.parametrize("encoding", [{"dtype": "u1", "_FillValue": 255}, {}])
@@ -127,12 +160,12 @@ def test_a_fill_value_that_no_label_has_is_passed_over(path, encoding):
 
 
 @pytest.mark.parametrize("most_held", [1, 100])
-def test_the_command_line_names_its_flag_for_a_fill_value(path, monkeypatch, most_held):
+def test_the_command_line_takes_a_fill_value_for_a_missing_label(path, monkeypatch, most_held):
     monkeypatch.setattr("dask_sampling.opening.labels._MOST_LABELS_HELD", most_held)
     write_land(path, [1, np.nan, 2], dtype="u1", _FillValue=255)
     with warnings.catch_warnings(action="always"):
         done = CliRunner().invoke(cli, ["info", str(path), "-d", "land", "-c", "land"])
-    assert "--exclude 255" in done.output
+    assert "rows with no label: 1" in done.output
 
 
 def matlab(group, name, values, kind, **attributes):
@@ -173,8 +206,8 @@ def test_each_row_of_a_matlab_char_matrix_is_a_label(file):
 def test_real_matlab_and_netcdf_files_give_what_their_writers_meant(corpus):
     assert read_labels(corpus / "JuliaIO+MAT.jl/v7.3/array.mat", "string").tolist() == [*"string"]
     (clouds,) = corpus.glob("Unidata*/*Cloud_Top_Height.nc")
-    with pytest.warns(UserWarning, match=r"exclude=\[-1\]"), netCDF4.Dataset(clouds) as file:
-        assert_same(read_labels(clouds, "HT") == -1, file["HT"][:].mask)
+    with netCDF4.Dataset(clouds) as file:
+        assert_same(pd.isna(read_labels(clouds, "HT")), file["HT"][:].mask)
 
 
 @pytest.mark.parametrize(

@@ -57,6 +57,9 @@ class Hdf5Node(Node):
         attrs: Mapping[str, Any] = self.item.file.attrs
         return attrs
 
+    def library_object(self) -> Any:
+        return self.item
+
     def dimensions(self) -> list[str | None]:
         # HDF5's own functions for dimension scales can crash on a malformed list.
         with suppress(*H5PY_FAILURES):

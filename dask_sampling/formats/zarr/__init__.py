@@ -16,7 +16,7 @@ from zarr.storage import FsspecStore, LocalStore, StorePath, ZipStore
 
 from dask_sampling.errors import FormatError, MissingFileError, StorageError
 from dask_sampling.formats.node import Node
-from dask_sampling.formats.zarr.array import ZarrSource, chunks_of, refuse_pickle
+from dask_sampling.formats.zarr.array import ReaderStore, ZarrSource, chunks_of, refuse_pickle
 from dask_sampling.formats.zarr.store import StoreReader, StoreSource, location_of_store
 from dask_sampling.sources.library import HandleSource
 from dask_sampling.sources.source import ArraySource
@@ -92,6 +92,14 @@ class ZarrNode(Node):
             return self.document.get("attributes") or {}
         return _read_json(self.reader, key_in(self.path, ".zattrs")) or {}
 
+    def library_object(self) -> Any:
+        store, version = ReaderStore(self.reader), self.document.get("zarr_format")
+        if self.is_array:
+            return zarr.open_array(store, path=self.path, mode="r", zarr_format=version)
+        return zarr.open_group(
+            store, path=self.path, mode="r", zarr_format=version, use_consolidated=False
+        )
+
     def source(self) -> ZarrSource:
         kind = StoreSource if isinstance(self.reader, StoreReader) else ZarrSource
         return kind.of(self.reader, self.path, self.key, self.document)
@@ -142,6 +150,9 @@ class ZarrHandleNode(Node):
     @property
     def attrs(self) -> Mapping[str, Any]:
         return self.item.attrs
+
+    def library_object(self) -> Any:
+        return self.item
 
     def source(self) -> ArraySource:
         assert isinstance(self.item, zarr.Array)

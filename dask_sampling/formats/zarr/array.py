@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import asyncio
+import json
+import sys
 import threading
 from collections.abc import AsyncIterator, Iterable
 from contextlib import AbstractContextManager, nullcontext
@@ -119,9 +121,10 @@ def _has_undeclared_folders(reader: Reader, path: str, document: Json) -> bool:
 
 
 class ReaderStore(Store):
-    """Gets objects and ranges. It neither lists nor writes."""
+    """Gets objects and ranges, and lists one folder at a time. It does not write."""
 
-    supports_writes = supports_deletes = supports_listing = False
+    supports_writes = supports_deletes = False
+    supports_listing = True
 
     def __init__(self, reader: Reader) -> None:
         super().__init__(read_only=True)
@@ -135,6 +138,8 @@ class ReaderStore(Store):
         self, key: str, prototype: BufferPrototype, byte_range: ByteRequest | None = None
     ) -> Buffer | None:
         content = await asyncio.to_thread(self._get, key, byte_range)
+        if content is not None and key.endswith((".zarray", "zarr.json")):
+            refuse_pickle(json.loads(content), self._reader.location.name(key))
         return None if content is None else prototype.buffer.from_bytes(content)
 
     async def get_partial_values(
@@ -170,10 +175,11 @@ class ReaderStore(Store):
         raise NotImplementedError("supports_deletes is false")
 
     def list(self) -> AsyncIterator[str]:
-        raise NotImplementedError("supports_listing is false")
+        raise NotImplementedError("only one folder is listed at a time")
 
     def list_prefix(self, prefix: str) -> AsyncIterator[str]:
         return self.list()
 
-    def list_dir(self, prefix: str) -> AsyncIterator[str]:
-        return self.list()
+    async def list_dir(self, prefix: str) -> AsyncIterator[str]:
+        for name in await asyncio.to_thread(self._reader.names, prefix.strip("/"), sys.maxsize):
+            yield name

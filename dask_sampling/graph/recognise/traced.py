@@ -5,6 +5,7 @@ from __future__ import annotations
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from itertools import pairwise, product
 from typing import Any
@@ -14,13 +15,14 @@ from dask.array.core import Array
 from dask.utils import key_split
 
 from dask_sampling.align.dimensions import Dimension, Dimensions
+from dask_sampling.align.names import Names
 from dask_sampling.errors import SamplingError
 from dask_sampling.graph.general import DaskBlocks, is_plain
 from dask_sampling.graph.recognise.functions import SURPRISES, NotAView
 from dask_sampling.graph.recognise.tasks import Tracer
 from dask_sampling.graph.recognise.wrapped import IN_MEMORY
 from dask_sampling.plan.answers import Block
-from dask_sampling.plan.request import Ints, Request, Shape, concatenated_ranges
+from dask_sampling.plan.request import Ints, Request, Shape, concatenated_ranges, replaced
 from dask_sampling.sources.elementwise import Elementwise
 from dask_sampling.sources.joined import split_at_edges
 from dask_sampling.sources.source import ArraySource, Ask, Leaf, Split
@@ -99,6 +101,12 @@ class Traced(DaskBlocks):
         place = tuple(bisect_right(edges, 0, hi=len(edges) - 1) - 1 for edges in self.edges)
         return self._traced[place][0] if self._trace([place]) else None
 
+    def view_along(self, axis: int, block: int) -> Step | None:
+        """Return the view that a block on one axis is, at the start of all the other axes."""
+        first = tuple(bisect_right(edges, 0, hi=len(edges) - 1) - 1 for edges in self.edges)
+        place = replaced(first, axis, block)
+        return self._traced[place][0] if self._trace([place]) else None
+
     def split(self, request: Request) -> Split:
         places = _touched(self.edges, request)
         if not self._trace(places):
@@ -155,9 +163,12 @@ def _dimensions_of(view: Step, shape: Shape) -> Dimensions | None:
             axes.append(inner.axes[source])
             whole.add(inner.dims[source])
         else:
-            axes.append(inner.axes[source].taken(at))
-    landmarks = {name: each for name, each in inner.landmarks.items() if set(each.dims) <= whole}
-    return Dimensions(tuple(axes), landmarks)
+            axis = inner.axes[source]
+            axes.append(
+                Dimension(length, axis.name, axis.coords and Names(axis.coords.values.take(at)))
+            )
+    grids = {name: each for name, each in inner.grids.items() if set(each.dims) <= whole}
+    return replace(inner, axes=tuple(axes), grids=grids)
 
 
 def _as_it_is(values: Block) -> Block:

@@ -16,7 +16,6 @@ import numpy as np
 from dask_sampling.graph.recognise.functions import SURPRISES, NotAView, is_named
 from dask_sampling.opening.arrays import open_source
 from dask_sampling.opening.inputs import node_behind
-from dask_sampling.opening.joining import packing_of
 from dask_sampling.plan.grid import Grid
 from dask_sampling.plan.request import Request
 from dask_sampling.sources.elementwise import Call, Elementwise
@@ -24,6 +23,7 @@ from dask_sampling.sources.library import Slicer, nominal_chunks
 from dask_sampling.sources.source import ArraySource, Leaf
 from dask_sampling.sources.steps import Mapped, Step
 from dask_sampling.storage.reader import FileChanged
+from dask_sampling.tables.meaning import meaning_in, spelled
 
 _ADAPTER = "ImplicitToExplicitIndexingAdapter"
 
@@ -156,7 +156,7 @@ def _stored(wrapper: Any) -> ArraySource:
 def _source_of_zarr(array: Any) -> ArraySource:
     source = open_source(array)
     with node_behind(source) as found:
-        if found and packing_of(found[0].attrs) != packing_of(array.attrs):
+        if found and spelled(meaning_in(found[0].attrs)) != spelled(meaning_in(array.attrs)):
             raise FileChanged(f"{found[0]} has changed since xarray opened it. Open it again.")
     return source
 

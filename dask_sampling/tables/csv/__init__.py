@@ -2,112 +2,148 @@
 
 from __future__ import annotations
 
-import csv
-import io
 import itertools
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from dask_sampling.errors import Argument, FormatError, Message, UnknownNameError, warn
+from dask_sampling.errors import Argument, FormatError, Message, UnknownNameError
+from dask_sampling.storage.connect import connect
+from dask_sampling.storage.location import Location
+from dask_sampling.storage.reader import Version
+from dask_sampling.storage.stream import ReaderStream
+from dask_sampling.tables.column import Column, untyped_column
 from dask_sampling.tables.csv.body import Body
-from dask_sampling.tables.csv.header import (
-    NO_DELIMITER,
-    Row,
-    TableHeader,
-    declared_delimiter,
-    find_delimiter,
-    find_header,
-    is_one_column,
-    is_second_header,
-    may_have_row_names,
-    parse,
-)
-from dask_sampling.tables.csv.text import lines_of, text_blocks, trimmed
-from dask_sampling.tables.keys import ColumnKey, checked_position, position_of
-from dask_sampling.tables.values import TextColumn
+from dask_sampling.tables.csv.head import Head
+from dask_sampling.tables.csv.header import is_number, is_second_header
+from dask_sampling.tables.csv.text import text_blocks, trimmed
+from dask_sampling.tables.table import ColumnKey, Table, checked_position, position_of
+from dask_sampling.tables.values import Labels
 
-_HEAD_LINES = 300
-_HEAD_CHARACTERS = 1 << 18
 _TOTALS = ("total", "totals", "total:", "grand total", "sum")
 
 
-def read_delimited(
-    stream: io.RawIOBase, name: str, columns: Sequence[ColumnKey], encoding: str | None
-) -> list[tuple[str, TextColumn]]:
-    """Return the name and the cells of each column."""
-    head, blocks = _first_lines(text_blocks(stream, name, encoding))
-    if declared := declared_delimiter(head[0] if head else ""):
-        head[0] = "#\n"
-    delimiter = declared or find_delimiter(head)
-    rows, row_names = _first_rows(head, delimiter), may_have_row_names(head, delimiter)
-    may_be_in_labels = not declared and not delimiter.isspace()
-    if may_be_in_labels and is_one_column(rows, columns, row_names=row_names):
-        delimiter, rows = NO_DELIMITER, _first_rows(head, NO_DELIMITER)
-    if not any(map(any, rows)):
-        raise FormatError(f"{name} is empty, so it holds no labels.")
-    wanted = [column for column in columns if isinstance(column, str)]
-    header = find_header(rows, wanted, row_names=row_names)
-    places = [_place(column, header, rows, name) for column in columns]
-    body = Body(name, header, delimiter, places)
-    body.read(itertools.chain(["".join(head)], blocks))
-    found = body.cells()
-    if header.in_doubt and not any(map(_first_recurs, found)):
-        raise FormatError(
-            f"Line {header.skip + 1} of {name}, {rows[header.skip][:6]}, may be a header or the "
-            "first row of data, and a wrong guess would shift every label. If it is a header, "
-            "give the column by its name. If not, add a header line above it."
-        )
-    if is_second_header(rows, header):
-        warn(
-            f"Line {header.skip + 1} of {name} has words above columns of numbers, and was counted "
-            "as a row. If it holds units or types, remove it: it shifts every label."
-        )
-    if header.width > 1 and body.last and trimmed(body.last[0]).casefold() in _TOTALS:
-        warn(f"The last row of {name} looks like totals, and was counted. If it is, remove it.")
-    return [
-        (header.names[place] if header.names else str(place), cells)
-        for place, cells in zip(places, found, strict=True)
-    ]
+@dataclass(eq=False)
+class CsvFile(Table):
+    """All that is read of it comes from the version that was first seen."""
 
+    location: Location
+    encoding: str | None
+    version: Version | None = None
+    #: The keys that were last asked for, which tell where the header is.
+    keys: Sequence[ColumnKey] = ()
+    titles_read: Sequence[str] = ()
+    has_row_names: bool = False
 
-def _first_lines(blocks: Iterator[str]) -> tuple[list[str], Iterator[str]]:
-    """Return the first lines, and the blocks that follow them."""
-    head, size = [], 0
-    for block in map(lines_of, blocks):
-        for line in block:
-            head.append(line)
-            size += len(line)
-            if len(head) >= _HEAD_LINES or (size > _HEAD_CHARACTERS and len(head) >= 20):
-                return head, itertools.chain([block.read()], blocks)
-    return head, blocks
+    def __post_init__(self) -> None:
+        self.name = self.location.name()
 
+    def titles(self) -> list[str]:
+        """Return none, as only the key of a column can tell whether the first row is data."""
+        return []
 
-def _first_rows(head: list[str], delimiter: str) -> list[Row]:
-    rows: list[Row] = []
-    with suppress(csv.Error):  # The strict reader reports it later, with its line.
-        rows.extend([*map(trimmed, row)] for row in parse(head, delimiter, strict=False))
-    return rows
+    def column(self, key: ColumnKey) -> Column:
+        return self.columns([key])[0]
 
+    def columns(self, keys: Sequence[ColumnKey]) -> list[Column]:
+        self.keys = keys
+        return self._read(only_first=False)
 
-def _place(column: ColumnKey, header: TableHeader, rows: list[Row], name: str) -> int:
-    if header.names is not None:
-        # pandas and R put an unnamed index before the only column.
-        only = column is None and header.width == 2 and not header.names[0]
-        return 1 if only else position_of(column, header.names, name)
-    if column is None and header.width > 1:
-        raise UnknownNameError(
-            Message(
-                f"{name} has {header.width} columns, so give one as ",
-                Argument("column"),
-                ": a name or a position (-1 is the last). "
-                f"Its first row is {rows[header.skip][:20]}.",
+    def row_names(self) -> Column | None:
+        if not self.has_row_names:
+            return None
+        with warnings.catch_warnings(action="ignore"):  # They were given with the labels.
+            return self._read(only_first=True)[0]
+
+    def find(self, title: str) -> Column | None:
+        """Return one of the columns that have been read, of which alone the titles are known."""
+        if title not in self.titles_read:
+            return None
+        with warnings.catch_warnings(action="ignore"):
+            return self._read(only_first=False)[self.titles_read.index(title)]
+
+    def _read(self, *, only_first: bool) -> list[Column]:
+        with connect(self.location) as reader:
+            self.version = self.version or reader.require("")
+            reader.pin("", self.version)
+            blocks = text_blocks(ReaderStream(reader), self.name, self.encoding)
+            head, blocks = Head.read(blocks, self.name, self.keys)
+            places = [self._place(key, head) for key in self.keys]
+            body = Body(self.name, head, [0] if only_first else places)
+            body.read(itertools.chain([head.text], blocks))
+            reader.confirm([""])
+        found = [self._column(head, *each) for each in zip(body.places, body.cells(), strict=True)]
+        if not only_first:
+            self._refuse_doubtful_lines(head, body, found)
+            self.titles_read = [each.title for each in found] if head.header.names else ()
+            firsts = head.cells(0)
+            are_names = len({*firsts} - {""}) == len(firsts) and not any(map(is_number, firsts))
+            self.has_row_names = 0 not in places and (head.is_unnamed(0) or are_names)
+            self.guesses_row_names = not head.is_unnamed(0)
+        return found
+
+    def _place(self, key: ColumnKey, head: Head) -> int:
+        header = head.header
+        if header.names is not None:
+            # pandas and R put an unnamed index before the only column.
+            only = key is None and header.width == 2 and not header.names[0]
+            return 1 if only else position_of(key, header.names, self.name)
+        if key is None and header.width > 1:
+            raise UnknownNameError(
+                Message(
+                    f"{self.name} has {header.width} columns, so give one as ",
+                    Argument("column"),
+                    ": a name or a position (-1 is the last). "
+                    f"Its first row is {head.rows[header.skip][:20]}.",
+                )
             )
-        )
-    return checked_position(column if isinstance(column, int) else 0, header.width, name)
+        return checked_position(key if isinstance(key, int) else 0, header.width, self.name)
+
+    def _column(self, head: Head, place: int, cells: tuple[list[str], Labels]) -> Column:
+        written, codes = cells
+        is_bare_na_missing = "NA" in written and head.is_quoted(place)
+        texts = [
+            None if text in ("", "#N/A") or (cell == "NA" and is_bare_na_missing) else text
+            for cell, text in zip(written, map(trimmed, written), strict=True)
+        ]
+        title = head.header.names[place] if head.header.names else str(place)
+        return untyped_column(self.name, title, texts, codes)
+
+    def _refuse_doubtful_lines(self, head: Head, body: Body, found: list[Column]) -> None:
+        """Raise for a line that may or may not be a row, as a wrong guess shifts the labels."""
+        header, first = head.header, f"Line {head.first_data_line} of {self.name}"
+        if header.in_doubt and not any(map(_first_recurs, found)):
+            raise FormatError(
+                f"{first}, {head.rows[header.skip][:6]}, may be a header or the first row of data, "
+                "and a wrong guess would shift every label. If it is a header, give the column by "
+                "its name. If not, add a header line above it."
+            )
+        if is_second_header(head.rows, header):
+            raise FormatError(
+                f"{first} has words above columns of numbers, so it may hold units and be no row. "
+                "Remove it or, if it is a row, read the file with pandas."
+            )
+        line, last = body.last
+        lead = next(filter(None, map(trimmed, last)), "")
+        if header.width > 1 and lead.casefold() in _TOTALS and head.cells(0).count(lead) < 2:
+            raise FormatError(
+                f"Line {line} of {self.name} begins with {lead!r}, so it may hold totals and be no "
+                "row. Remove it or, if it is a row, read the file with pandas."
+            )
+        others = {*range(header.width)} - {*body.places}
+        ends_empty = body.waiting and len(body.waiting[0][1]) == header.width > 1
+        has_notes = any(any(map(trimmed, row)) for _, row in body.waiting)
+        if ends_empty and not has_notes and not any(map(head.may_name_rows, others)):
+            raise FormatError(
+                f"Line {body.waiting[0][0]} of {self.name} has only empty cells, so it may be a "
+                "row with no label, or a spreadsheet's padding. Remove such lines at the end or, "
+                "if they are rows, read the file with pandas."
+            )
 
 
-def _first_recurs(cells: TextColumn) -> bool:
-    same = [code for code, text in enumerate(cells.texts) if text == cells.texts[cells.codes[0]]]
-    return bool(cells.texts[same[0]]) and bool(np.isin(cells.codes[1:], same).any())
+def _first_recurs(column: Column) -> bool:
+    coded = column.coded()
+    same = np.flatnonzero(coded.values == coded.values[coded.codes[0]])
+    return coded.values[same[0]] is not None and bool(np.isin(coded.codes[1:], same).any())

@@ -19,9 +19,10 @@ from typing import Any
 import numpy as np
 
 from dask_sampling.errors import FormatError, warn
-from dask_sampling.tables.csv.header import Row, TableHeader, parse
+from dask_sampling.tables.csv.head import COMMENT, Head
+from dask_sampling.tables.csv.header import Row, has_comments, parse
 from dask_sampling.tables.csv.text import lines_of, trimmed
-from dask_sampling.tables.values import TextColumn
+from dask_sampling.tables.values import Labels
 
 _BATCH_ROWS = 256
 # A shorter block is read sooner than pyarrow is imported.
@@ -32,18 +33,21 @@ _THREADS = 4
 class Body:
     """Collects the cells at ``places`` in each row, as codes."""
 
-    def __init__(self, name: str, header: TableHeader, delimiter: str, places: list[int]) -> None:
-        self.name, self.header, self.delimiter, self.places = name, header, delimiter, places
+    def __init__(self, name: str, head: Head, places: list[int]) -> None:
+        self.name, self.places = name, places
+        self.header, self.delimiter = head.header, head.delimiter
+        self.skips_comments = has_comments(head.rows)
         self.tables: list[defaultdict[str, int]] = [
             defaultdict(itertools.count().__next__) for _ in places
         ]
         self.codes = [array("i") for _ in places]
         # The number of the next line, and how many rows still lie above the data.
-        self.line, self.skip = 1, header.skip
+        self.line, self.skip = head.first_line, head.header.skip
         # Rows with nothing in them, which count only if data follows, and their first line.
         self.waiting: list[tuple[int, Row]] = []
-        self.warned: set[str] = set()
-        self.last: Row = []
+        self.has_warned = False
+        # The last row of data, and its line.
+        self.last: tuple[int, Row] = (0, [])
 
     def read(self, blocks: Iterable[str]) -> None:
         rest = ""
@@ -74,10 +78,13 @@ class Body:
         may_repeat_header = names and names[self.places[0]] in map(trimmed, texts[0])
         if self.skip or self.waiting or may_repeat_header or self._may_be_trailing(row):
             return False
+        if "#" in block and (block.startswith(COMMENT) or f"\n{COMMENT}" in block):
+            return False
         for column, own, table, codes in zip(columns, texts, self.tables, self.codes, strict=True):
             known = np.fromiter(map(table.__getitem__, own), np.intc, len(own))
             codes.frombytes(known.take(column.indices.to_numpy()).tobytes())
-        self.line, self.last = self.line + len(columns[0]), row
+        self.line += len(columns[0])
+        self.last = (self.line - 1, row)
         return True
 
     def _add_lines(self, block: str, *, more_may_follow: bool) -> str:
@@ -89,7 +96,7 @@ class Body:
             try:
                 batch.extend(itertools.islice(reader, self.skip or _BATCH_ROWS))
             except csv.Error as error:
-                self._add_rows(batch)
+                self._add_rows(batch, lines[self.line - first :])
                 self.line += sum(map(_lines_in, batch))
                 if more_may_follow and reader.line_num == len(lines):
                     return "".join(lines[self.line - first :])
@@ -98,22 +105,23 @@ class Body:
                     f"({error}). A cell that starts with a quote must end with one, and each quote "
                     'inside it must be doubled: "5"" disk".'
                 ) from error
-            self._add_rows(batch)
+            self._add_rows(batch, lines[self.line - first : reader.line_num])
             self.line = first + reader.line_num
         return ""
 
-    def cells(self) -> list[TextColumn]:
-        return [
-            TextColumn([*map(trimmed, table)], np.frombuffer(codes, np.intc))
-            for table, codes in zip(self.tables, self.codes, strict=True)
-        ]
+    def cells(self) -> list[tuple[list[str], Labels]]:
+        """Return each column's distinct cells as they were written, and each row's among them."""
+        pairs = zip(self.tables, self.codes, strict=True)
+        return [(list(table), np.frombuffer(codes, np.intc)) for table, codes in pairs]
 
-    def _add_rows(self, batch: list[Row]) -> None:
+    def _add_rows(self, batch: list[Row], lines: list[str]) -> None:
         if self.skip:
             self.skip -= len(batch)
             return
-        rows = batch if self._is_regular(batch) else self._tidied(batch, self.line)
-        self.last = rows[-1] if rows else self.last
+        if self._is_regular(batch) and COMMENT not in "".join(lines):
+            rows, self.last = batch, (self.line + len(lines) - _lines_in(batch[-1]), batch[-1])
+        else:
+            rows = self._tidied(batch, lines)
         for place, table, codes in zip(self.places, self.tables, self.codes, strict=True):
             codes.fromlist([*map(table.__getitem__, map(itemgetter(place), rows))])
 
@@ -127,14 +135,16 @@ class Body:
             and not (width > 1 and names and names[-1] in map(itemgetter(-1), batch))
         )
 
-    def _tidied(self, batch: list[Row], line: int) -> list[Row]:
-        rows = []
+    def _tidied(self, batch: list[Row], lines: list[str]) -> list[Row]:
+        rows, line = [], self.line
         for row in batch:
-            trailing = self._may_be_trailing(row)
-            self.waiting.append((line, row))
-            if not trailing:
-                rows += [fitted for entry in self.waiting if (fitted := self._fitted(*entry))]
-                self.waiting.clear()
+            if not (self.skips_comments and lines[line - self.line].startswith(COMMENT)):
+                trailing = self._may_be_trailing(row)
+                self.waiting.append((line, row))
+                if not trailing:
+                    rows += [fitted for entry in self.waiting if (fitted := self._fitted(*entry))]
+                    self.waiting.clear()
+                    self.last = (line, row)
             line += _lines_in(row)
         return rows
 
@@ -162,24 +172,18 @@ class Body:
             return row or [""]
         if len(row) == 1 and row[0].startswith("#"):
             return None
-        if len(row) <= 1 and not any(map(trimmed, row)):
-            self._warn_once(
-                line,
-                "is blank, and blank lines were not counted as rows. For a row with missing "
-                "labels, write its delimiters.",
+        if len(row) > 1 or any(map(trimmed, row)):
+            raise FormatError(
+                f"{self.name} has only {len(row)} of {width} cells in line {line}, so it may be "
+                "cut short. Complete that line, or remove it if it is no row."
             )
-            return None
-        self._warn_once(
-            line,
-            f"has {len(row)} of {width} cells. Such lines were counted as rows whose last cells "
-            "are empty. Complete them, or remove those that are no rows.",
-        )
-        return row + [""] * (width - len(row))
-
-    def _warn_once(self, line: int, problem: str) -> None:
-        if (kind := problem.split()[0]) not in self.warned:
-            self.warned.add(kind)
-            warn(f"Line {line} of {self.name} {problem}")
+        if not self.has_warned:
+            self.has_warned = True
+            warn(
+                f"Line {line} of {self.name} is blank, and blank lines were not counted as rows. "
+                "For a row with missing labels, write its delimiters."
+            )
+        return None
 
 
 def _lines_in(row: Row) -> int:

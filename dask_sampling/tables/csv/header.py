@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from dask_sampling.tables.keys import ColumnKey, matches, spelling
+from dask_sampling.tables.table import ColumnKey, matches, spelling
 
 Row = list[str]
 
@@ -22,7 +22,9 @@ _DECLARED = re.compile(r'"?sep=([^"])"?[,;\t]*', re.IGNORECASE)
 _NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)(e[+-]?\d+)?", re.IGNORECASE)
 _MOST_TITLE_ROWS = 100
 _NONE = {"", "na", "n/a", "nan", "none", "null", "?"}
-_GAPS = {*_NONE, "-", "inf", "-inf"}
+_GAPS = {*_NONE, "#n/a", "-", "inf", "-inf"}
+# Words that people put among numbered classes.
+_CLASSES = ("noise", "unknown", "unassigned", "other")
 _WORD = (
     r"(label|class|cluster|(cell)?type|category|categories|group|target|id|name|index"
     r"|annotation|barcode|species|leiden|louvain)(e?s)?"
@@ -96,8 +98,18 @@ def _agreement(lines: list[str], delimiter: str) -> float:
     if not split or (2 * len(split) <= len(rows) and not (len(rows[0]) == width < 2 * len(split))):
         return 0
     # A wrong delimiter may cut a quoted cell, which leaves half of its quotes behind.
-    whole = [row for row in split if not any(cell.count('"') % 2 for cell in row)]
+    text = "".join(lines)
+    whole = [row for row in split if not any(_is_half_quoted(cell, text) for cell in row)]
     return (sum(len(row) == width for row in whole) + 0.5) / len(rows)
+
+
+def _is_half_quoted(cell: str, text: str) -> bool:
+    return cell.count('"') % 2 == 1 and '"{}"'.format(cell.replace('"', '""')) not in text
+
+
+def has_comments(rows: list[Row]) -> bool:
+    """Tell whether a leading ``#`` marks a comment, as it does unless the data begins so too."""
+    return not all(row[0].startswith("#") for row in rows[-3:] if row)
 
 
 @dataclass(frozen=True)
@@ -156,10 +168,11 @@ def find_header(rows: list[Row], wanted: Sequence[str], *, row_names: bool) -> T
 def is_second_header(rows: list[Row], header: TableHeader) -> bool:
     """Tell whether the first row of data has words, such as units, above columns of numbers."""
     body = [row for row in rows[header.skip :] if len(row) == header.width]
-    if header.names is None or len(body) < 3:
+    if header.names is None or header.width == 1 or len(body) < 3:
         return False
     tops = [top for top, *rest in zip(*body, strict=True) if all(map(is_number, rest))]
-    return len(tops) > 1 and not any(map(is_number, tops)) and not {*map(str.lower, tops)} <= _NONE
+    words = {*map(str.casefold, tops)} - _NONE - {"#n/a", "inf", "-inf", *_CLASSES}
+    return not any(map(is_number, tops)) and bool(words - {"-"} or (words and len(tops) > 1))
 
 
 def _used_width(rows: list[Row], width: int) -> int:
@@ -187,8 +200,7 @@ def _filled(row: Row) -> int:
 def _below_titles(rows: list[Row], width: int) -> int:
     """Return the first row that is no title, note, comment or empty row."""
     fullest = max(map(_filled, rows), default=0)
-    comments = not all(row[0].startswith("#") for row in rows[-3:] if row)
-    notes = _block_of_notes(rows)
+    comments, notes = has_comments(rows), _block_of_notes(rows)
     for at, row in enumerate(rows[notes:_MOST_TITLE_ROWS], notes):
         below = [other for other in rows[at + 1 :] if any(other)]
         if not any(row) or (comments and re.match(r"#(\s|#|$)", row[0])):
@@ -299,7 +311,7 @@ def _is_name(cell: str, column: list[str]) -> bool | None:
         return False
     # One word among numbers is a name, unless it is a class such as "noise".
     if all(map(is_number, others)):
-        return None if spelling(cell) in ("noise", "unknown", "unassigned", "other") else True
+        return None if spelling(cell) in _CLASSES else True
     return None
 
 

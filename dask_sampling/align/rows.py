@@ -1,0 +1,81 @@
+"""The table that goes with an axis, of which only the sampled rows are ever read."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from dask_sampling.align.names import Names, Numbering
+from dask_sampling.libraries import is_instance
+from dask_sampling.plan.request import Ints
+
+
+class RowTable:
+    """The names and the columns of some rows. Each method is given ascending rows."""
+
+    #: The columns that must agree with the other side's, where the two cannot compare names.
+    checked_columns: tuple[Hashable, ...] = ()
+    may_have_names = False
+
+    def names(self, rows: Ints) -> Names | None:
+        return None
+
+    def column(self, title: Hashable, rows: Ints) -> Names | None:
+        return None
+
+    def token(self, rows: Ints) -> str | None:
+        """Say where the names are stored. Two tables with one token need not be compared."""
+        return None
+
+    def is_named_like(self, other: Names) -> bool:
+        """Tell whether `names` are of the same things. They may be only a guess."""
+        return True
+
+    def remembered_at(self, rows: Ints | None) -> RowTable | None:
+        """Return what a draw from labels with this table keeps of it."""
+        return None
+
+
+@dataclass(eq=False)
+class FrameRows(RowTable):
+    """A pandas ``DataFrame`` or ``Series``, or the ``obs`` or ``var`` of an AnnData."""
+
+    frame: Any
+    index: Any = None
+
+    def __post_init__(self) -> None:
+        self.may_have_names = self.index is not None
+
+    def names(self, rows: Ints) -> Names | None:
+        return None if self.index is None else Names(self.index.take(rows), rows, Numbering.NONE)
+
+    def column(self, title: Hashable, rows: Ints) -> Names | None:
+        # A Series keeps its name through any computation, so that says nothing of its values.
+        if not is_instance(self.frame, "pandas", "DataFrame") or title not in self.frame:
+            return None
+        return Names(self.frame[title].iloc[rows].to_numpy(), rows)
+
+
+@dataclass(eq=False)
+class CoordinateRows(RowTable):
+    """The xarray coordinates along a dimension that has no index, such as stations' ids."""
+
+    variables: Mapping[Hashable, Any]
+    #: The ascending rows that the variables hold, unless they hold all.
+    at: Ints | None = None
+
+    def __post_init__(self) -> None:
+        self.checked_columns = tuple(self.variables)
+
+    def column(self, title: Hashable, rows: Ints) -> Names | None:
+        if (variable := self.variables.get(title)) is None:
+            return None
+        if self.at is not None:
+            return Names(variable.values, self.at, Numbering.NONE).kept(rows)
+        return Names(variable[rows].values, rows)
+
+    def remembered_at(self, rows: Ints | None) -> RowTable:
+        if rows is None or self.at is not None:
+            return self
+        return CoordinateRows({name: v[rows].compute() for name, v in self.variables.items()}, rows)

@@ -1,0 +1,250 @@
+"""Balanced draws from labels: once, many times from an index, or split into disjoint parts."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dask_sampling.choose.allocation import Strategy
+from dask_sampling.choose.amount import PerCluster
+from dask_sampling.choose.design import Design, Order
+from dask_sampling.choose.priority import Seed
+from dask_sampling.choose.selection import Selection, natural_dtype
+from dask_sampling.choose.split import check_parts
+from dask_sampling.errors import ArgumentError
+from dask_sampling.labels.population import Labelled
+
+
+def balanced_indices(
+    labels: Any,
+    N: int | None = None,
+    *,
+    per_cluster: PerCluster | None = None,
+    strategy: Strategy = "blend",
+    clusters: Any = None,
+    exclude: Any = None,
+    where: Any = None,
+    order: Order = "row",
+    rng: Seed = None,
+    oversample: bool = False,
+    share_chunks: Any = None,
+) -> Selection:
+    """Draw rows so that every cluster shows up, uniformly within each and without replacement.
+
+    The labels are read a block at a time, in two passes, so they need not fit in memory. Those
+    in a dask array are counted and drawn on its workers.
+
+    Parameters
+    ----------
+    labels
+        One label for each row: a list, a pandas or Arrow column, or a NumPy, dask, xarray, h5py,
+        zarr or blosc2 array of any shape. A DataFrame, or a list of Series, makes a cluster of
+        each combination of its columns. Rows with a missing label are left out, with a warning.
+    N
+        The total wanted; 1000 unless ``per_cluster`` is given. More than there is gives all rows.
+    per_cluster
+        Up to this many rows from each cluster, instead of ``N``. A mapping gives each label its
+        own count, and the unlisted ones none. ``"min"`` is the size of the smallest cluster. With
+        ``"nested"``, the count is for each value of the first label column.
+    strategy
+        How clusters are weighted: ``"blend"`` (half equal, half proportional), ``"equal"``,
+        ``"proportional"``, ``"nested"``, ``"greedy"``, a mapping from label to weight, or a
+        function from sizes to weights.
+    clusters
+        Draw only from these labels. One that does not occur is an error.
+    exclude
+        Labels to leave out, such as ``-1`` for noise. Or rows to leave out: a `Selection`, a list
+        of them, or a boolean mask shaped like ``labels``.
+    where
+        The eligible rows: a boolean mask shaped like ``labels``, a `Selection`, or a list of
+        selections for their union. Indices still refer to the original rows.
+    order
+        ``"row"`` for ascending indices, ``"cluster"`` or ``"shuffle"``.
+    rng
+        A seed in ``[0, 2**64)``, a NumPy ``Generator`` that supplies one, or None for a fresh
+        one. A seed gives the same rows for any container, scheduler and release.
+    oversample
+        Let a count pass its cluster's size. The cluster's rows then repeat, as evenly as they can.
+    share_chunks
+        Make the clusters pick the same chunks of the data, so that fewer are read. Give the
+        chunk's shape over the labels or, for 1-D labels, the array that will be read. Each cluster
+        still gives a simple random sample, but a mean over all of them can be less precise.
+
+    Returns
+    -------
+    Selection
+
+    Examples
+    --------
+    >>> labels = np.repeat(["common", "rare"], [9990, 10])
+    >>> selection = balanced_indices(labels, 100, rng=0)
+    >>> selection.clusters.tolist(), selection.counts.tolist()
+    (['common', 'rare'], [90, 10])
+    >>> balanced_indices(labels, per_cluster=50, oversample=True).counts
+    array([50, 50])
+    """
+    design = Design.of(
+        N,
+        per_cluster=per_cluster,
+        strategy=strategy,
+        clusters=clusters,
+        exclude=exclude,
+        where=where,
+        order=order,
+        rng=rng,
+        oversample=oversample,
+        share_chunks=share_chunks,
+    )
+    return Labelled.of(unwrapped(labels), design).draw(design)
+
+
+class Strata:
+    """Labels indexed once, for many quick draws.
+
+    The index takes four bytes for each row of its clusters, and does not follow later changes to
+    the labels. A draw costs what the clusters it draws from cost, and gives the rows that
+    `balanced_indices` gives.
+
+    Parameters
+    ----------
+    labels, exclude, where
+        As for `balanced_indices`.
+
+    Examples
+    --------
+    >>> strata = Strata(np.arange(1000) % 10, exclude=[9])
+    >>> strata
+    Strata of 900 rows in 9 clusters
+    >>> strata.draw(per_cluster=2, clusters=[3, 7], order="cluster", rng=0).labels
+    array([3, 3, 7, 7])
+    """
+
+    def __init__(self, labels: Any, *, exclude: Any = None, where: Any = None) -> None:
+        self._index = Labelled.of(
+            unwrapped(labels), Design.of(exclude=exclude, where=where)
+        ).indexed()
+
+    @property
+    def clusters(self) -> NDArray[Any]:
+        """The labels that have eligible rows, sorted."""
+        return natural_dtype(self._index.census.clusters).copy()
+
+    @property
+    def sizes(self) -> NDArray[np.int64]:
+        """The number of eligible rows in each cluster."""
+        return self._index.census.sizes.copy()
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of the labels."""
+        return self._index.census.shape
+
+    def draw(
+        self,
+        N: int | None = None,
+        *,
+        per_cluster: PerCluster | None = None,
+        strategy: Strategy = "blend",
+        clusters: Any = None,
+        order: Order = "row",
+        rng: Seed = None,
+        oversample: bool = False,
+        share_chunks: Any = None,
+    ) -> Selection:
+        """Draw a sample. The arguments are those of `balanced_indices`.
+
+        Examples
+        --------
+        >>> Strata([0] * 95 + [1] * 5).draw(10, strategy="equal", rng=0).counts
+        array([5, 5])
+        """
+        design = Design.of(
+            N,
+            per_cluster=per_cluster,
+            strategy=strategy,
+            clusters=clusters,
+            order=order,
+            rng=rng,
+            oversample=oversample,
+            share_chunks=share_chunks,
+        )
+        return self._index.draw(design)
+
+    def __repr__(self) -> str:
+        return f"Strata of {self.sizes.sum():,} rows in {len(self.sizes):,} clusters"
+
+
+def unwrapped(labels: Any) -> Any:
+    """Return the index that a `Strata` holds, and any other labels as they are."""
+    return labels._index if isinstance(labels, Strata) else labels
+
+
+def balanced_split(
+    labels: Any,
+    parts: Mapping[str, float],
+    *,
+    groups: Any = None,
+    strategy: Strategy = "blend",
+    clusters: Any = None,
+    exclude: Any = None,
+    where: Any = None,
+    order: Order = "row",
+    rng: Seed = None,
+) -> dict[str, Selection]:
+    """Draw several samples that share no row, and with ``groups`` no group.
+
+    A warning names any part that falls short of its count or lacks a cluster. A part that would
+    be empty is an error.
+
+    Parameters
+    ----------
+    labels
+        One label for each row, as for `balanced_indices`.
+    parts
+        Each part's name, and its count of rows (an int) or its fraction of each cluster (a float
+        below 1.0). ``1.0`` takes all the rows that the other parts leave.
+    groups
+        One id for each row, such as a patient's. Each group goes whole to one part before any
+        row is drawn, so fractions are met only as nearly as the groups allow. Unlike the labels
+        alone, groups need memory for every row.
+    strategy
+        How a part with a count shares it out among the clusters.
+    clusters, exclude, where, order, rng
+        As for `balanced_indices`.
+
+    Returns
+    -------
+    dict of str to Selection
+        Each part's ``sizes`` and ``weights`` refer to all eligible rows.
+
+    Notes
+    -----
+    A fraction gives that share of all eligible rows, rounded, with each cluster within one row of
+    its own share. Before all else, each part gets a row of every cluster that has enough. A
+    cluster that is too small for all the parts is shared in proportion to what they ask of it.
+
+    Groups are dealt at random, and then moved to get every cluster into every part, every count
+    met, and each part's ideal share, in that order. Up to 20 groups in two parts, or 12 in three,
+    are searched in full; beyond that a tight assignment can be missed. Rows with no id are left
+    out.
+
+    Examples
+    --------
+    >>> labels = np.repeat(["common", "rare"], [900, 100])
+    >>> split = balanced_split(labels, {"train": 0.8, "test": 0.2}, rng=0)
+    >>> split["train"].counts, split["test"].counts
+    (array([720,  80]), array([180,  20]))
+    """
+    design = Design.of(
+        strategy=strategy, clusters=clusters, exclude=exclude, where=where, order=order, rng=rng
+    )
+    checked = check_parts(parts)
+    if design.strategy not in ("blend", "proportional") and not any(p.count for p in checked):
+        raise ArgumentError(
+            "Every part is a fraction of each cluster, so strategy would have no effect. "
+            "Leave it out, or give the parts as counts of rows."
+        )
+    return Labelled.of(labels, design).split(design, checked, groups)
