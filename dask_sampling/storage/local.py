@@ -6,7 +6,7 @@ import os
 import stat
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import islice
 from typing import cast
@@ -16,6 +16,7 @@ import numpy as np
 from dask_sampling.errors import StorageError
 from dask_sampling.plan.request import Ints, run_bounds
 from dask_sampling.storage.io_submit import read_batch
+from dask_sampling.storage.location import Location
 from dask_sampling.storage.reader import Bytes, Ranges, Reader, Version
 
 _READ_ONLY = os.O_RDONLY | getattr(os, "O_BINARY", 0)
@@ -32,6 +33,10 @@ _Times = tuple[int, int]
 
 class LocalReader(Reader):
     """Opens a file for each call, so that no handle outlives it."""
+
+    def __init__(self, location: Location) -> None:
+        super().__init__(location)
+        self._absent: set[str] = set()
 
     def versions(self, keys: Sequence[str]) -> list[Version | None]:
         return [self._version(key) for key in keys]
@@ -72,10 +77,20 @@ class LocalReader(Reader):
             return []
 
     def written_since(self, time_ns: int) -> list[str]:
-        """Return the files, of those that were read, that have changed since a time."""
+        """Return the files, of those that were asked for, that have changed since a time.
+
+        A missing file may have been deleted since then if its folder has changed, so that folder
+        is returned too.
+        """
+        changed_at = {key: cast(_Times, seen.tag)[1] for key, seen in self.pinned.items()}
+        for folder in {key.rpartition("/")[0] for key in self._absent}:
+            while folder and not os.path.isdir(self._path(folder)):
+                folder = folder.rpartition("/")[0]
+            with suppress(OSError):
+                changed_at[folder] = os.stat(self._path(folder)).st_ctime_ns
         # A time in the future comes from a file server's clock, and tells nothing.
         span = range(time_ns + 1, time.time_ns())
-        return [key for key, seen in self.pinned.items() if cast(_Times, seen.tag)[1] in span]
+        return [key for key, moment in changed_at.items() if moment in span]
 
     def _path(self, key: str) -> str:
         return f"{self.location.url}/{key}" if key else self.location.url
@@ -84,6 +99,7 @@ class LocalReader(Reader):
         try:
             status = os.stat(self._path(key))
         except _ABSENT:
+            self._absent.add(key)
             return None
         except (OSError, ValueError) as error:
             raise self._unreadable(key, error) from error
@@ -94,6 +110,7 @@ class LocalReader(Reader):
             with open(self._path(key), "rb", buffering=0) as file:
                 content, status = file.readall(), os.fstat(file.fileno())
         except _ABSENT:
+            self._absent.add(key)
             return None
         except (OSError, ValueError) as error:
             if os.path.isdir(self._path(key)):  # Windows calls that a lack of permission

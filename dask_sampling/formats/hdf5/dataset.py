@@ -18,6 +18,7 @@ from dask_sampling.formats.hdf5.files import (
     OtherFiles,
     is_open_for_writing,
     open_file,
+    refuse_if_rewritten,
     refuse_stale_handle,
     require_filters,
 )
@@ -47,6 +48,8 @@ class Hdf5Source(StoredSource):
     def of(cls, reader: Reader, dataset: h5py.Dataset, file: h5py.File) -> Hdf5Source:
         """Describe a dataset of the file that ``reader`` reads and ``file`` has open."""
         address = address_of(reader, dataset.name.lstrip("/"))
+        if not reader.location.remote and file.mode == "r":
+            refuse_if_rewritten(file, reader.location.url)
         try:
             shape, dtype = _shape_and_dtype(dataset)
             if not shape:

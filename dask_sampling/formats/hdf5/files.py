@@ -11,15 +11,18 @@ from dataclasses import dataclass, field
 import h5py
 
 from dask_sampling.errors import FormatError, MissingFileError, StorageError, import_extra
+from dask_sampling.storage.cache import IndexCache
 from dask_sampling.storage.local import LocalReader, wait_out_clock_tick
 from dask_sampling.storage.location import Location
-from dask_sampling.storage.reader import Reader, Version
+from dask_sampling.storage.reader import FileChanged, Reader, Version
 from dask_sampling.storage.stream import ReaderStream, collection_paused
 
 #: What h5py raises for a damaged file, or for a feature that it lacks.
 H5PY_FAILURES = (OSError, RuntimeError, ValueError, TypeError, KeyError)
 # A dataset or a group keeps its file open after the file's own handle has gone.
 _HANDLES = h5py.h5f.OBJ_FILE | h5py.h5f.OBJ_DATASET | h5py.h5f.OBJ_GROUP
+# The size and modification time of open files, by HDF5's file number, which it never reuses.
+_first_seen: IndexCache[tuple[int, int]] = IndexCache(1024)
 
 
 def open_file(reader: Reader) -> AbstractContextManager[h5py.File]:
@@ -162,9 +165,23 @@ def is_open_for_writing(path: str) -> bool:
 def refuse_stale_handle(path: str) -> None:
     """Raise if HDF5 would describe a file that has changed from what it cached earlier."""
     if _shared_files.held_by_others(path) and not is_open_for_writing(path):
-        raise StorageError(
+        raise FileChanged(
             f"{path} has changed while h5py has it open. Close it, and open it again."
         )
+
+
+def refuse_if_rewritten(file: h5py.File, path: str) -> None:
+    """Raise if a file has been rewritten since the caller's own code opened it with h5py.
+
+    HDF5 does not tell when it opened a file. So the file is compared with the size that HDF5
+    remembers, and with the size and time that it had when this library first saw it open.
+    """
+    with suppress(FileNotFoundError):
+        status = os.stat(path)
+        now = status.st_size, status.st_mtime_ns
+        first = _first_seen.get(file.id.fileno, lambda: now)
+        if first != now or file.id.get_filesize() != status.st_size:
+            refuse_stale_handle(path)
 
 
 def _open_handles(path: str, intent: int = 0) -> list[h5py.h5f.FileID]:
