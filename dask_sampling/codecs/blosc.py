@@ -46,20 +46,23 @@ _SIZES = struct.Struct("<3i")  # decoded bytes, block size and stored bytes, at 
 # Bits of byte 2. Both shuffle bits together announce the long header of Blosc2.
 _SHUFFLE, LONG, _UNSPLIT = 0x01, 0x05, 0x10
 FILTERS, _FILTER_SETTINGS = slice(16, 22), slice(24, 30)
-# Unshuffling only the runs pays when they are this much smaller than a block, and than the chunks.
-_SPARSE = 64
+# Unshuffling only the wanted runs is faster if a run is this many times smaller than a block, and
+# if the runs together are this many times smaller than the chunks.
+_SPARSE_RATIO = 64
 
 
 @dataclass(frozen=True)
 class Blosc:
-    """Sorts chunks by their headers, and gives each kind its own way of decoding.
+    """Groups chunks by their headers, and picks a decoder for each group.
 
-    A chunk's range may run past its end, as the chunks of a frame record no size but their own.
+    The given range of a chunk may extend past its end, because a Blosc2 frame records a chunk's
+    size only in that chunk's own header.
     """
 
     def read(self, chunks: Extents, nbytes: int, runs: Runs) -> Bytes:
         chunks.require(chunks.size >= SHORT_HEADER, "it is shorter than a Blosc header")
-        # Where the header is a good part of a chunk, one read is cheaper than two.
+        # A small chunk is fetched whole, which is cheaper than one read for its header and another
+        # for its blocks.
         if chunks.size.max() > 8 * chunks.reader.gap:
             return self._read(chunks, nbytes, runs)
         out = runs.empty()
@@ -92,7 +95,7 @@ def _read_heads(chunks: Extents) -> Bytes:
 
 
 def special_item(kind: int, typesize: int) -> bytes:
-    """Return the item that fills a chunk which Blosc2 stores as a mere flag."""
+    """Return the item that fills a special chunk, which Blosc2 stores as a flag with no data."""
     if kind == _ZEROS:
         return bytes(1)
     if kind == _NANS and typesize in (4, 8):
@@ -109,22 +112,25 @@ def _decoder(header: Header, heads: Bytes) -> Decoder:
     if (version <= 2 and flags & LONG == LONG) or (
         header.size == SHORT_HEADER and flags & _OLD_DELTA
     ):
-        raise NotOnAllowList  # Blosc1 has neither, and Blosc2 would obey what damage has set
+        # Blosc1 has no long header and no delta filter, so these flags are damage. Blosc2 would act
+        # on them.
+        raise NotOnAllowList
     if special == _REPEATED:
-        return _Repeated()
+        return _SingleValueChunks()
     if special:
         return Repeated(special_item(special, typesize))
     if flags & _UNCOMPRESSED:
         return Plain(header.size)
     if flags >> 5 not in _KNOWN_CODECS or not filters <= _BLOCKWISE_FILTERS | {_DELTA}:
         raise NotOnAllowList
-    # Under delta or a dictionary a block does not decode alone, and delta would not even fail.
+    # With the delta filter or a dictionary, a block cannot be decoded alone. With delta, trying
+    # would give wrong values and no error.
     if _DELTA in filters or flags & _OLD_DELTA or more_flags & _DICTIONARY:
         return _WholeChunks()
     return ShuffledBlocks(header, heads) if header.only_shuffles else PlainBlocks(header, heads)
 
 
-class _Repeated:
+class _SingleValueChunks:
     """Chunks of one value, which follows the header."""
 
     def read(self, chunks: Extents, nbytes: int, runs: Runs) -> Bytes:
@@ -175,7 +181,7 @@ class Header:
     def streams(self) -> int:
         """Into how many streams a block is split. A short last block never is."""
         typesize = max(self.raw[3], 1)
-        # Old Blosc1 split none of these, and set no flag.
+        # Old releases of Blosc1 never split large items or small blocks, and set no flag to say so.
         unflagged = self.size == SHORT_HEADER and (typesize > 16 or self.blocksize < 128 * typesize)
         return 1 if unflagged or self.raw[2] & _UNSPLIT else typesize
 
@@ -189,29 +195,29 @@ class Header:
 
 @dataclass(frozen=True)
 class ShuffledBlocks:
-    """Blocks that are left shuffled where little of them is wanted."""
+    """Decodes byte-shuffled blocks. If little is wanted, it unshuffles only the wanted runs."""
 
     header: Header
     heads: Bytes
 
     def read(self, chunks: Extents, nbytes: int, runs: Runs) -> Bytes:
         typesize, blocksize = self.header.raw[3], self.header.blocksize
-        is_sparse = _SPARSE * runs.length <= min(blocksize, len(chunks) * nbytes // len(runs))
+        is_sparse = _SPARSE_RATIO * runs.length <= min(blocksize, len(chunks) * nbytes // len(runs))
         whole_items = typesize and not any(n % typesize for n in (runs.length, blocksize, nbytes))
         if not (is_sparse and whole_items and runs.length >= 8 * typesize):
             return PlainBlocks(self.header, self.heads).read(chunks, nbytes, runs)
         straddles = (runs.offset % blocksize + runs.length > blocksize) | (
             runs.offset % typesize > 0
         )
-        awkward = np.bincount(runs.owner[straddles], minlength=len(chunks)) > 0
+        is_unaligned = np.bincount(runs.owner[straddles], minlength=len(chunks)) > 0
 
         def decoder_of(first: int) -> Decoder:
-            heads = self.heads[awkward == awkward[first]]
-            if awkward[first]:
+            heads = self.heads[is_unaligned == is_unaligned[first]]
+            if is_unaligned[first]:
                 return PlainBlocks(self.header, heads)
             return Unshuffle(PlainBlocks(self.header.without_shuffle(), heads), typesize, blocksize)
 
-        return read_by_kind(awkward, decoder_of, chunks, nbytes, runs)
+        return read_by_kind(is_unaligned, decoder_of, chunks, nbytes, runs)
 
 
 @dataclass(frozen=True)
@@ -294,7 +300,10 @@ class PlainBlocks:
                 yield group, base, scratch
 
     def _require_whole(self, blocks: Extents, fetched: Fetched, sizes: Ints) -> None:
-        """Refuse a block whose streams overrun it: what follows it here did not in its chunk."""
+        """Refuse a block whose streams claim to extend past its end.
+
+        The decoder would read on into the next fetched bytes, which may belong to another chunk.
+        """
         at, end = fetched.position.copy(), fetched.position + blocks.size
         lengths = np.ndarray(len(fetched.buffer) - 3, "<i4", fetched.buffer, strides=(1,))
         for stream in range(self.header.streams):
@@ -311,7 +320,7 @@ class PlainBlocks:
 
 
 def _covered(first: Ints, last: Ints) -> tuple[Ints, np.ndarray]:
-    """Return the blocks that ascending spans cover, and which of them a span runs into."""
+    """Return the blocks that ascending spans cover, and which continue the previous block."""
     if (first == last).all():
         wanted = first[run_bounds(first)[:-1]]
         return wanted, np.zeros(len(wanted), bool)
@@ -323,7 +332,7 @@ def _covered(first: Ints, last: Ints) -> tuple[Ints, np.ndarray]:
 
 
 def _groups(sizes: Ints, continued: np.ndarray) -> list[slice]:
-    """Cut blocks into groups to decode together, never through a run."""
+    """Group the blocks that are decoded together, so that no run is split between groups."""
     opens = np.flatnonzero(~continued)
     bounds = np.append(opens, len(sizes)).tolist()
     chains = batches(np.add.reduceat(sizes, opens), DECODE_BYTES)
@@ -331,7 +340,7 @@ def _groups(sizes: Ints, continued: np.ndarray) -> list[slice]:
 
 
 class _GilSwitch:
-    """Blosc2's process-wide switch, held on while any thread decodes and then put back."""
+    """Turns on Blosc2's process-wide ``releasegil`` while any thread decodes, then restores it."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()

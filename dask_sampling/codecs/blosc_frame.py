@@ -99,7 +99,7 @@ class FrameHeader:
             )
 
     def nd_meta(self) -> NdMeta | None:
-        """Return what makes the frame an array, once the frame's own sizes have borne it out."""
+        """Return the array's metadata, after checking it against the sizes in the frame header."""
         if "b2nd" not in self.metalayers:
             return None
         try:
@@ -116,7 +116,7 @@ class FrameHeader:
         return meta
 
     def _has_sizes_of(self, meta: NdMeta) -> bool:
-        # Nothing has a checksum, and under a wrong length every row would be found elsewhere.
+        # The header has no checksum, and a wrong length would silently shift every row.
         chunksize = ChunkLayout(meta.chunks, self.typesize, blocks=meta.blocks).nbytes
         return (
             self.chunksize == chunksize > 0
@@ -148,7 +148,10 @@ def _corrupt(name: str) -> FormatError:
 
 @dataclass(frozen=True)
 class SingleChunkFrames:
-    """Stored chunks that are each a frame of one chunk, with a header like ``model``."""
+    """Decodes HDF5's Blosc2 filter, which stores each chunk as a frame of its own.
+
+    Every frame's header must match ``model``.
+    """
 
     model: bytes
     ndim: int

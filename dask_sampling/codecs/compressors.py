@@ -26,9 +26,9 @@ from dask_sampling.storage.reader import Bytes
 CHECKSUM_BYTES = 4
 # Zstandard decodes a block of this size at a time, so smaller chunks cannot stop early.
 _ZSTD_BLOCK = 1 << 17
-# Its writer cuts the input into blocks at multiples of this, but may split those further.
+# The Zstandard compressor ends blocks at multiples of this, but may split them further.
 _ZSTD_SPLIT = 1 << 13
-# So much of small chunks is decoded in one call, into a buffer that stays in cache.
+# Small chunks are decoded this many bytes at a time, into a buffer that fits the CPU cache.
 _ZSTD_BATCH = 1 << 20
 # Up to this many runs are quicker to copy one by one than through NumPy.
 _FEW_RUNS = 6
@@ -62,7 +62,7 @@ class StreamDecoder(ABC):
         return out
 
     def read_batch(self, chunks: Extents, fetched: Fetched, nbytes: int, runs: Runs) -> None:
-        """Fill the room of the runs."""
+        """Decode fetched chunks, and copy their runs into ``runs.room``."""
         out, bounds, length = runs.empty(), run_bounds(runs.owner), runs.length
         needed = (np.maximum.reduceat(runs.offset, bounds[:-1]) + length).tolist()
         payloads, flat = fetched.views(chunks.size), out.reshape(-1).data
@@ -128,17 +128,17 @@ class Zstd(StreamDecoder):
     def read_batch(self, chunks: Extents, fetched: Fetched, nbytes: int, runs: Runs) -> None:
         is_whole = runs.length == nbytes and len(runs) == len(chunks)
         if is_whole or nbytes <= _ZSTD_BLOCK:
-            # After a failure, one by one finds the chunk at fault.
+            # After a failure, decoding the chunks one by one finds the damaged one.
             with suppress(*self.failures):
                 return _decode_together(fetched.end_to_end(chunks.size), chunks.size, nbytes, runs)
         return super().read_batch(chunks, fetched, nbytes, runs)
 
 
 def _decode_start(frame: memoryview, nbytes: int, needed: int) -> Bytes:
-    """Decode whole blocks, as far as is needed and then until one ends where writers end them.
+    """Decode at least ``needed`` bytes, and go on until a block ends at a usual boundary.
 
-    Damage that changes a block's length shifts all later rows. Zstandard sees that only at the
-    frame's end, where this then goes on to.
+    Damage that changes a block's length would shift all later rows. After such damage no block ends
+    at a usual boundary, so decoding continues to the end of the frame, where Zstandard detects it.
     """
     blocks: Any = _ZstdBlocks(frame, likely_end=len(frame) * needed // nbytes)
     stream, out, size = _decompressor().stream_reader(blocks), np.empty(nbytes + 1, np.uint8), 0
@@ -152,7 +152,7 @@ def _decode_start(frame: memoryview, nbytes: int, needed: int) -> Bytes:
 
 @dataclass
 class _ZstdBlocks:
-    """A frame as a file, which gives its blocks up to ``likely_end``, and then one at a time."""
+    """A frame as a file object. It gives all blocks up to ``likely_end``, then one per read."""
 
     frame: memoryview
     likely_end: int
@@ -172,7 +172,7 @@ class _ZstdBlocks:
 def _decode_together(frames: Bytes, sizes: Ints, nbytes: int, runs: Runs) -> None:
     """Decode frames that lie end to end as one stream, with no Python between them."""
     edges, out = np.append(0, np.cumsum(sizes)), runs.empty()
-    # Each frame must declare the size, to which Zstandard then holds it.
+    # Each frame must declare its size, because Zstandard then checks it.
     require_size(zstandard.get_frame_parameters(frames.data).content_size, nbytes)
     headers = gather(frames, edges[:-1], zstandard.frame_header_size(frames.data))
     if (headers != headers[0]).any():
@@ -216,7 +216,7 @@ def fletcher32_holds(stored: memoryview) -> bool:
 
 @dataclass(frozen=True)
 class Verified:
-    """Fetches whole chunks and checks them, then hands the bytes that were summed to ``inner``."""
+    """Fetches whole chunks, verifies their checksums, and passes the data on to ``inner``."""
 
     inner: Decoder
     holds: Callable[[memoryview], bool]

@@ -1,6 +1,6 @@
-"""Decoders give chosen runs of bytes from stored chunks, and skip what work they can.
+"""Decoders, which extract runs (byte ranges) from stored chunks with as little work as they can.
 
-They nest: a shuffle or a checksum wraps the decoder of what lies inside it.
+Decoders nest: the decoder for a shuffle or a checksum wraps the decoder for the data inside.
 """
 
 from __future__ import annotations
@@ -28,13 +28,14 @@ class NotOnAllowList(Exception):
 class Runs:
     """Run ``i`` is ``length`` bytes at ``offset[i]`` of decoded chunk ``owner[i]``.
 
-    Owners ascend, and every chunk owns at least one run.
+    ``owner`` is in ascending order, and every chunk has at least one run.
     """
 
     owner: Ints
     offset: Ints
     length: int
-    #: Where a decoder may write them. No runs that are derived from these have it.
+    #: An output buffer that a decoder may write the runs into. Runs derived from these do not
+    #: inherit it.
     room: Bytes | None = None
 
     def __len__(self) -> int:
@@ -59,7 +60,7 @@ class Runs:
 
 class Decoder(Protocol):
     def read(self, chunks: Extents, nbytes: int, runs: Runs) -> Bytes:
-        """Return the runs, one a row, of stored chunks that each decode to ``nbytes``."""
+        """Return an array with one row for each run. Every chunk decodes to ``nbytes``."""
         ...
 
 
@@ -82,7 +83,7 @@ def read_by_kind(
 
 
 def kinds_of(values: Iterable[bytes]) -> Ints:
-    """Number byte strings by equality. NumPy would compare them without their trailing zeros."""
+    """Give equal byte strings equal numbers. NumPy would ignore their trailing zeros."""
     numbers: dict[bytes, int] = {}
     return np.array([numbers.setdefault(value, len(numbers)) for value in values], np.int64)
 

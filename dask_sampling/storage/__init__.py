@@ -1,1 +1,1 @@
-"""Byte ranges and codecs. Nothing here knows an array format, or dask."""
+"""Reads byte ranges of files and URLs. Nothing here knows about array formats or dask."""

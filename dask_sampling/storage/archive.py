@@ -1,4 +1,4 @@
-"""Reads the members of a zip file, stored ones by byte range."""
+"""Reads the members of a zip file. Uncompressed ("stored") members are read by byte range."""
 
 from __future__ import annotations
 
@@ -23,12 +23,16 @@ from dask_sampling.storage.stream import ReaderStream
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _MAGIC = b"PK\x03\x04"
 _ENCRYPTED, _UTF8 = 0x01, 0x800
-_SUM_BYTES = 1 << 20
+_CRC_STEP_BYTES = 1 << 20
 
 
 @dataclass
 class _Checksum:
-    """The CRC of a stored member's bytes before ``end``, and how many this process has read."""
+    """The running CRC of an uncompressed member.
+
+    ``value`` covers the bytes before ``end``. ``read`` counts all the bytes of the member that this
+    process has read.
+    """
 
     end: int = 0
     value: int = 0
@@ -51,7 +55,7 @@ _directories: IndexCache[_Directory] = IndexCache(8)
 
 
 class ArchiveReader(Reader):
-    """Keys name members. Every member has the version of the zip file itself."""
+    """Reads a zip file, whose members are the keys. Each has the version of the whole file."""
 
     prefers_whole = True  # a member's checksum covers all of it
 
@@ -93,7 +97,9 @@ class ArchiveReader(Reader):
             places = np.append(0, np.cumsum(ranges.size))
             for low, high in pairwise(run_bounds(ranges.file).tolist()):
                 key, content = ranges.keys[ranges.file[low]], out[places[low] : places[high]]
-                self._count(key, ranges.start[low:high], ranges.size[low:high], content)
+                self._count_towards_checksum(
+                    key, ranges.start[low:high], ranges.size[low:high], content
+                )
             return
         for piece in ranges.pieces(out):
             piece.room[:] = memoryview(self._inflated(piece.key))[piece.start : piece.end]
@@ -112,15 +118,15 @@ class ArchiveReader(Reader):
         self.outer.close()
 
     def is_stored(self, key: str) -> bool:
-        """Tell whether a member lies in the zip file as it is, so that ranges of it can be read."""
+        """Tell whether a member is neither compressed nor encrypted, so ranges can be read."""
         member = self.members[key]
         return member.compress_type == zipfile.ZIP_STORED and not member.flag_bits & _ENCRYPTED
 
     def verify(self, key: str) -> None:
-        """Raise unless a stored member has its checksum. A process reads it for that only once."""
+        """Raise if an uncompressed member's CRC is wrong. Each process computes it only once."""
         member, checksum = self.members[key], self._checksums.setdefault(key, _Checksum())
         with checksum.lock:
-            step = self.batch_bytes if self.location.remote else _SUM_BYTES
+            step = self.batch_bytes if self.location.remote else _CRC_STEP_BYTES
             for start in range(checksum.end, member.file_size, step):
                 content = np.empty(min(step, member.file_size - start), np.uint8)
                 at = self.data_starts([key])[0] + start
@@ -129,10 +135,11 @@ class ArchiveReader(Reader):
         if checksum.value != member.CRC:
             raise self._corrupt(key, "its zip checksum does not match")
 
-    def _count(self, key: str, starts: Ints, sizes: Ints, content: Bytes) -> None:
-        """Verify a member once as much has been read as it holds, which at most doubles the cost.
+    def _count_towards_checksum(self, key: str, starts: Ints, sizes: Ints, content: Bytes) -> None:
+        """Count the bytes read from a member, and verify its CRC once they add up to its size.
 
-        What is read from its start onward is summed on the way, and need not be read again.
+        Verifying at that point at most doubles the bytes read. Ranges that are read in order from
+        the start of the member go into the CRC at once, and need not be read again.
         """
         checksum = self._checksums.setdefault(key, _Checksum())
         with checksum.lock:
@@ -143,7 +150,7 @@ class ArchiveReader(Reader):
             self.verify(key)
 
     def data_starts(self, keys: Sequence[str]) -> list[int]:
-        """Return where each member's bytes begin, which only its own header tells."""
+        """Return where each member's data begins, which only its local header records."""
         new = [key for key in dict.fromkeys(keys) if key not in self._data_starts]
         offsets = [self._header_offset(key) for key in new]
         names = [_stored_name(self.members[key]) for key in new]
@@ -151,7 +158,7 @@ class ArchiveReader(Reader):
         headers = Extents.within(self.outer, "", offsets, sizes).payloads()
         for key, offset, name, header in zip(new, offsets, names, headers, strict=True):
             magic, name_size, extra_size = _LOCAL_HEADER.unpack_from(header)
-            # A damaged name in the directory can be that of another chunk.
+            # A damaged name in the zip directory could be the name of another Zarr chunk.
             own_name = bytes(header[_LOCAL_HEADER.size :])
             if (magic, name_size, own_name) != (_MAGIC, len(name), name):
                 raise self._corrupt(key, "its zip header is missing, or is another member's")

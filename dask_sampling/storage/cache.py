@@ -12,13 +12,14 @@ Value = TypeVar("Value")
 
 
 class IndexCache(Generic[Value]):
-    """The most recently used values. A key must include the version of the file it describes."""
+    """A least-recently-used cache. A key must include the version of the file it describes."""
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
         self.clear()
         if hasattr(os, "register_at_fork"):
-            # A child may inherit the lock while a thread that it does not inherit holds it.
+            # A forked child may inherit the lock in its locked state, without the thread that would
+            # release it.
             os.register_at_fork(after_in_child=self.clear)
 
     def clear(self) -> None:

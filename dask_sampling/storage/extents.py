@@ -1,4 +1,4 @@
-"""Many byte ranges as arrays, and how to fetch them in few reads and bounded memory."""
+"""Holds many byte ranges as NumPy arrays, and fetches them in few reads and bounded memory."""
 
 from __future__ import annotations
 
@@ -14,8 +14,9 @@ from dask_sampling.plan.request import Ints, run_bounds
 from dask_sampling.storage.reader import Bytes, MemoryReader, Ranges, Reader
 
 Which = slice | npt.NDArray[np.integer] | npt.NDArray[np.bool_]
-# Ranges are read straight into place unless merging would save this factor of reads.
-_SPARE_READS = 1.3
+# Ranges are read straight into the output, unless merging them would cut the number of reads by
+# more than this factor.
+_WORTH_MERGING = 1.3
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,7 @@ class Extents:
         return Extents(self.reader, self.keys, self.file, self.start + offset, sizes)
 
     def require(self, holds: npt.NDArray[np.bool_], cause: str) -> None:
-        """Raise for the first range of which something does not hold."""
+        """Raise a "corrupt chunk" error for the first range whose entry in ``holds`` is false."""
         if not holds.all():
             raise self.corrupt(int(holds.argmin()), cause)
 
@@ -91,7 +92,7 @@ class Extents:
         order = self._storage_order()
         ordered = self if order is None else self[order]
         gap = self.reader.gap if gap is None else gap
-        if order is None and self._reads(gap) == len(self):
+        if order is None and self._count_reads(gap) == len(self):
             return self._read(headroom)
         first, spans = ordered._merged(gap)
         fetched = spans._read(headroom)
@@ -105,14 +106,15 @@ class Extents:
         """Read ranges that all have this length, as the rows of one array."""
         out = np.empty((len(self), length), np.uint8) if out is None else out
         order = self._storage_order()
-        if order is None and len(self) <= self._reads(self.reader.gap) * _SPARE_READS:
+        if order is None and len(self) <= self._count_reads(self.reader.gap) * _WORTH_MERGING:
             return self._read_into(out)
         ordered = self if order is None else self[order]
         first, spans = ordered._merged(self.reader.gap)
-        if order is None and len(touching := self._merged(None)[1]) <= len(spans) * _SPARE_READS:
+        if order is None and len(touching := self._merged(None)[1]) <= len(spans) * _WORTH_MERGING:
             return touching._read_into(out)
         bounds = np.append(first, len(self))
-        # Gaps can outweigh the ranges a thousand times, so only a few spans are held at once.
+        # The gaps inside merged spans can be a thousand times larger than the ranges, so only a few
+        # spans are held in memory at once.
         for batch in batches(spans.size, self.reader.batch_bytes):
             fetched = spans[batch]._read(0)
             inside = slice(bounds[batch.start], bounds[batch.stop])
@@ -123,11 +125,11 @@ class Extents:
         return out
 
     def payloads(self) -> list[memoryview]:
-        """Read all the ranges, each as a view of its own."""
+        """Read all the ranges, and return a memoryview of each."""
         return self.fetch().views(self.size)
 
     def loaded(self) -> Extents:
-        """Read all the ranges, and return them as ranges of memory."""
+        """Read all the ranges, and return extents that point into the copy in memory."""
         if isinstance(self.reader, MemoryReader):
             return self
         fetched = self.fetch()
@@ -135,15 +137,15 @@ class Extents:
         return replace(self, reader=reader, start=fetched.position)
 
     def _storage_order(self) -> Ints | None:
-        """Return what sorts the ranges by object and address, or ``None`` if they are so."""
+        """Return the order that sorts the ranges by object and offset, or ``None`` if sorted."""
         ascending = self.start[1:] >= self.start[:-1]
         if len(self.keys) > 1:
             step = np.diff(self.file)
             ascending = (step > 0) | ((step == 0) & ascending)
         return None if ascending.all() else np.lexsort((self.start, self.file))
 
-    def _reads(self, gap: int) -> int:
-        """Count the sorted ranges that start more than ``gap`` past the one before."""
+    def _count_reads(self, gap: int) -> int:
+        """Count the reads needed for sorted ranges, if those within ``gap`` bytes are merged."""
         apart = self.start[1:] > self.start[:-1] + self.size[:-1] + gap
         if len(self.keys) > 1:
             apart |= self.file[1:] != self.file[:-1]
@@ -187,6 +189,6 @@ def gather(buffer: Bytes | memoryview, position: Ints, length: int) -> Bytes:
 
 
 def batches(sizes: Ints, limit: int) -> Iterator[slice]:
-    """Cut items into consecutive batches of about ``limit`` in all, and at least one item."""
+    """Group consecutive items into batches of about ``limit`` in total size, none empty."""
     for low, high in pairwise(run_bounds((np.cumsum(sizes) - sizes) // limit).tolist()):
         yield slice(low, high)

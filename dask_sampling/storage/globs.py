@@ -47,7 +47,7 @@ def natural_key(name: str) -> tuple[list[list[str | int]], str]:
 
 
 def _is_pattern(location: Location) -> bool:
-    """Tell a glob from a name. What exists under that very name is never a glob."""
+    """Tell whether a location is a glob. A path that exists as written is never one."""
     if not location.remote:
         return _WILDCARD.search(_split_at_existing(location.url)[1]) is not None
     if not _URL_PATTERN.fullmatch(location.url):
@@ -58,7 +58,7 @@ def _is_pattern(location: Location) -> bool:
 
 
 def _split_at_existing(path: str) -> tuple[str, str]:
-    """Split a path after the part that exists, whose brackets are then only characters."""
+    """Split a path into the part that exists, which is taken literally, and the pattern."""
     if os.path.lexists(path) or not _WILDCARD.search(path):
         return path, ""
     folder = next((parent for parent in Path(path).parents if os.path.isdir(parent)), Path())

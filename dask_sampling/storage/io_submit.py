@@ -1,9 +1,10 @@
 """Many ``pread`` calls as one system call, through Linux's ``io_submit``.
 
-A loop of short reads spends half its time in Python, and threads that run one only fight for the
-GIL. A submitted batch holds no GIL, so they run side by side. Where the call is missing or refused,
-``read_batch`` reads nothing, and its caller reads range by range. A sandbox may kill the process
-instead of refusing, so ``DASK_SAMPLING_IO_SUBMIT=0`` in the environment keeps it from being tried.
+A loop of short reads spends half its time in Python, so threads that run such loops only compete
+for the GIL. A submitted batch releases the GIL, so threads run in parallel. If the system call is
+missing or refused, ``read_batch`` reads nothing, and its caller reads the ranges one by one. A
+sandbox may kill the process instead of refusing the call, so setting ``DASK_SAMPLING_IO_SUBMIT=0``
+in the environment turns it off.
 """
 
 from __future__ import annotations
@@ -39,7 +40,7 @@ class _CallNumbers:
 
 
 _NUMBERS = {"x86_64": _CallNumbers(206, 207, 209, 208), "aarch64": _CallNumbers(0, 1, 2, 4)}
-# Making a context is slow, so they are kept. A forked child inherits none.
+# Creating an I/O context is slow, so they are reused. They are not valid in a forked child.
 _idle_contexts: list[int] = []
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_idle_contexts.clear)
@@ -52,18 +53,20 @@ def read_batch(descriptors: Ints, starts: Ints, sizes: Ints, places: Ints, out: 
     context = _take_context(numbers) if numbers else None
     if numbers is None or context is None:
         return counts
-    # The kernel writes wherever it is told to.
+    # The kernel does not know the buffer's bounds, so a bad range would overwrite other memory.
     inside = (places >= 0) & (sizes >= 0) & (sizes <= out.nbytes - places)
     if not (inside.all() and out.flags.c_contiguous and out.flags.writeable):
         raise ValueError("a range lies outside its buffer")
     requests, tags = np.zeros((len(starts), _REQUEST_WORDS), np.int64), np.arange(len(starts))
     requests[:, _TAG], requests[:, _DESCRIPTOR] = tags, descriptors << 32
-    requests[:, _ADDRESS] = _at(out) + places
+    requests[:, _ADDRESS] = _address_of(out) + places
     requests[:, _SIZE], requests[:, _START] = sizes, starts
-    pointers = _at(requests) + tags * requests.strides[0]
+    pointers = _address_of(requests) + tags * requests.strides[0]
     events = np.empty((len(starts), _EVENT_WORDS), np.int64)
     try:
-        events = events[: _submit(numbers, context, _at(pointers), _at(events), len(starts))]
+        events = events[
+            : _submit(numbers, context, _address_of(pointers), _address_of(events), len(starts))
+        ]
     except BaseException:
         _call(numbers.destroy, context)  # waits until the kernel has let go of the buffer
         raise
@@ -111,5 +114,5 @@ def _call(*arguments: int) -> int:
     return int(_libc().syscall(*map(ctypes.c_long, arguments)))
 
 
-def _at(array: np.ndarray) -> int:
+def _address_of(array: np.ndarray) -> int:
     return int(array.__array_interface__["data"][0])

@@ -21,18 +21,18 @@ from dask_sampling.storage.reader import Bytes, Ranges, Reader, Version
 
 _READ_ONLY = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 _ABSENT = (FileNotFoundError, NotADirectoryError)
-# Few, as every thread of the scheduler may hold this many.
+# This is small, because every thread of the scheduler may hold this many files open.
 _FILES_AT_ONCE = 12
 _CLOCK_TICK_NS = 11_000_000
-# So few ranges are quicker one by one.
-_FEW = 12
-_RANGES_A_PROBE = 128
+# Up to this many ranges are quicker to read one by one than in a batch.
+_FEW_RANGES = 12
+_RANGES_PER_PROBE = 128
 #: When a file was modified, and when its status changed.
 _Times = tuple[int, int]
 
 
 class LocalReader(Reader):
-    """Opens a file for each call, so that no handle outlives it."""
+    """Reads a local file or folder. Each call opens and closes its files, so none stays open."""
 
     def __init__(self, location: Location) -> None:
         super().__init__(location)
@@ -88,7 +88,7 @@ class LocalReader(Reader):
                 folder = folder.rpartition("/")[0]
             with suppress(OSError):
                 changed_at[folder] = os.stat(self._path(folder)).st_ctime_ns
-        # A time in the future comes from a file server's clock, and tells nothing.
+        # A time in the future comes from a file server whose clock is ahead, so it is ignored.
         span = range(time_ns + 1, time.time_ns())
         return [key for key, moment in changed_at.items() if moment in span]
 
@@ -113,7 +113,8 @@ class LocalReader(Reader):
             self._absent.add(key)
             return None
         except (OSError, ValueError) as error:
-            if os.path.isdir(self._path(key)):  # Windows calls that a lack of permission
+            # On Windows, opening a folder raises PermissionError.
+            if os.path.isdir(self._path(key)):
                 return None
             raise self._unreadable(key, error) from error
         self._pin_open(key, status)
@@ -168,14 +169,18 @@ def wait_out_clock_tick(path: str) -> None:
 
 
 def _version_of(status: os.stat_result) -> Version:
-    # The change time gives away a copy that restored the modification time. The inode number is
-    # left out, as machines that mount one file system need not agree on it.
+    # The status change time reveals a copy that restored the modification time. The inode number is
+    # left out, because machines that mount one file system need not agree on it.
     return Version(status.st_size, (status.st_mtime_ns, status.st_ctime_ns))
 
 
 @dataclass(frozen=True)
 class OpenRanges:
-    """Range ``i`` is ``sizes[i]`` bytes at ``starts[i]`` of a file, bound for ``places[i]``."""
+    """Ranges of open files.
+
+    Range ``i`` is ``sizes[i]`` bytes at ``starts[i]`` of the file ``descriptors[i]``, and goes to
+    offset ``places[i]`` of the output.
+    """
 
     descriptors: Ints
     starts: Ints
@@ -190,10 +195,11 @@ class OpenRanges:
     def read(self, out: Bytes) -> int | None:
         """Fill ``out``, and return the descriptor of any file that ends too early."""
         left = self
-        if len(self.starts) > _FEW:
+        if len(self.starts) > _FEW_RANGES:
             if self._is_cold():
-                self._announce()
-            # A range that did not arrive whole is read again, which names the failure, if any.
+                self._prefetch()
+            # An incomplete range is read again by itself, which raises the real error if there is
+            # one.
             counts = read_batch(self.descriptors, self.starts, self.sizes, self.places, out)
             left = self[counts != self.sizes]
         whole = out.data
@@ -205,17 +211,17 @@ class OpenRanges:
         return None
 
     def _is_cold(self) -> bool:
-        """Tell whether reading a byte of a few ranges goes to the disk."""
+        """Tell whether the data is outside the page cache, by reading a byte of a few ranges."""
         if not hasattr(os, "posix_fadvise"):
             return False
         before = _blocks_from_disk()
         for descriptor, start, _ in self[
-            :: -max(_RANGES_A_PROBE, len(self.starts) // 16)
+            :: -max(_RANGES_PER_PROBE, len(self.starts) // 16)
         ]._listed():
             os.pread(descriptor, 1, start)
         return _blocks_from_disk() > before
 
-    def _announce(self) -> None:
+    def _prefetch(self) -> None:
         """Tell the kernel what is coming, so that the disk works on many ranges at once."""
         for descriptor, start, size in self._listed():
             if size:  # a size of 0 would mean the rest of the file
@@ -245,7 +251,7 @@ def read_range(descriptor: int, start: int, room: memoryview) -> bool:
 
 
 def _blocks_from_disk() -> int:
-    """Return how much this thread has read past the page cache."""
+    """Return how many blocks this thread has read from the disk, not from the page cache."""
     import resource  # not on Windows
 
     return resource.getrusage(getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)).ru_inblock

@@ -16,7 +16,7 @@ from dask_sampling.errors import ArgumentTypeError
 _SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+(://|::)")
 _FILE_URL = re.compile(r"file:(?://localhost(?=/)|//|(?=/))", re.IGNORECASE)
 _SHORT_LOCAL_SCHEME = re.compile("^(file|local):(?!//)")
-# The "::" of an IPv6 address joins no links.
+# Splits a chained URL into its links. The "::" inside an IPv6 address is not a separator.
 _CHAIN = re.compile(r"::(?=[A-Za-z][A-Za-z0-9+.-]+(?:://|::))")
 # fsspec takes a last link that has no protocol for a local path.
 _ANY_LINK = re.compile(r"::(?![0-9A-Fa-f:.]*\])")
@@ -72,7 +72,7 @@ class Location:
     url: str
     options: Mapping[str, Any] = field(default_factory=dict, compare=False)
     archive: bool = False
-    #: Makes the reader of a caller's own store, for which the URL is only a name.
+    #: Creates the reader for a zarr store that the caller passed in. The URL is then only a name.
     opener: Callable[[Location], Any] | None = field(default=None, compare=False)
 
     @classmethod
@@ -129,7 +129,7 @@ class Location:
         return f"{shown.rstrip('/')}/{key}" if key else shown
 
     def digest(self) -> str:
-        """Return a hash that tells locations apart, those of two endpoints included."""
+        """Return a hash of the URL and its options, which may name the endpoint."""
         options = sorted((key, repr(value)) for key, value in self.options.items())
         return hashlib.sha256(repr((self.url, options, self.archive)).encode()).hexdigest()[:32]
 

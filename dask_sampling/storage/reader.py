@@ -32,7 +32,7 @@ _current: ContextVar[Meter | None] = ContextVar("meter", default=None)
 
 
 def current_meter() -> Meter:
-    """Return the meter of the enclosing ``metered`` block, or one that nobody reads."""
+    """Return the meter of the enclosing ``metered`` block, or a throwaway one outside any."""
     return _current.get() or Meter()
 
 
@@ -48,7 +48,7 @@ def metered() -> Iterator[Meter]:
 
 @contextmanager
 def counting_native_reads() -> Iterator[None]:
-    """Add what a C library reads on this thread to the meter, where the kernel tells."""
+    """Add the bytes that a C library reads on this thread to the meter. It needs Linux."""
     before = _thread_bytes_read()
     yield
     current_meter().bytes_read += _thread_bytes_read() - before
@@ -63,7 +63,7 @@ def _thread_bytes_read() -> int:
 
 
 class FileChanged(StorageError):
-    """An object is no longer the version that earlier reads, or addresses, came from."""
+    """A file or object has changed since it was opened, or since an earlier read."""
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ class Version:
 
 @dataclass(frozen=True)
 class Piece:
-    """The bytes of an object from ``start`` on that fill ``room``."""
+    """One range to read: the bytes of the object ``key`` from ``start`` on, to fill ``room``."""
 
     key: str
     start: int
@@ -113,16 +113,19 @@ class Ranges:
 
 
 class Reader(ABC):
-    """One task's view of a location. It pins each object to the version that it first sees.
+    """Reads the objects (files, URLs or zip members) at a location, for one task.
 
-    Only an object that truly does not exist is ``None``; every other failure raises.
+    The reader pins each object: it remembers the first version that it sees, and raises
+    ``FileChanged`` if it later sees another.
+
+    Methods return ``None`` only for an object that does not exist. Every other failure raises.
     """
 
-    #: Ranges this near are cheaper to read as one.
+    #: Ranges that are at most this many bytes apart are cheaper to read as one.
     gap: int = 4096
     #: How much to ask for in one call: enough to hide latency, little enough to bound memory.
     batch_bytes: int = 8 << 20
-    #: Whether fetching an object beats asking for its size and then for all of it.
+    #: Whether it is faster to fetch a whole object at once than to ask for its size first.
     prefers_whole: bool = False
 
     def __init__(self, location: Location) -> None:
@@ -132,7 +135,7 @@ class Reader(ABC):
 
     @abstractmethod
     def versions(self, keys: Sequence[str]) -> list[Version | None]:
-        """Ask for each object's current version, and ``pin`` it. A folder is no object."""
+        """Return and ``pin`` each object's current version. A folder gives ``None``."""
 
     @abstractmethod
     def read_whole(self, keys: Sequence[str]) -> list[bytes | None]:
@@ -143,7 +146,7 @@ class Reader(ABC):
         """Fill ``out`` with the ranges, back to back. A short or missing object raises."""
 
     def versions_before(self, keys: Sequence[str], wanted: range) -> list[Version | None]:
-        """As ``versions``, when the first bytes of each object are read next, or the last ones.
+        """Like ``versions``, with a hint that the range ``wanted`` of each object is read next.
 
         A range that starts below 0 counts from the end.
         """
@@ -213,7 +216,7 @@ class Reader(ABC):
 
 
 class MemoryReader(Reader):
-    """Every key addresses the same bytes. They never change, so they keep any pinned version."""
+    """Reads bytes in memory. Every key gives the same bytes, which match any pinned version."""
 
     gap = 0
 

@@ -20,7 +20,7 @@ _YOUNG_OBJECTS = 10_000
 
 
 class ReaderStream(io.RawIOBase):
-    """Serves small reads from cached blocks, as parsers hop between nearby headers."""
+    """A file object that caches blocks, because parsers make many small reads of nearby bytes."""
 
     def __init__(self, reader: Reader, key: str = "") -> None:
         super().__init__()
@@ -82,7 +82,7 @@ class ReaderStream(io.RawIOBase):
 
 
 class _Pauses:
-    """Counts the threads that need the garbage collector off, as it is one for the process."""
+    """Counts the threads that need the garbage collector off, as it is shared by all threads."""
 
     def __init__(self) -> None:
         self._lock, self._count, self._resume = threading.RLock(), 0, False
@@ -99,7 +99,8 @@ class _Pauses:
             self._count = max(0, self._count - 1)
             if self._resume and not self._count:
                 gc.enable()
-        # Pauses may overlap without end, so garbage is collected here, where it is safe.
+        # Overlapping pauses could keep the collector off for ever, so collect here, where it is
+        # safe.
         if self._resume and self._count and gc.get_count()[0] > _YOUNG_OBJECTS:
             gc.collect(1)
 

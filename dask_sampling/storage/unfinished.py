@@ -1,4 +1,4 @@
-"""The mark that a conversion keeps in its store until the metadata has been written."""
+"""Recognises an unfinished conversion by the marker file that it keeps in its store."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ from dask_sampling.storage.local import LocalReader
 from dask_sampling.storage.location import Location
 from dask_sampling.storage.reader import Reader
 
-#: The folder that an unfinished conversion keeps in its store, and the file that says which it is.
+#: The folder that an unfinished conversion keeps in its store, and the file that identifies the
+#: conversion.
 UNFINISHED = ".unfinished"
 MARKER = f"{UNFINISHED}/conversion.json"
 

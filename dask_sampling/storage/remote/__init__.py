@@ -1,4 +1,4 @@
-"""Objects behind a URL. Picks the reader, and keeps each server's connections for the next task."""
+"""Picks the reader for a URL, and keeps each server's connections open for the next task."""
 
 from __future__ import annotations
 
@@ -19,14 +19,16 @@ from dask_sampling.storage.remote.filesystems import FsspecReader, require_proto
 from dask_sampling.storage.remote.ranged import RangeReader
 from dask_sampling.storage.remote.transports import S3Transport, Transport
 
-# A compressed member is unpacked in memory. fsspec unpacks a larger one anew for every range.
+# A compressed zip member up to this size is decompressed in memory. A larger one is left to fsspec,
+# which decompresses it again for every range.
 _LARGEST_UNPACKED = 256 << 20
 
 _alive: weakref.WeakSet[Transport] = weakref.WeakSet()
 _inherited: list[Transport] = []
 if hasattr(os, "register_at_fork"):
-    # A child that closed its parent's connections would take them out of the parent's event loop
-    # too. This is registered first, so that it runs before the cache drops them.
+    # A forked child keeps its parent's connections alive, because closing them would remove them
+    # from the parent's event loop too. This hook is registered before the cache's own, so that it
+    # runs before the cache drops them.
     os.register_at_fork(after_in_child=lambda: _inherited.extend(_alive))
 _transports: IndexCache[Transport] = IndexCache(16)
 
@@ -49,7 +51,7 @@ def _reader(location: Location) -> Reader:
 
 
 def _chained(location: Location) -> Reader:
-    """Put a cache or a zip file on the reader of the rest of a chain, which knows its versions."""
+    """Read the first link of a chain, a cache or a zip file, through a reader of the rest."""
     link, rest = split_chain(location)
     if link.protocol in CACHES:
         return CopyReader(location, link, _reader(rest))

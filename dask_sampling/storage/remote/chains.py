@@ -18,7 +18,10 @@ class FirstLink:
 
 
 def split_chain(location: Location) -> tuple[FirstLink, Location]:
-    """Share out the options as fsspec does: by protocol, and the others to the first link."""
+    """Split a chained URL into its first link and the rest.
+
+    As in fsspec, options under a protocol's name go to that link, and all others to the first.
+    """
     first, url = location.unchained()
     protocol, rest = location.protocols[0], Location.of(url)
     later = rest.protocols if rest.remote else []

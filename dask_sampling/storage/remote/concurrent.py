@@ -19,31 +19,31 @@ from dask_sampling.storage.remote.failures import Attempts, is_transient, is_unr
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-#: Requests under way in one process, whatever the number of tasks. macOS allows 256 open files.
+#: The most requests in flight in one process, across all tasks. macOS allows 256 open files.
 IN_FLIGHT = 128
-# One connection is slower than the link, so a long range is fetched in pieces.
+# One connection cannot fill the network's bandwidth, so a long range is fetched in pieces.
 _PIECE_BYTES = 8 << 20
 _LINK_BYTES_PER_SECOND = 100e6
 _REQUEST_CPU_SECONDS = 1.5e-4
 _WIDEST_GAP = 1 << 20
 _RETRIES_OF_UNKNOWN_HOST = 2
 
-# By loop, as a forked child has a new one.
+# One semaphore for each event loop, because a forked child has a new loop.
 _slots: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Semaphore]
 _slots = weakref.WeakKeyDictionary()
 
 
 @dataclass
 class Link:
-    """What has been seen of the way to one server."""
+    """What has been measured about one server: its latency, and whether it ignores ranges."""
 
-    #: Seconds until the first byte, of the latest requests.
+    #: The time to the first byte, in seconds, of the latest requests.
     latencies: deque[float] = field(default_factory=lambda: deque(maxlen=4 * IN_FLIGHT))
     ignores_ranges: bool = False
 
     def gap(self) -> int:
-        """Return the bytes that arrive in the time that one more request would add."""
-        # The least, since the others include the wait for this process's own event loop.
+        """Return the widest gap between two ranges that costs less to read than a new request."""
+        # Use the lowest latency, as the others include time spent waiting for our own event loop.
         latency = min(self.latencies.copy(), default=0.0)
         seconds = _REQUEST_CPU_SECONDS + latency / IN_FLIGHT
         return min(int(seconds * _LINK_BYTES_PER_SECOND), _WIDEST_GAP)
@@ -69,7 +69,7 @@ class ConcurrentReader(Reader):
     def each(
         self, request: Callable[[Item], Awaitable[Result]], items: Sequence[Item]
     ) -> list[Result]:
-        """Make a request for each key or piece. The first to fail for good stops the rest."""
+        """Make a request for each key or piece. If one fails after its retries, cancel the rest."""
         if not items:
             return []
         try:
@@ -85,7 +85,7 @@ class ConcurrentReader(Reader):
             future.cancel()  # after Ctrl-C
 
     def listed(self, request: Callable[[str], Awaitable[list[str]]], key: str) -> list[str]:
-        """Make a request for names. A refusal gives none, but an outage is an error."""
+        """List a folder. A refused listing gives no names, but an outage is an error."""
 
         async def unless_refused(key: str) -> list[str]:
             try:
@@ -106,7 +106,8 @@ class ConcurrentReader(Reader):
 
         async def work() -> None:
             for number, item in waiting:
-                # The slot is kept between attempts, so a server that is struggling gets less.
+                # The slot is held between attempts, so that a struggling server gets fewer
+                # requests.
                 async with slots:
                     results[number] = await self._retried(request, item)
 
@@ -133,7 +134,8 @@ class ConcurrentReader(Reader):
             await asyncio.sleep(wait)
 
     def _retries(self, error: Exception) -> int | None:
-        # Callers ask for other keys after a failure, and should not sit out an outage for each.
+        # Callers try other keys after a failure, and should not wait through all the retries for
+        # each.
         if self._outage is not None:
             return 0
         unknown = not (self.link.latencies or self.pinned) and is_unreachable(error)

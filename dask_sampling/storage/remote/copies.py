@@ -1,7 +1,8 @@
 """Reads through ``simplecache::``, ``filecache::`` and ``blockcache::``, from copies on disk.
 
-fsspec names a copy after its path alone, and shows it while it is half written. So its copies of
-chunks or blocks may be of several versions. Here a copy is named after its version too.
+fsspec's own caches name a copy after its path alone, and expose it while it is half written. So
+their copies of chunks or blocks may be of different versions. Here the name of a copy includes the
+version.
 """
 
 from __future__ import annotations
@@ -35,7 +36,7 @@ _locks: IndexCache[threading.Lock] = IndexCache(64)
 
 @dataclass(frozen=True)
 class _CachedRange:
-    """A stretch of an object, and the path of its copy inside the cache."""
+    """A byte range of an object, and the path of its copy inside the cache."""
 
     key: str
     start: int
@@ -44,7 +45,7 @@ class _CachedRange:
 
 
 class CopyReader(Reader):
-    """Asks ``origin`` for versions, and for the blocks that have no copy yet."""
+    """Reads from the cache. It asks ``origin`` for versions, and for blocks not yet cached."""
 
     def __init__(self, location: Location, link: FirstLink, origin: Reader) -> None:
         super().__init__(location)
@@ -70,7 +71,8 @@ class CopyReader(Reader):
     def read_into(self, ranges: Ranges, out: Bytes) -> None:
         versions = [self.pinned.get(key) or self.require(key) for key in ranges.used_keys()]
         if any(version.tag is None for version in versions):
-            self._origin.read_into(ranges, out)  # nothing would tell a stale copy
+            # Without an ETag or a time, a stale copy could not be recognised, so nothing is cached.
+            self._origin.read_into(ranges, out)
             return
         blocks, in_copies = self._in_blocks(ranges)
         if self._lacking(blocks):
@@ -148,7 +150,7 @@ class CopyReader(Reader):
 
     @contextmanager
     def _new_copy(self, block: _CachedRange) -> Iterator[IO[bytes]]:
-        """Give a file that becomes a block's copy once it is whole."""
+        """Yield a temporary file, and rename it to the block's cached copy once it is complete."""
         path = self._folder / block.name
         draft = path.with_name(f"{path.name}.{uuid.uuid4().hex}")
         try:
@@ -174,7 +176,7 @@ class CopyReader(Reader):
 
 def _remove_other_versions(copy: Path) -> None:
     version = copy.name.partition(".")[0]
-    # An empty file of the version's name spares listing the folder for every block.
+    # An empty marker file, named after the version, saves listing the folder for every block.
     if (mark := copy.with_name(version)).exists():
         return
     for other in copy.parent.iterdir():

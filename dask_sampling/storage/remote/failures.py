@@ -1,4 +1,4 @@
-"""Retries the failures that pass, and words those that stay without showing a secret."""
+"""Retries transient failures, and turns permanent ones into errors that show no secret."""
 
 from __future__ import annotations
 
@@ -36,12 +36,12 @@ _NETWORK_ERRORS = {
     "botocore.parsers": ("ResponseParserError",),
     "fsspec.exceptions": ("FSTimeoutError",),
 }
-# Not the module's own generator, whose sequence belongs to the caller.
+# A separate generator, so that retries do not disturb the caller's use of ``random``.
 _jitter = random.SystemRandom()
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://\S+")
 _PUBLIC_OPTIONS = {"endpoint_url", "region_name", "host", "profile"}
-# Shorter values, such as the 1 of "?dl=1", would blot out the rest of the message.
-_SHORTEST = 4
+# Shorter secrets are not masked. Masking the 1 of "?dl=1" would make the message unreadable.
+_SHORTEST_SECRET = 4
 
 
 class BadStatus(Exception):
@@ -56,7 +56,7 @@ class BadStatus(Exception):
 
 
 def _seconds_to_wait(retry_after: str, date: str) -> float:
-    """Read seconds or a date. A date is on the server's clock, which may differ from this one."""
+    """Parse ``Retry-After``: seconds, or a date that is compared with the server's own clock."""
     if retry_after.strip().isdecimal():
         return float(retry_after)
     return max(0.0, (_timestamp(retry_after) or 0) - (_timestamp(date) or time.time()))
@@ -75,7 +75,7 @@ class BadBody(Exception):
 
 
 class Attempts:
-    """The attempts at one request."""
+    """Counts the failures of one request, and decides whether to try again."""
 
     def __init__(self, location: Location, key: str, verb: str = "read") -> None:
         self._location, self._key, self._verb = location, key, verb
@@ -84,7 +84,8 @@ class Attempts:
     def wait_after(self, error: Exception, retries: int | None = None) -> float | SamplingError:
         """Return the seconds until the next attempt, or the error to give up with.
 
-        Raise that outside the ``except`` block, so that it does not carry the original along.
+        Raise the error outside the ``except`` block, so that it is not chained to the original
+        exception, which may show a secret.
         """
         if isinstance(error, SamplingError):
             return error
@@ -95,7 +96,7 @@ class Attempts:
         return asked + BACKOFF[self._failed - 1] * _jitter.uniform(0.5, 1)
 
     def _final(self, error: Exception) -> SamplingError:
-        cause = _telling_cause(error)
+        cause = _underlying_cause(error)
         text = str(cause)
         if not isinstance(cause, BadStatus | BadBody):
             text = f"{type(cause).__name__}: {text}" if text else type(cause).__name__
@@ -139,19 +140,22 @@ def is_transient(error: BaseException) -> bool:
 
 
 def is_absent(error: BaseException) -> bool:
-    """Tell a true "not found": fsspec raises ``FileNotFoundError`` for some other failures too."""
+    """Tell whether an object is really missing.
+
+    fsspec raises ``FileNotFoundError`` for some other failures too.
+    """
     if not isinstance(error, FileNotFoundError):
         return False
     return status_of(error) in (None, 404) and not is_transient(error) and not _is_refusal(error)
 
 
 def is_unreachable(error: BaseException) -> bool:
-    """Tell whether there is no server at all, as after a slip in the host or the port."""
+    """Tell whether no server answers at all, as after a typo in the host or the port."""
     return _caused_by(error, ConnectionRefusedError, socket.gaierror)
 
 
 def is_disconnected(error: BaseException) -> bool:
-    """Tell whether a file system has lost its one connection, in paramiko's words too."""
+    """Tell whether a file system has lost its connection, including SFTP's by paramiko."""
     if type(error) is OSError:
         return str(error) == "Socket is closed"
     return isinstance(error, EOFError | ConnectionError) or type(error).__name__ == "SSHException"
@@ -164,7 +168,8 @@ def status_of(error: BaseException) -> int | None:
         found = [getattr(cause, name, None) for name in ("status", "status_code")]
         if isinstance(response, dict):
             found.append(response.get("ResponseMetadata", {}).get("HTTPStatusCode"))
-        elif type(cause).__name__ == "HttpError":  # the code of others is not the server's
+        # This is gcsfs's error. In other errors, "code" is not an HTTP status.
+        elif type(cause).__name__ == "HttpError":
             found.append(getattr(cause, "code", None))
         for status in found:
             if isinstance(status, int) and 300 <= status < 600:
@@ -187,7 +192,7 @@ def _caused_by(error: BaseException, *kinds: type[BaseException]) -> bool:
     return any(isinstance(cause, kinds) for cause in _causes(error))
 
 
-def _telling_cause(error: BaseException) -> BaseException:
+def _underlying_cause(error: BaseException) -> BaseException:
     if isinstance(error, FileNotFoundError) and not is_absent(error):
         others = (cause for cause in _causes(error) if not isinstance(cause, FileNotFoundError))
         return next(others, error)
@@ -223,7 +228,7 @@ def scrub(text: str, location: Location) -> str:
         spelling
         for secret in found
         for spelling in (secret, unquote(secret), quote(secret, safe=""), repr(secret)[1:-1])
-        if len(spelling) >= _SHORTEST
+        if len(spelling) >= _SHORTEST_SECRET
     }
     # A redirect may have led to a signed URL that the location knows nothing of.
     text = _URL.sub(lambda url: without_credentials(url[0]), text)

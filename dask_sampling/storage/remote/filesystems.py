@@ -1,4 +1,4 @@
-"""Makes the fsspec file system of a location, and reads through any that has no transport."""
+"""Creates a location's fsspec file system, and reads protocols other than HTTP and S3."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _EXTRAS = {
     "s3": ("s3fs", "s3"),
     "s3a": ("s3fs", "s3"),
 }
-# File systems do not agree on what they call the mark of a version. The first found counts.
+# The fields in which file systems report an object's version. The first one found is used.
 _TAGS = (
     *("generation", "ETag", "etag", "blob_id", "sha", "CRC"),
     *("mtime", "LastModified", "last_modified", "modificationTime", "modify", "created"),
@@ -89,10 +89,10 @@ def options_of(location: Location) -> dict[str, Any]:
     return options
 
 
-def _opens_to_read(filesystem: Any) -> bool:
-    """Tell whether a range is read through a buffered file, which reads megabytes ahead."""
+def _reads_ahead(filesystem: Any) -> bool:
+    """Tell whether ``cat_file`` opens a buffered file, which would read megabytes ahead."""
     if isinstance(filesystem, DirFileSystem):
-        return _opens_to_read(filesystem.fs)
+        return _reads_ahead(filesystem.fs)
     return (
         type(filesystem).cat_file is fsspec.AbstractFileSystem.cat_file
         and not filesystem.async_impl
@@ -104,7 +104,7 @@ class FsspecReader(PolledReader):
         super().__init__(location)
         self._filesystem, self._root = filesystem_of(location)
         self._one_at_a_time = asyncio.Lock()
-        self._no_read_ahead = {"cache_type": "none"} if _opens_to_read(self._filesystem) else {}
+        self._no_read_ahead = {"cache_type": "none"} if _reads_ahead(self._filesystem) else {}
 
     async def _version(self, key: str) -> Version | None:
         began = time.perf_counter()
@@ -119,7 +119,7 @@ class FsspecReader(PolledReader):
         return self.pin(key, Version(int(size), tag))
 
     async def _whole(self, key: str) -> bytes | None:
-        # The version comes first: if the content is newer, the next look at the version says so.
+        # Get the version first. If the content is newer than it, the next version check shows that.
         version = await self._version(key)
         content = None if version is None else await self._unless_absent("cat_file", key)
         if version is None or content is None:
@@ -130,7 +130,7 @@ class FsspecReader(PolledReader):
         return bytes(content)
 
     async def _range(self, key: str, start: int, end: int) -> Any:
-        # By name: for some file systems the second argument is a version.
+        # Pass them by keyword: for some file systems the second positional argument is a version.
         return await self._unless_absent(
             "cat_file", key, start=start, end=end, **self._no_read_ahead
         )
@@ -152,12 +152,13 @@ class FsspecReader(PolledReader):
 
     async def _call(self, method: str, key: str, **arguments: Any) -> Any:
         filesystem, path = self._filesystem, self._path(key)
-        # Not isinstance: a caching file system passes for the one that it wraps.
+        # isinstance would not do, because a caching file system poses as the one that it wraps.
         if issubclass(type(filesystem), AsyncFileSystem):
             return await getattr(filesystem, f"_{method}")(path, **arguments)
         # A blocking file system may have a single connection, or a single file position.
         async with self._one_at_a_time:
-            if method == "info":  # Hugging Face's caches it, whatever the options say.
+            # Hugging Face's file system caches the info, whatever the options say.
+            if method == "info":
                 filesystem.invalidate_cache(path)
             return await asyncio.to_thread(self._call_blocking, method, path, **arguments)
 
@@ -170,7 +171,8 @@ class FsspecReader(PolledReader):
         # fsspec would go on handing out the instance whose connection is gone.
         type(self._filesystem).clear_instance_cache()
         self._filesystem, _ = filesystem_of(self.location)
-        type(self._filesystem).clear_instance_cache()  # nor may it give this one to another reader
+        # Keep fsspec from handing the new instance to another reader.
+        type(self._filesystem).clear_instance_cache()
         return getattr(self._filesystem, method)(path, **arguments)
 
     def _path(self, key: str) -> str:

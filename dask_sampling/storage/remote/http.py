@@ -41,7 +41,7 @@ class HttpTransport(Transport):
         self._filesystem = fsspec.filesystem("http", **options)
         self._arguments: dict[str, Any] = dict(self._filesystem.kwargs)
         headers = dict(self._arguments.pop("headers", None) or {})
-        # Ranges count the bytes as they are sent, so these must be the bytes as they are stored.
+        # Turn compression off, because a Range header counts the bytes as they are sent.
         self._headers = {**headers, "Accept-Encoding": "identity"}
         if "timeout" not in self._filesystem.client_kwargs:
             # aiohttp's default would wait 5 minutes on a dead server, and cut off a slow one.
@@ -82,7 +82,7 @@ class HttpTransport(Transport):
 
 
 class _EscapedRequest(aiohttp.ClientRequest):
-    """Escapes what a server should have escaped in the URL that it redirected to."""
+    """A request that escapes the characters which a server left unescaped in a redirect."""
 
     def __init__(self, method: str, url: URL, **arguments: Any) -> None:
         if _NEEDS_ESCAPE.search(url.raw_path_qs):
@@ -92,14 +92,14 @@ class _EscapedRequest(aiohttp.ClientRequest):
 
 async def _new_session(**settings: Any) -> aiohttp.ClientSession:
     pool = settings.pop("connector", None) or aiohttp.TCPConnector(limit=IN_FLIGHT)
-    # A redirect often leads to a signed URL.
+    # A redirect often leads to a signed URL, whose spelling must not change.
     exact: dict[str, Any] = {"requote_redirect_url": False, "request_class": _EscapedRequest}
     return aiohttp.ClientSession(connector=pool, **(exact | settings))
 
 
 @lru_cache(maxsize=256)
 def _address(url: str) -> URL:
-    """Escape only what no URL may hold. yarl would also respell escapes, and break a signature."""
+    """Escape only illegal characters. yarl would also rewrite escapes, breaking a signature."""
     server, target = _split(url)
     if "?" not in target and _DOT_SEGMENT.search(target):
         return URL(url)

@@ -1,4 +1,4 @@
-"""Reads from a store whose answers tell no version, so that it is asked before and after."""
+"""Reads from a store whose responses carry no version, by asking for it before and after."""
 
 from __future__ import annotations
 

@@ -16,7 +16,7 @@ from dask_sampling.storage.remote.concurrent import ConcurrentReader, pieces_of
 from dask_sampling.storage.remote.failures import BadBody
 from dask_sampling.storage.remote.transports import Response, Transport
 
-#: How much of a file is fetched with its size. Its format and first headers are in there.
+#: How many bytes the first request for a file fetches. They hold its magic bytes and first headers.
 HEAD_BYTES = 1 << 16
 _NOT_FOUND, _BEYOND_THE_END = 404, 416
 _BUSY = (429, 503)
@@ -24,23 +24,27 @@ _BUSY = (429, 503)
 
 @dataclass
 class _Wanted:
-    """The pieces of one object. If all of it is sent for one piece, that one fills the others."""
+    """The pieces that are wanted from one object.
+
+    If the server answers the request for one piece with the whole object, that piece becomes the
+    ``filler``, and all the other pieces are copied from the same response.
+    """
 
     pieces: list[Piece] = field(default_factory=list)
     filler: Piece | None = None
 
 
-def _room(size: int) -> memoryview:
+def _new_buffer(size: int) -> memoryview:
     return memoryview(bytearray(size))
 
 
 class RangeReader(ConcurrentReader):
-    """Sends nothing but GET, as servers and signed URLs often refuse HEAD."""
+    """Reads with GET requests only, because servers and signed URLs often refuse HEAD."""
 
     def __init__(self, location: Location, transport: Transport) -> None:
         super().__init__(location, transport.link)
         self._transport = transport
-        #: What came along with the versions of objects.
+        #: The bytes that arrived with each object's version, kept to save a later request.
         self._held: dict[str, Piece] = {}
         self._file_was_read = False
 
@@ -65,7 +69,8 @@ class RangeReader(ConcurrentReader):
             else:
                 wanted[piece.key].pieces.append(piece)
         fetch = partial(self._fetch, wanted)
-        # Where the whole object is likely to come, one request for each finds out.
+        # If the server probably ignores ranges, first ask for one piece of each object, as its
+        # response may hold all the others.
         ahead = 1 if self.link.ignores_ranges else 0
         self.each(fetch, [piece for own in wanted.values() for piece in own.pieces[:ahead]])
         unfilled = [own for own in wanted.values() if own.filler is None]
@@ -82,7 +87,7 @@ class RangeReader(ConcurrentReader):
         return self.listed(partial(self._transport.names, self.location.url, limit=limit), key)
 
     def confirm(self, keys: Iterable[str]) -> None:
-        # Every range of a file came with its version, so there is nothing left to ask.
+        # Each range of a single file arrived with its version, so it needs no further check.
         super().confirm(key for key in keys if key or not self._file_was_read)
 
     @asynccontextmanager
@@ -107,13 +112,14 @@ class RangeReader(ConcurrentReader):
                 return None
             if answer.status != _BEYOND_THE_END and answer.size is not None:
                 # Reading the body also frees the connection for the next request.
-                head = answer.part_of(Piece(key, 0, _room(min(len(span), answer.size))))
+                head = answer.part_of(Piece(key, 0, _new_buffer(min(len(span), answer.size))))
                 await self._fill(answer, [head])
                 version = self.pin(key, Version(answer.size, answer.tag))
                 if opening:
                     self._held[key] = head
                 return version
-        # An empty object has no range at all, and some servers tell no size with one.
+        # Ask without a range: an empty object has none, and some servers omit the size from a
+        # partial response.
         async with self._get(key, None) as answer:
             if answer.status == _NOT_FOUND:
                 return None
@@ -123,7 +129,11 @@ class RangeReader(ConcurrentReader):
             return self.pin(key, Version(size, answer.tag))
 
     async def _version_with(self, span: range, key: str) -> Version | None:
-        """Ask for a span in place of a first byte. Not every server gives an object's end."""
+        """Get an object's version by fetching ``span``, and keep those bytes for the next read.
+
+        Not every server supports a range that counts from the end. Then only the version is
+        fetched.
+        """
         async with self._transport.get(self.location.url, key, span) as answer:
             if answer.status == _NOT_FOUND:
                 return None
@@ -133,7 +143,7 @@ class RangeReader(ConcurrentReader):
                 size = min(len(span), answer.size)
                 start = answer.size - size if span.start < 0 else 0
                 if answer.start == start:
-                    piece = answer.part_of(Piece(key, start, _room(size)))
+                    piece = answer.part_of(Piece(key, start, _new_buffer(size)))
                     await self._fill(answer, [piece])
                     self._held[key] = piece
                     return self.pin(key, Version(answer.size, answer.tag))
@@ -169,7 +179,7 @@ class RangeReader(ConcurrentReader):
 
     async def _ask(self, own: _Wanted, piece: Piece, left: Piece) -> Piece | None:
         """Ask for what is left of a piece, and return what is left after that."""
-        # A filler that tries again still owes the other pieces.
+        # When the filler is retried, it must fetch the whole object again for the other pieces.
         span = None if own.filler is piece else range(left.start, left.end)
         async with self._get(piece.key, span) as answer:
             usable_range = answer.status == 206 and answer.size is not None
@@ -208,7 +218,7 @@ class RangeReader(ConcurrentReader):
         return Piece(key, sent.end, left.room[len(sent.room) :])
 
     async def _fill(self, answer: Response, pieces: list[Piece]) -> None:
-        """Copy pieces out of a body as it streams by, and leave it after the last."""
+        """Copy pieces out of a response as it streams in, and stop reading after the last."""
         ahead = deque(sorted((piece for piece in pieces if piece.room), key=lambda p: p.start))
         position = answer.start
         if ahead and ahead[0].start < position:

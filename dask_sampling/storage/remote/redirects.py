@@ -12,7 +12,7 @@ from typing import Any
 import aiohttp
 from yarl import URL
 
-# These say what is wanted, and not who is asking.
+# These headers describe the request and not the caller, so they may go to any server.
 _HARMLESS = {"accept", "accept-encoding", "range", "user-agent"}
 
 

@@ -1,7 +1,7 @@
-"""GET requests to S3, and what they share with those to HTTP servers.
+"""The interface for GET requests that HTTP and S3 share, and its implementation for S3.
 
-Both borrow the sessions of fsspec's file systems, whose own methods hide the status and the headers
-that tell what version of an object answered, and report some failures as "not found".
+Both transports use the sessions of fsspec's file systems, but not their methods. Those hide the
+status and the headers that give an object's version, and report some failures as "not found".
 """
 
 from __future__ import annotations
@@ -43,9 +43,10 @@ class Response:
     status: int
     #: By lower-case name.
     headers: Mapping[str, str]
-    #: Gives the next part of the body, and nothing at its end.
+    #: Returns the next part of the body, or empty bytes at its end.
     read: Callable[[], Awaitable[bytes]]
-    #: Whether the body is compressed on the way, so that the headers do not count its bytes.
+    #: Whether the body is compressed in transit. The sizes in the headers are then not the
+    #: object's.
     encoded: bool = False
     #: The server's own words for an error.
     detail: str = ""
@@ -94,7 +95,8 @@ class Transport(ABC):
 
     def __init__(self, location: Location) -> None:
         self.link = Link()
-        # The cache tells options apart by repr, which for some objects is just their address.
+        # Keep the options alive. The cache is keyed by their repr, which for some objects is only a
+        # memory address that could be reused.
         self._options = location.options
 
     @abstractmethod
@@ -107,7 +109,7 @@ class Transport(ABC):
 
 
 def range_header(span: range) -> str:
-    """Spell a range. One that starts below 0 is the end of the object."""
+    """Format a Range header. A range that starts below 0 counts from the end of the object."""
     return f"bytes={span.start}" if span.start < 0 else f"bytes={span.start}-{span.stop - 1}"
 
 
@@ -181,7 +183,8 @@ class S3Transport(Transport):
         filesystem = self._filesystem
         await filesystem.set_session()
         client = await filesystem.get_s3(bucket)
-        # These hold who pays, and the customer's encryption key, but also settings for writing.
+        # These hold the requester-pays flag and the customer's encryption key, but also settings
+        # for writing, which a read would refuse.
         extra = {**filesystem.s3_additional_kwargs, **filesystem.req_kw}
         if extra:
             operation = client.meta.method_to_api_mapping[method]
