@@ -1,1 +1,1 @@
-"""One module or folder for each format, and what they share. Nothing here knows dask."""
+"""One module or folder for each file format, and their registry. Nothing here uses dask."""

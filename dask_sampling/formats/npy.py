@@ -44,7 +44,7 @@ def write_example(path: os.PathLike[str], values: np.ndarray, chunks: Shape) -> 
 
 
 def read_header(stream: IO[bytes] | io.RawIOBase, reader: Reader, address: Address) -> FlatArray:
-    """Parse the header that opens a stream of the object at an address."""
+    """Parse the ``.npy`` header at the start of a stream, which reads the object at ``address``."""
     try:
         shape, fortran, dtype = _parse_header(stream)
     except SamplingError:

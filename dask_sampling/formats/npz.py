@@ -1,4 +1,4 @@
-"""The members of an ``.npz`` file: stored ones by byte range, compressed ones as a stream."""
+"""Reads ``.npz`` files: uncompressed members by byte range, and compressed ones as a stream."""
 
 from __future__ import annotations
 
@@ -91,7 +91,7 @@ def _open_member(archive: ArchiveReader, name: str) -> StoredSource:
 
 @dataclass(frozen=True, eq=False)
 class CompressedMember(StoredSource):
-    """One storage chunk, so that one task reads all of a sample in one pass, block after block."""
+    """A compressed member. It counts as one chunk, so one task reads a sample in one pass."""
 
     array: FlatArray
     advice = "save it without compression, or as Zarr in small chunks"
@@ -99,7 +99,7 @@ class CompressedMember(StoredSource):
     def raw(self, reader: Reader, request: Request) -> np.ndarray:
         assert isinstance(reader, ArchiveReader)
         assert self.grid.blocks is not None
-        # Mirrored, an array in Fortran order is one in C order.
+        # With its axes reversed, an array in Fortran order is in C order.
         step = -1 if self.array.fortran else 1
         axes, blocks = range(len(self.shape))[::step], self.grid.blocks[::step]
         array = FlatArray("", self.array.offset, self.shape[::step], self.dtype)
@@ -137,7 +137,7 @@ def _inflating(archive: ArchiveReader, address: Address) -> Iterator[IO[bytes]]:
 
 
 class _StreamReader(Reader):
-    """Ranges of a member as it is inflated. Going back would start again from its beginning."""
+    """Reads ranges of a member while decompressing it. Seeking backwards starts over."""
 
     gap = 1 << 15
     batch_bytes = 2 << 20

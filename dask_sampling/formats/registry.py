@@ -1,4 +1,4 @@
-"""The formats that there are, and how a file or an open object is told to be of one.
+"""The list of formats, and how to detect the format of a file or an open object.
 
 A format is a module here, imported at first use, and a line of ``FORMATS``. The module has:
 
@@ -29,7 +29,7 @@ from dask_sampling.storage.local import wait_out_clock_tick
 from dask_sampling.storage.location import Location
 from dask_sampling.storage.reader import Reader
 
-#: Tells a format by a file's first bytes. For a folder or a zip file those are ``None``.
+#: Detects a format from a file's first bytes, which are ``None`` for a folder or a zip file.
 Test = Callable[[Reader, bytes | None], bool]
 
 _HEAD_BYTES = 32
@@ -88,7 +88,8 @@ def _is_hdf5(reader: Reader, head: bytes | None) -> bool:
     return _HDF5_MAGIC in Extents.within(reader, "", starts, len(_HDF5_MAGIC)).payloads()
 
 
-#: The first whose test holds opens a file. The last two look furthest, so add others above them.
+#: The first format whose test passes opens the file. The last two tests are the slowest and
+#: broadest, so add new formats above them.
 FORMATS = [
     Format("npy", ".npy", starts_with(b"\x93NUMPY"), library="numpy"),
     Format("npz", ".npz", _is_npz),

@@ -29,14 +29,14 @@ from dask_sampling.sources.stored import StoredSource, require_same_kind
 from dask_sampling.storage.extents import batches
 from dask_sampling.storage.location import Location
 
-# How many stored values, and how many lines, are held at once when most are then dropped.
+# The most stored values, and the most lines, that a scan holds in memory at once.
 _SCAN_VALUES, _SCAN_LINES = 1 << 21, 1 << 18
 _WIDEST_WINDOW = 4096
 
 
 @dataclass(frozen=True, eq=False)
 class SparseSource(Leaf):
-    """A storage chunk is the lines that, on average, fill one of ``data``."""
+    """A CSR or CSC matrix. Its chunk is as many lines as fill a chunk of ``data`` on average."""
 
     name: str
     grid: Grid
@@ -66,7 +66,7 @@ class SparseSource(Leaf):
         lines = max(data.chunks[0], indices.chunks[0]) * shape[axis] // max(data.shape[0], 1)
         chunks = [max(length, 1) for length in shape]
         chunks[axis] = max(1, min(lines, shape[axis]))
-        # SciPy has neither half floats nor a foreign byte order.
+        # SciPy supports neither float16 nor a non-native byte order.
         dtype = data.dtype.newbyteorder("=")
         dtype = np.dtype(np.float32) if dtype == np.float16 else dtype
         reason = data.reason or indices.reason or indptr.reason
@@ -162,10 +162,10 @@ class SparseSource(Leaf):
         return ReadCost(per_group, per_box, divisible)
 
     def _require_whole_indptr(self) -> None:
-        """Refuse a counter that overflowed: each stretch of it ascends, but it ends too low."""
+        """Refuse an ``indptr`` that overflowed, so that its last entry is too low."""
         count = self.shape[self.axis]
         if self.indptr.read_box((slice(count, count + 1),))[0] != self.data.shape[0]:
-            # A sound matrix may have room to spare.
+            # A valid matrix may have unused values at the end, so check all of indptr.
             for low in range(0, count, _SCAN_LINES):
                 self._bounds(np.arange(low, min(low + _SCAN_LINES, count)))
 
@@ -185,7 +185,7 @@ class SparseSource(Leaf):
 
     def _batches(self, lines: Ints) -> Iterator[tuple[slice, Block]]:
         starts, stops = self._bounds(lines)
-        # A piece is no smaller than a chunk, which each piece would decode again.
+        # A batch is at least one chunk long, or several batches would decode the same chunk.
         for batch in batches(stops - starts, max(_SCAN_VALUES, self.data.block_unit()[0])):
             yield batch, self._lines(starts[batch], stops[batch])
 
@@ -215,7 +215,7 @@ class SparseSource(Leaf):
 
 
 def is_matrix(node: Node) -> bool:
-    """Tell whether a node is a group that AnnData marks as sparse, or any of the three arrays."""
+    """Tell whether a group is marked as sparse by AnnData, or has all three sparse arrays."""
     if node.is_array or is_other_element(node):
         return False
     members = map(node.child, reversed(SPARSE_MEMBERS))
@@ -223,7 +223,7 @@ def is_matrix(node: Node) -> bool:
 
 
 def _shape_by_lines(group: Node, indices: Leaf, indptr: Leaf) -> Shape:
-    """Return the lines that ``indptr`` counts and their length, whichever its writer puts first."""
+    """Return the shape as (lines, length of a line), in whichever order it was declared."""
     lines = max(indptr.shape[0] - 1, 0)
     declared = _declared_lengths(group)
     if declared is None:
@@ -250,7 +250,8 @@ def _declared_lengths(group: Node) -> Shape | None:
 def _read_spans(member: Leaf, starts: Ints, stops: Ints) -> Block:
     """Return ascending, disjoint spans of a 1-D array end to end, by one request.
 
-    Spans differ in length and boxes do not, so equally wide windows cover the spans.
+    The boxes of a request all have one size, but spans do not. So the spans are covered with
+    windows of equal width, and the surplus is dropped afterwards.
     """
     starts, stops = starts[stops > starts], stops[stops > starts]
     if not len(starts):
@@ -269,7 +270,7 @@ def _read_spans(member: Leaf, starts: Ints, stops: Ints) -> Block:
     counts = -((starts - stops) // width)
     cells, starts, stops = (np.repeat(each, counts) for each in (cells, starts, stops))
     wanted = starts + concatenated_ranges(np.zeros_like(counts), counts) * width
-    # A last window moves back into its own span, and none leaves its chunk.
+    # The last window of a span is shifted back to end with it, and no window leaves its chunk.
     first = np.minimum(np.minimum(wanted, np.maximum(stops - width, starts)), cells + chunk - width)
     low, high = wanted - first, np.minimum(wanted + width, stops) - first
     stretches = np.column_stack([low, high - low, width - high]).ravel()

@@ -1,1 +1,1 @@
-"""Arrays whose values are not at hand: leaves, which read, and views, which ask other sources."""
+"""Lazy arrays. A leaf reads values from storage, and a view is built on other sources."""

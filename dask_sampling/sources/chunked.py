@@ -1,4 +1,7 @@
-"""Answers a request from raw chunks, given how one is laid out and a way to get runs of them."""
+"""Reads a request from a chunked array, by turning its boxes into runs of decoded bytes.
+
+The format supplies the layout of a chunk, and a function that fetches runs of chunks.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +24,7 @@ PASS_BYTES = 8 << 20
 ADDRESS_BYTES = 64
 _CHUNK_HEAD_BYTES = 4096
 
-#: Returns runs of the chunks whose places in the grid are the rows of its first argument.
+#: Fetches runs of chunks. Its first argument has one row of grid coordinates for each chunk.
 ReadRuns = Callable[[Ints, Runs], Bytes]
 
 
@@ -63,7 +66,11 @@ def read_chunked(
 def _passes(
     bounds: Ints, layout: ChunkLayout, slab: Slab, tiles: _ChunksOfBox
 ) -> Iterator[tuple[slice, Ints, range]]:
-    """Yield passes of bounded memory: boxes, the bounds of their groups, and tiles."""
+    """Split the work into passes of bounded memory.
+
+    Each pass is a slice of the boxes, the bounds of its groups of boxes that share chunks, and a
+    range of tile numbers.
+    """
     weight = slab.nbytes + ADDRESS_BYTES * len(slab.pattern)
     per_tile = np.diff(bounds) * weight + min(layout.nbytes, _CHUNK_HEAD_BYTES)
     for groups in batches(per_tile * tiles.count, PASS_BYTES):
@@ -85,7 +92,10 @@ def _runs(slab: Slab, offsets: Ints, group_sizes: Ints, tile_count: int) -> Runs
 
 @dataclass(frozen=True)
 class _ChunksOfBox:
-    """The chunks that one box covers. On its own axes that is one."""
+    """The chunks that one box covers, which are called its tiles here.
+
+    On an axis where each box has its own position, a box lies within a single chunk.
+    """
 
     first: Shape
     counts: Shape

@@ -1,4 +1,4 @@
-"""The public ``Source`` protocol, whose objects read only whole rows, and its fit to requests."""
+"""The public ``Source`` protocol, and the adapter that answers requests from its whole rows."""
 
 from __future__ import annotations
 
@@ -86,7 +86,7 @@ class CustomSource(Leaf):
         for method in ("token", "read"):
             if not callable(getattr(source, method)):
                 raise ArgumentTypeError(f"{self._class}.{method} must be a method.")
-        # Two classes may well choose the same token.
+        # Include the class in the name, because two classes may return the same token.
         self._token = repr(
             (type(source).__module__, self._class, self.shape, self.dtype, self.revision())
         )

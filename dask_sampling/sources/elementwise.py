@@ -1,4 +1,4 @@
-"""A function of each element of some views, dense or sparse."""
+"""A view that applies an elementwise function to other views, dense or sparse."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from dask_sampling.sources.steps import Axis, Corner, Step
 
 @dataclass(frozen=True, eq=False)
 class Call:
-    """A function of each element. Its operands take the places that ``literals`` leave open."""
+    """An elementwise function. The operands fill the argument positions not in ``literals``."""
 
     function: Callable[..., Any]
     literals: Mapping[int, Any]
@@ -38,22 +38,22 @@ class Call:
 
 
 def _matrix(values: Block) -> Block:
-    return values if is_sparse(values) else scipy_sparse().csr_matrix(_box_a_row(values))
+    return values if is_sparse(values) else scipy_sparse().csr_matrix(_one_row_per_box(values))
 
 
 def _compact(values: np.ndarray) -> np.ndarray:
-    """Return an answer with one box a row, and without the repeats that broadcasting made."""
+    """Return an answer with one row for each box, and without the repeats from broadcasting."""
     if not any(values.strides[1:]):
         values = values[:, *[slice(1)] * (values.ndim - 1)]
-    return _box_a_row(values if values.strides[0] else values[:1])
+    return _one_row_per_box(values if values.strides[0] else values[:1])
 
 
-def _box_a_row(values: np.ndarray) -> np.ndarray:
+def _one_row_per_box(values: np.ndarray) -> np.ndarray:
     return values.reshape(len(values), math.prod(values.shape[1:]))
 
 
 class Elementwise(Step):
-    """A call on operands of one shape."""
+    """The result of an elementwise call on operands that all have the same shape."""
 
     sources: Sequence[Step]
 
@@ -87,7 +87,8 @@ class Elementwise(Step):
         return tuple(map(max, zip(*(each.block_unit() for each in self.sources), strict=True)))
 
     def facts(self) -> object:
-        return uuid.uuid4()  # a function has no name that is sure to tell it from others
+        # No name reliably tells one function from another, so each view gets a unique token.
+        return uuid.uuid4()
 
     def moved(self, axes: Sequence[Axis], dropped: Mapping[int, int]) -> Step:
         return Elementwise(self.call, [operand.moved(axes, dropped) for operand in self.sources])

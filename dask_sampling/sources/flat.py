@@ -44,7 +44,8 @@ class FlatArray:
             rows = values.reshape(-1).view(np.uint8).reshape(-1, length)
             Extents.within(reader, self.key, starts, length).fetch_equal(length, rows)
             return values
-        # The axes before the first of the boxes' own are walked outside the boxes.
+        # In the file, the axes before the first sampled axis vary more slowly than the boxes, so
+        # they form the outer loop.
         within = _offsets(np.arange(math.prod(size[first:last])), size[first:last], strides[first:])
         outer, boxes = math.prod(size[:first]), len(starts)
 

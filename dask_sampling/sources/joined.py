@@ -1,4 +1,4 @@
-"""Arrays of any formats side by side along an axis, as one."""
+"""A view that concatenates arrays of any formats along an axis."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ from dask_sampling.sources.source import ArraySource, Ask, Split, View
 
 
 class Joined(View):
-    """Sources that agree in dtype, and in shape but for ``axis``."""
+    """Concatenates sources of one dtype, whose shapes differ only on ``axis``."""
 
     def __init__(self, sources: Sequence[ArraySource], axis: int = 0) -> None:
         self.sources, self.axis, first = sources, axis, sources[0]
@@ -40,7 +40,7 @@ class Joined(View):
         self.shape, self.dtype = replaced(first.shape, axis, int(self.edges[-1])), first.dtype
         self.sparse = first.sparse if all(source.sparse for source in sources) else None
         lengths = list(zip(*(source.chunks for source in sources), strict=True))
-        # Across the join, a common multiple keeps every source's chunks whole.
+        # On the other axes, a common multiple of the chunk lengths splits no source's chunks.
         across = (
             min(math.lcm(*own), max(n, 1)) for own, n in zip(lengths, self.shape, strict=True)
         )
@@ -71,7 +71,10 @@ class Joined(View):
 def split_at_edges(
     request: Request, axis: int, edges: Ints, part: Callable[[int], ArraySource]
 ) -> Split:
-    """Share a request out among parts that lie between ``edges``. Only those touched are made."""
+    """Split a request among the parts between ``edges``.
+
+    ``part`` is called only for those that the request touches.
+    """
     start, size = request.starts[axis], request.size[axis]
     first = edges.searchsorted(start, side="right") - 1
     last = edges.searchsorted(start + size - 1, side="right") - 1 if size > 1 else first

@@ -27,13 +27,13 @@ _BOX_BYTES = 16 << 20
 
 
 def nominal_chunks(shape: Shape, dtype: np.dtype) -> Shape:
-    """Return the pieces in which a library should read an array that has no chunks."""
+    """Return a chunk shape in which to read an array that is not stored in chunks."""
     return fitted(shape, _CALL_BYTES // max(item_bytes(dtype), 1))
 
 
 @dataclass(frozen=True)
 class Slicer:
-    """An array that ``getitem`` slices. ``name`` says which, when the library fails."""
+    """Answers requests by slicing an array with ``getitem``. Errors call the array ``name``."""
 
     getitem: Callable[[Box], np.ndarray]
     shape: Shape
@@ -42,13 +42,13 @@ class Slicer:
     name: str
     #: How much of neighbouring chunks to read in one call.
     call_bytes: int = _BOX_BYTES
-    #: Reads single elements of a 1-D array, where that is cheaper than the stretch around them.
+    #: Reads single elements of a 1-D array, if that is cheaper than slicing the range around them.
     points: Callable[[Ints], np.ndarray] | None = None
     #: Raises for a request that the library would answer with made-up values.
     check: Callable[[Request], None] | None = None
 
     def read(self, request: Request) -> np.ndarray:
-        """Read the hull of the boxes that start in one chunk, chunk after chunk in C order."""
+        """Group the boxes by chunk, and read each group's bounding box, in C order of chunks."""
         if self.check:
             self.check(request)
         if len(request) == 1:
@@ -120,7 +120,10 @@ class Slicer:
 
 
 class HandleSource(Leaf):
-    """Slices the caller's own object. A task that leaves the process takes its rows along."""
+    """Reads by slicing the caller's own array object, which only this process can do.
+
+    When a task is sent to another process, its rows are read first and sent with it.
+    """
 
     def __init__(
         self,
@@ -130,7 +133,7 @@ class HandleSource(Leaf):
         check: Callable[[Request], None] | None = None,
     ) -> None:
         self.array, self.reason, self._check = array, reason, check
-        # An HDF5 element may itself be an array, whose axes reads append.
+        # An HDF5 element may itself be an array. Its axes come last in what is read.
         shape, self.dtype = (*array.shape, *array.dtype.shape), array.dtype.base
         if chunks:
             self.grid = Grid(shape, (*(max(chunk, 1) for chunk in chunks), *array.dtype.shape))

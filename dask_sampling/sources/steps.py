@@ -1,6 +1,7 @@
-"""The steps between stored arrays and a view of them that move elements, or supply some.
+"""Views that slice, transpose, broadcast or join other sources, or that supply constants.
 
-Moves fold into one ``Mapped`` for each source, however many there were, and pass below functions.
+Any chain of slices and transposes folds into one ``Mapped`` for each source. It is applied to the
+operands of an elementwise function, and not to the function's result.
 """
 
 from __future__ import annotations
@@ -31,32 +32,33 @@ _MOST_LISTED = 1 << 20
 
 
 class Axis(NamedTuple):
-    """Some positions on an axis of another array. With no such axis, they repeat one value."""
+    """Positions on the axis ``source`` of another array. If that is ``None``, it is broadcast."""
 
     source: int | None
     positions: Positions
 
 
 class Step(View):
-    """A view that stays as shallow as it is when its elements are moved."""
+    """A view that can be sliced or transposed without being wrapped in another view."""
 
-    #: How many steps lie on the longest way to a source, and on all the ways together.
+    #: The number of steps on the longest path to a source, and on all paths together.
     depth = weight = 1
 
     @abstractmethod
     def moved(self, axes: Sequence[Axis], dropped: Mapping[int, int]) -> Step:
-        """Return the view with these axes. Each of the others is ``dropped`` at one position."""
+        """Return the view with these axes. ``dropped`` fixes each other axis at a position."""
 
     @abstractmethod
     def rule(self, origin: Corner) -> Hashable:
-        """Return what finds each element of an array of which this is the block at ``origin``.
+        """Return a key for how this view, as the block at ``origin``, maps positions to values.
 
-        Of blocks with equal rules any one can answer for all, with positions past its own ends.
+        Blocks with equal rules are parts of one view. So any one of them can answer for all, if it
+        is given positions beyond its own bounds.
         """
 
     @abstractmethod
     def merged(self, parts: Sequence[Any], axis: int) -> Step | None:
-        """Join parts, of which this is the first, whose rules differ only along ``axis``."""
+        """Merge ``parts``, whose rules differ only along ``axis``. This view is the first part."""
 
     def indexed(self, index: Sequence[Any]) -> Step:
         """Index each axis by itself with an integer, a slice or integers. ``None`` adds an axis."""
@@ -98,7 +100,7 @@ class Step(View):
 
 
 class Mapped(Step):
-    """Elements of one source. Its axes that ``axes`` do not name are ``fixed`` at one position."""
+    """A slice or transpose of one source. Source axes not in ``axes`` are ``fixed`` in place."""
 
     def __init__(
         self, source: ArraySource, axes: Sequence[Axis], fixed: tuple[tuple[int, int], ...] = ()
@@ -195,7 +197,10 @@ class Mapped(Step):
         return Split(combine, [Ask(self.sources[0], inner)])
 
     def _split_scattered(self, request: Request, axis: int, source: int) -> Split:
-        """Ask for runs that hold the scattered positions of an axis, or else for each position."""
+        """Split a request whose positions on an axis are not consecutive.
+
+        It asks for a few ranges that cover the positions, or else for each position separately.
+        """
         inner, size = self.sources[0], request.size[axis]
         whole = Axis(source, range(inner.shape[source]))
         plain = Mapped(inner, replaced(self.axes, axis, whole), self.fixed)
@@ -338,7 +343,7 @@ def _of_field(name: str, within: Request, records: np.ndarray) -> Block:
 
 
 class Values(View):
-    """An operand in memory. What is asked of it travels in the graph, and is no task's to read."""
+    """An operand in memory. The requested values go into the graph, so no task reads them."""
 
     sources = ()
 

@@ -1,4 +1,4 @@
-"""What every array in a file shares: it is tied to the file's version, and falls back safely."""
+"""The base class of arrays in files. It checks versions, and falls back to the format's library."""
 
 from __future__ import annotations
 
@@ -31,15 +31,16 @@ Reopen = Callable[[Location, str], object]
 
 @dataclass(frozen=True)
 class Address:
-    """Where an array is. The object ``key`` describes it, and was at ``version`` when read."""
+    """Where an array is. The object ``key`` holds its metadata, and was opened at ``version``."""
 
     location: Location
     dataset: str
     key: str
     version: Version
-    #: Opens the array at a location and a dataset path again, if the file has a header to go by.
+    #: Opens the array again from its location and dataset path. It is ``None`` for a file with no
+    #: header.
     reopen: Reopen | None = None
-    #: The time in nanoseconds since when the array must not have changed, if it is pinned.
+    #: When the array was pinned to this version, in nanoseconds. A later change is then an error.
     pinned_at: int | None = None
 
     def __str__(self) -> str:
@@ -48,7 +49,7 @@ class Address:
 
 @dataclass(frozen=True, eq=False)
 class StoredSource(Leaf):
-    """An array in a file. A format supplies ``raw``, and ``library`` for what that leaves out."""
+    """An array in a file. A format implements ``raw``, and ``library`` for other layouts."""
 
     address: Address
     grid: Grid
@@ -57,7 +58,7 @@ class StoredSource(Leaf):
 
     @abstractmethod
     def raw(self, reader: Reader, request: Request) -> np.ndarray:
-        """Answer from the stored bytes, or at any point raise ``NotOnAllowList``."""
+        """Decode the stored bytes directly, or raise ``NotOnAllowList`` to use the library."""
 
     def library(self, reader: Reader) -> AbstractContextManager[Slicer]:
         """Open the array with the format's own library."""
@@ -79,17 +80,18 @@ class StoredSource(Leaf):
             except FileChanged:
                 raise
             except StorageError:
-                # Bytes that make no sense are to be expected at the addresses of another version.
+                # If the file has changed, it looks corrupt at the old offsets. Report the change
+                # instead.
                 reader.confirm([key])
                 raise
-            # This also tells a store that has gone from one whose chunks were never written.
+            # This also distinguishes a deleted store from one whose chunks were never written.
             reader.confirm([key])
             self._require_no_later_write(reader)
             reader.meter.versions[str(self.address)] = self.address.version
         return values.astype(self.dtype, copy=False)
 
     def _require_no_later_write(self, reader: Reader) -> None:
-        """In a folder, a chunk is rewritten without a trace in the array's own version."""
+        """Raise if a chunk file has changed since pinning, which the metadata would not show."""
         since = self.address.pinned_at
         if since is not None and self.address.key and isinstance(reader, LocalReader):
             for key in reader.written_since(since):
@@ -145,7 +147,7 @@ class StoredSource(Leaf):
 
 
 def require_same_kind(name: str, opened: Leaf, current: object) -> Leaf:
-    """Return an array that was opened again, unless it is no longer of the kind that it was."""
+    """Return a reopened array, or raise if its shape, dtype or sparse format has changed."""
     if not isinstance(current, Leaf):
         raise StorageError(f"{name} has been removed or replaced. Open the file again.")
     if (current.shape, current.dtype, current.sparse) != (

@@ -1,4 +1,4 @@
-"""Every position of an array as the stretch or the patch around it."""
+"""A view that gives, for every position of an array, the window or patch around it."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from dask_sampling.sources.steps import Constant
 
 
 class Windows(View):
-    """A window is a box of the source, which is padded so that every window lies within it."""
+    """The windows of a source, which is padded so that each window is a box inside it."""
 
     step = "windows"
 
@@ -93,12 +93,13 @@ def _slide(axes: tuple[int, ...], size: Shape, window: Shape, boxes: Block) -> B
 
 
 def refuse_wrapping(indices: Any, source: ArraySource, axis: int) -> None:
-    """Refuse a negative position of a window: a time before a recording is none near its end."""
+    """Refuse a negative window position, which would wrap round to the end of the array."""
     given = np.asarray(indices)
     if given.dtype.kind != "i" or given.min(initial=0) >= 0:
         return
     for view in source.behind():
-        # Steps may have moved the axes, so only its length tells one that is inside a window.
+        # Later steps may have moved the axes. So an axis counts as lying inside the window only if
+        # its length matches a window axis and no position axis.
         count = view.n_position_axes
         if count and source.shape[axis] not in {*view.shape[count:]} - {*view.shape[:count]}:
             raise RowIndexError(

@@ -91,7 +91,7 @@ class Blosc2Source(StoredSource):
 
     @contextmanager
     def library(self, reader: Reader) -> Iterator[Slicer]:
-        # The file that blosc2 opens must be the one whose header was found harmless.
+        # blosc2 must open the same version of the file whose header passed the safety check.
         reader.confirm([self.address.key])
         with counting_native_reads():
             array, name = _open_with_blosc2(self.address), str(self.address)
@@ -175,7 +175,10 @@ def file_of(schunk: Any) -> FrameFile | None:
 
 
 def _may_be_mapped(path: str) -> bool:
-    """A map may hold private edits, or outlive its path. Handles do not tell if they have one."""
+    """Tell whether a file may be memory-mapped, which blosc2's handles do not report.
+
+    A map may hold private edits, or still show a file that has since been replaced.
+    """
     names = {os.fsencode(os.path.basename(each)) for each in (path, os.path.realpath(path))}
     try:
         with open("/proc/self/maps", "rb") as file:

@@ -32,7 +32,7 @@ _LENGTHS = b"_batch_array_metadata"
 _DAMAGE = (ValueError, TypeError, LookupError, RuntimeError, msgpack.UnpackException)
 # The msgpack extension types of blosc2.
 CFRAME, _REFERENCE, _COMPLEX, _SET, _NUMPY = range(42, 47)
-#: What a block that is not what it should be can raise.
+#: The exceptions that decoding a damaged block can raise.
 DAMAGE = (ValueError, TypeError, LookupError, SyntaxError, struct.error, msgpack.UnpackException)
 Extension = Callable[[int, bytes], Any]
 
@@ -47,7 +47,7 @@ class BatchFile:
     end: int
 
     def chunks(self, reader: Reader, numbers: Ints) -> Extents:
-        """Return a range that begins with each of these batches."""
+        """Return, for each of these batches, a byte range that starts where the batch does."""
         places = self.places[numbers]
         if self.contiguous:
             return Extents.within(reader, "", places, self.end - places)
@@ -63,7 +63,10 @@ class BatchFile:
         return counts
 
     def decode(self, reader: Reader, batch: Ints, block: Ints, count: Ints) -> Iterator[bytes]:
-        """Yield block ``block[i]`` of the ``count[i]`` in ``batch[i]``, for ascending batches."""
+        """Yield block ``block[i]`` of batch ``batch[i]``, which has ``count[i]`` blocks.
+
+        ``batch`` is in ascending order.
+        """
         bounds = run_bounds(batch)
         chunks = self.chunks(reader, batch[bounds[:-1]])
         head_sizes = _HEADER + 4 * count[bounds[:-1]]
@@ -149,7 +152,10 @@ def _whole_chunk(chunk: bytes) -> bytes:
 
 
 class Refused(Exception):
-    """An item that only code, or another file, could rebuild. The argument says what it is."""
+    """An item cannot be rebuilt without running code or opening another file.
+
+    The message says what the item is.
+    """
 
 
 def plain_extension(code: int, data: bytes) -> Any:
@@ -181,7 +187,7 @@ def count_items(payload: bytes, serializer: str) -> int:
 def pick_items(
     payload: bytes, serializer: str, count: int, places: Sequence[int], extension: Extension
 ) -> Iterator[Any]:
-    """Yield the items at ascending places of a block of ``count``. Others are never rebuilt."""
+    """Yield the items at ascending ``places`` in a block of ``count``, and skip the rest."""
     if serializer == "arrow":
         column = _arrow_column(payload)
         _require_count(len(column), count)

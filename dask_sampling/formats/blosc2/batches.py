@@ -51,7 +51,7 @@ from dask_sampling.storage.reader import MemoryReader, Reader, Version, metered
 METALAYER = "batcharray"
 _DECODED_BYTES_PER_SECOND = 2e9
 _MAGIC, _HEADER_SIZE, _FRAME_SIZE = slice(2, 10), slice(11, 15), slice(16, 24)
-# The fields of a header that are not sizes of the stored bytes, which differ from frame to frame.
+# The header fields that frames of one type share. The compressed sizes differ, and are left out.
 _FLAGS, _TYPESIZE, _METALAYERS = slice(24, 29), slice(47, 52), 87
 _OPENING_SECONDS = 7e-5
 # Dask lists every block's length, so very many large frames share blocks.
@@ -67,9 +67,9 @@ class ItemIndex:
     serializer: str
     #: The serialised size of all the items.
     nbytes: int
-    #: The number of each batch's first block, and at last the number of blocks.
+    #: The number of each batch's first block, followed by the total number of blocks.
     first_blocks: Ints
-    #: The number of each block's first item, and at last the number of items.
+    #: The number of each block's first item, followed by the total number of items.
     first_items: Ints
 
     @classmethod
@@ -243,7 +243,7 @@ class FrameType:
 
     @classmethod
     def of(cls, item: object, name: str) -> FrameType:
-        """Read the header of an item, which blosc2 sees only once it is known to be plain."""
+        """Parse and check an item's header. blosc2 is given only items that pass this check."""
         if not isinstance(item, bytes) or item[_MAGIC] != b"b2frame\0":
             raise FormatError(
                 f"{name} is no Blosc2 frame, but of type {type(item).__name__}. Store arrays as "
@@ -262,7 +262,7 @@ class FrameType:
 
 @dataclass(frozen=True, eq=False)
 class FramesSource(BatchSource):
-    """A storage chunk is still one block of items."""
+    """The frames of a ``BatchArray``, stacked. A storage chunk is one block of frames."""
 
     #: The type of frame 0, which all the others must have.
     frame: FrameType
@@ -286,7 +286,8 @@ class FramesSource(BatchSource):
         frames = self._frames(reader, rows[bounds[:-1]])
         if len(bounds) == 2:
             (frame,) = frames
-            return frame.read(within)[:, None]  # a frame may be too large to copy lightly
+            # Avoid a copy, because a frame may be very large.
+            return frame.read(within)[:, None]
         out = np.empty(request.shape, self.dtype)
         for frame, (low, high) in zip(frames, pairwise(bounds.tolist()), strict=True):
             if 0 in request.axes:
@@ -333,7 +334,7 @@ class FramesSource(BatchSource):
 
 
 def _frame_bytes(code: int, data: bytes) -> Any:
-    """An ``NDArray`` that was appended as it is has been stored as its frame."""
+    """Return the frame's bytes for an ``NDArray`` item, which blosc2 stores as a frame."""
     return data if code == CFRAME else plain_extension(code, data)
 
 
@@ -349,7 +350,7 @@ class _Frame:
 
     def __init__(self, content: bytes, kind: FrameType, name: str) -> None:
         self._kind, self._name = kind, name
-        with self._blaming():
+        with self._reporting_damage():
             self._array = blosc2.ndarray_from_cframe(content)
 
     def read(self, request: Request) -> np.ndarray:
@@ -362,11 +363,11 @@ class _Frame:
             )
 
     def _slice(self, box: Box) -> np.ndarray:
-        with self._blaming():
+        with self._reporting_damage():
             return np.asarray(self._array[box])
 
     @contextmanager
-    def _blaming(self) -> Iterator[None]:
+    def _reporting_damage(self) -> Iterator[None]:
         try:
             yield
         except (SamplingError, MemoryError):

@@ -36,7 +36,7 @@ _tables: IndexCache[ChunkTable] = IndexCache(16)
 
 @dataclass(frozen=True)
 class Pipeline:
-    """Filter numbers in the order of writing: a shuffle, a compressor and a checksum, or fewer."""
+    """A dataset's filters in the order of writing: shuffle, compressor, checksum, each optional."""
 
     numbers: tuple[int, ...]
     itemsize: int
@@ -93,7 +93,7 @@ class ChunkStorage:
     listable: bool
 
     def find(self, reader: Reader, cells: Ints) -> np.ndarray | None:
-        """Return the places of chunks, or ``None`` if h5py should fetch them one by one."""
+        """Return the chunks' offsets and sizes, or ``None`` if h5py should fetch each one."""
         if self.index is not None:
             return self.index.find(reader, cells)
         many = math.prod(self.grid) > _MOST_CHUNKS_LISTED and not reader.location.remote

@@ -103,7 +103,8 @@ class Hdf5Source(StoredSource):
                 and h5py.check_string_dtype(dataset.dtype)
                 and not self.other_files
             ):
-                # Each string is converted by itself, so those between wanted ones are not free.
+                # h5py converts each string separately, so reading the unwanted ones in between is
+                # slow.
                 slicer = replace(slicer, points=partial(_read_points, dataset))
             if dataset.is_virtual:
                 slicer = replace(slicer, check=partial(require_sources, dataset, name))
@@ -146,7 +147,7 @@ class Hdf5Source(StoredSource):
         return None if self.other_files is not None or self.in_process() else revision
 
     def for_tasks(self, requests: Sequence[Request]) -> Sequence[Leaf]:
-        """Look up a remote file's chunks here, once, and give each task the places of its own."""
+        """Look up a remote file's chunks once, and give each task the offsets that it needs."""
         storage = self.storage
         if not (requests and self.address.location.remote and isinstance(storage, ChunkStorage)):
             return super().for_tasks(requests)
@@ -182,7 +183,7 @@ def _read_points(dataset: h5py.Dataset, positions: Ints) -> np.ndarray:
 
 
 def _shape_and_dtype(dataset: h5py.Dataset) -> tuple[Shape, np.dtype]:
-    # An element may itself be an array, whose axes reads append.
+    # An element may itself be an array. Its axes come last in what is read.
     shape, dtype = dataset.shape, dataset.dtype
     return (*shape, *dtype.shape) if shape else (), dtype.base
 

@@ -1,4 +1,4 @@
-"""Opens HDF5 files beside the handles that the process has, and watches the files behind them."""
+"""Opens HDF5 files without disturbing the caller's handles, and checks the files they refer to."""
 
 from __future__ import annotations
 
@@ -37,7 +37,8 @@ def _open_remote(reader: Reader) -> Iterator[h5py.File]:
         with collection_paused(), _opened(reader, lambda: h5py.File(stream, "r")) as file:
             yield file
     finally:
-        # Left in the stream, it would close a cycle through HDF5, and crash the process at exit.
+        # If the error stayed in the stream, it would form a reference cycle through HDF5, which
+        # crashes the process at exit.
         failure, stream.failure = stream.failure, None
         # HDF5 reports a failed request as a missing object, or as damage.
         if failure is not None:
@@ -45,14 +46,14 @@ def _open_remote(reader: Reader) -> Iterator[h5py.File]:
 
 
 @dataclass
-class _Loan:
+class _SharedHandle:
     file: h5py.File
     version: Version
-    borrowers: int = 0
+    users: int = 0
 
 
 class _SharedFiles:
-    """One handle for all the threads that have a local file open, closed by the last to leave.
+    """Shares one handle among all threads that use a local file. The last user closes it.
 
     With two handles, HDF5 crashes on a struct with a variable-length field once the first closes.
     """
@@ -64,7 +65,7 @@ class _SharedFiles:
 
     def _forget(self) -> None:
         self._lock = threading.RLock()
-        self._loans: dict[tuple[int, int], _Loan] = {}
+        self._handles: dict[tuple[int, int], _SharedHandle] = {}
 
     @contextmanager
     def borrow(self, reader: Reader) -> Iterator[h5py.File]:
@@ -74,31 +75,31 @@ class _SharedFiles:
             status = os.stat(path)
         except OSError:
             raise reader.missing("") from None
-        key, lock, loans = (status.st_dev, status.st_ino), self._lock, self._loans
+        key, lock, handles = (status.st_dev, status.st_ino), self._lock, self._handles
         with lock:
-            if key not in loans:
-                loans[key] = _Loan(_opened(reader, lambda: _open_local(path)), version)
-            loan = loans[key]
-            if loan.version != version and loan.file.mode == "r":
+            if key not in handles:
+                handles[key] = _SharedHandle(_opened(reader, lambda: _open_local(path)), version)
+            shared = handles[key]
+            if shared.version != version and shared.file.mode == "r":
                 raise reader.changed("")  # HDF5 would answer from what it cached of the old file
-            loan.borrowers += 1
+            shared.users += 1
         try:
-            yield loan.file
+            yield shared.file
         finally:
             with lock:
-                loan.borrowers -= 1
-                if not loan.borrowers:
-                    loans.pop(key).file.close()
+                shared.users -= 1
+                if not shared.users:
+                    handles.pop(key).file.close()
 
     def held_by_others(self, path: str) -> bool:
         """Tell whether the caller's own code has the file open."""
         with self._lock:
-            ours = {loan.file.id.id for loan in self._loans.values()}
+            ours = {shared.file.id.id for shared in self._handles.values()}
             return any(file.id not in ours for file in _open_handles(path))
 
     def numbers_held_by_others(self) -> frozenset[object]:
         with self._lock:
-            ours, numbers = {loan.file.id.id for loan in self._loans.values()}, set()
+            ours, numbers = {shared.file.id.id for shared in self._handles.values()}, set()
             for handle in h5py.h5f.get_obj_ids(types=_HANDLES):
                 with suppress(*H5PY_FAILURES):
                     if h5py.h5i.get_file_id(handle).id not in ours:
@@ -110,7 +111,7 @@ _shared_files = _SharedFiles()
 
 
 def files_held_by_others() -> frozenset[object]:
-    """Return HDF5's numbers for the files that the caller's code has open. It reuses none."""
+    """Return HDF5's numbers of the files that the caller has open. Numbers are never reused."""
     return _shared_files.numbers_held_by_others()
 
 
@@ -144,7 +145,7 @@ def _refusal(reader: Reader, error: Exception) -> StorageError:
 
 
 def path_of(file: h5py.File) -> str | None:
-    """Return the absolute path of a plainly opened file, if that path still leads to it."""
+    """Return the absolute path of a file with the default driver, if it is still there."""
     if file.driver != "sec2" or (file.swmr_mode and file.mode == "r"):
         return None
     descriptor = file.id.get_vfd_handle()
@@ -214,13 +215,16 @@ def require_filters(dataset: h5py.Dataset, name: str) -> None:
 
 @dataclass(frozen=True)
 class OtherFiles:
-    """The files as they were at opening, and the working directory if any was found there."""
+    """The other files that hold a virtual or external dataset's values, and their versions.
+
+    ``directory`` is the working directory at opening, if any file was found relative to it.
+    """
 
     versions: dict[str, Version]
     directory: str | None = None
-    #: The names that led to no file.
+    #: The file names in the dataset for which no file was found.
     missing: tuple[str, ...] = ()
-    #: Where the other names led.
+    #: The path that was found for each of the other names.
     paths: dict[str, str] = field(default_factory=dict)
 
     @classmethod

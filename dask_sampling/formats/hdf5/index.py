@@ -1,4 +1,4 @@
-"""Finds where chunks are stored, at a cost that follows the chunks wanted.
+"""Finds where chunks are stored, in time that depends on how many are wanted.
 
 h5py does not expose where a chunk index starts, nor whether edge chunks skip the filters, so the
 dataset's layout message is parsed here. On anything unexpected, h5py does the reading.
@@ -72,7 +72,7 @@ class BTree:
         return places
 
     def _are_sound(self, levels: list[np.ndarray], *, above_leaves: bool) -> bool:
-        """Tell whether all keys lie on the grid, and those of the last level are of chunks."""
+        """Tell whether all keys are multiples of the chunk shape, and no listed chunk is empty."""
         if any((entries["offset"][:, :-1] % self.chunks).any() for entries in levels):
             return False
         return above_leaves or bool(levels[-1]["size"].all())
@@ -116,7 +116,7 @@ def _sortable(offsets: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class ChunkTable:
-    """Places by chunk number, in ascending order. A chunk that is not listed was never written."""
+    """The chunks' places in the file, sorted by chunk number. Unlisted ones were never written."""
 
     grid: Shape
     numbers: Ints

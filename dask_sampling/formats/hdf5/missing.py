@@ -18,13 +18,13 @@ _DEEPEST = 16
 
 
 def require_sources(dataset: h5py.Dataset, name: str, request: Request, depth: int = 0) -> None:
-    """Raise unless every mapping that a request touches leads to values."""
+    """Raise if a request touches a mapping whose source is missing or too short."""
     creation, home = dataset.id.get_create_plist(), os.path.abspath(dataset.file.filename)
     for number in range(creation.get_virtual_count()):
         if not _touches(request, creation.get_virtual_vspace(number)):
             continue
         file, path = creation.get_virtual_filename(number), creation.get_virtual_dsetname(number)
-        # A pattern stands for as many sources as there are.
+        # A name with "%b" is a pattern that matches whichever sources exist, so none is missing.
         if "%b" in (file + path).replace("%%", ""):
             continue
         file, path = file.replace("%%", "%"), path.replace("%%", "%")
@@ -59,7 +59,7 @@ def _require_values(
 
 
 def _touches(request: Request, space: h5py.h5s.SpaceID) -> bool:
-    """Tell whether any box reaches into a selection. An irregular one counts as its bounds."""
+    """Tell whether any box overlaps a selection, or the bounding box of an irregular one."""
     if space.get_select_type() == h5py.h5s.SEL_NONE:
         return False
     touched = np.True_

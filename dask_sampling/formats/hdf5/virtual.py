@@ -1,4 +1,8 @@
-"""A virtual dataset that puts boxes of other datasets side by side, as a view of those."""
+"""Reads a plain HDF5 virtual dataset as a view of its source datasets.
+
+A virtual dataset is plain if each mapping puts one box of a source into one box of the same shape
+and type, without overlap.
+"""
 
 from __future__ import annotations
 
@@ -40,7 +44,7 @@ _fingerprints: IndexCache[str] = IndexCache(16)
 
 
 class _NotPlain(ValueError):
-    """Only h5py knows what the dataset holds."""
+    """The virtual dataset is not plain, so h5py must read it."""
 
 
 def as_view(whole: ArraySource, dataset: h5py.Dataset) -> ArraySource:
@@ -58,7 +62,8 @@ def as_view(whole: ArraySource, dataset: h5py.Dataset) -> ArraySource:
         except (SamplingError, *H5PY_FAILURES):
             return whole
 
-    # HDF5 describes a file that the caller has open from what it cached, or has yet to write.
+    # The key includes the files that the caller has open, because HDF5 describes those from its
+    # cache, which may differ from the disk.
     key = whole.token(), others.directory, *others.paths.values(), *others.versions.values()
     return _views.get((*key, files_held_by_others()), build)
 
@@ -67,7 +72,8 @@ def _finds_files_as_hdf5(dataset: h5py.Dataset, path: str) -> bool:
     variable, opened_as = os.environ.get("HDF5_VDS_PREFIX", ""), dataset.file.filename
     # HDF5 expands ${ORIGIN} only in the value that the variable had when the library was loaded.
     prefix = os.fsdecode(dataset.id.get_access_plist().get_virtual_prefix())
-    # It also looks beside a symbolic link, of which a caller's handle leaves only the target.
+    # HDF5 also looks for sources beside a symbolic link, but for a caller's handle we keep only the
+    # link's target.
     by_other_link = opened_as != path and os.path.islink(opened_as)
     return "$" not in variable and prefix in ("", variable) and not by_other_link
 
@@ -84,7 +90,7 @@ class VirtualView(View):
         return self.whole.token()
 
     def split(self, request: Request) -> Split:
-        # Once its file has changed, the dataset may map anything.
+        # If the file has changed, its mappings may have too, so h5py reads it.
         source = self.pieces if _is_as_opened(self.whole.address) else self.whole
         return Split(_only, [Ask(source, request)])
 
@@ -121,7 +127,7 @@ class _VirtualDataset:
         def current() -> str:
             with open_file(reader) as file:
                 try:
-                    found = _Layout.of(file[address.dataset]).fingerprint()
+                    found = _VirtualLayout.of(file[address.dataset]).fingerprint()
                 except (AttributeError, *H5PY_FAILURES):
                     found = ""
             reader.confirm([""])
@@ -158,7 +164,7 @@ class _MappedDataset(Hdf5Source):
 
 @dataclass(frozen=True, eq=False)
 class _Gap(Leaf):
-    """A box that nothing is mapped to. It is a leaf, so that a read notices a replaced file."""
+    """A region with no mapping. It is a leaf, so that reading it checks the file's version."""
 
     grid: Grid
     dtype: np.dtype
@@ -188,8 +194,8 @@ class _Mapping:
 
 
 @dataclass(frozen=True)
-class _Layout:
-    """All that the virtual file itself says of the values."""
+class _VirtualLayout:
+    """What the virtual dataset itself declares: its shape, dtype, fill value and mappings."""
 
     shape: Shape
     dtype: np.dtype
@@ -197,7 +203,7 @@ class _Layout:
     mappings: list[_Mapping]
 
     @classmethod
-    def of(cls, dataset: h5py.Dataset) -> _Layout:
+    def of(cls, dataset: h5py.Dataset) -> _VirtualLayout:
         dtype, creation = dataset.dtype, dataset.id.get_create_plist()
         undefined = creation.fill_value_defined() == h5py.h5d.FILL_VALUE_UNDEFINED
         if dtype.shape or undefined or not is_stored_as_numpy(dataset):
@@ -223,7 +229,7 @@ class _Layout:
 
 
 def _box_of(space: h5py.h5s.SpaceID) -> Box:
-    """Return a selection that fills its bounds, which a strided or an unlimited one does not."""
+    """Return a selection as a box. Raise if it is strided, unlimited or a list of points."""
     count = space.get_select_npoints()
     box = tuple(slice(low, high + 1) for low, high in zip(*space.get_select_bounds(), strict=True))
     if count != math.prod(box_shape(box)) or space.get_select_type() == h5py.h5s.SEL_POINTS:
@@ -236,7 +242,7 @@ class _Builder:
 
     def __init__(self, whole: Hdf5Source, others: OtherFiles, dataset: h5py.Dataset) -> None:
         self.whole, self.others, self.dataset = whole, others, dataset
-        self.layout = _Layout.of(dataset)
+        self.layout = _VirtualLayout.of(dataset)
         self.origin = _VirtualDataset(whole.address, self.layout.fingerprint())
         self.sources: dict[tuple[str, str], _MappedDataset] = {}
         self.gaps: dict[Shape, _Gap] = {}
@@ -283,7 +289,8 @@ class _Builder:
         if cut is None and len(mappings) == 1:
             return self._piece(mappings[0], box)
         if cut is None or not cuts_left:
-            raise _NotPlain  # Mappings that no cut parts overlap.
+            # Mappings that no cut can separate must overlap.
+            raise _NotPlain
         axis, edges = cut
         shares: list[list[_Mapping]] = [[] for _ in edges[1:]]
         for mapping in mappings:
@@ -324,7 +331,7 @@ class _Builder:
     def _gap(self, box: Box) -> _Gap:
         shape = box_shape(box)
         if self.fill is None:
-            # Asking h5py for an element settles what the fill time and the type make of the value.
+            # Read one element with h5py, because the fill time and the type affect the fill value.
             corner = tuple(slice(part.start, part.start + 1) for part in box)
             self.fill = self.dataset[corner].reshape(())
         if shape not in self.gaps:
@@ -333,7 +340,7 @@ class _Builder:
 
 
 def _cut(box: Box, inner: Sequence[Box]) -> tuple[int, list[int]] | None:
-    """Return an axis and edges on it that part a box, if possible between the inner boxes only."""
+    """Return an axis and the edges at which to cut a box, avoiding inner boxes if possible."""
     through = None
     for axis, span in enumerate(box):
         starts = np.sort([each[axis].start for each in inner])

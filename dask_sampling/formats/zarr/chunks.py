@@ -1,4 +1,4 @@
-"""The Zarr layouts that are decoded outside zarr, judged from the JSON, and where chunks lie."""
+"""Decides from the metadata whether a Zarr array can be read raw, and finds its chunks."""
 
 from __future__ import annotations
 
@@ -156,7 +156,7 @@ def _sharding(settings: Json, shard_shape: Shape) -> Sharding:
 
 @dataclass(frozen=True)
 class ZarrChunks:
-    """One task's reads. It keeps the shard indexes that it has fetched, within a bound."""
+    """Reads a Zarr array's chunks for one task, and caches a bounded number of shard indexes."""
 
     reader: Reader
     path: str

@@ -35,7 +35,7 @@ _LARGEST_PICKLE = 1 << 20
 
 
 def location_of_store(store: Store) -> Location:
-    # The query tells stores apart, and no message shows it.
+    # The random query makes each store's URL unique. Messages never show a query.
     return Location(f"store://{type(store).__name__}?{uuid.uuid4().hex}", opener=_Opener(store))
 
 
@@ -48,7 +48,10 @@ class _Opener:
 
 
 class StoreReader(PolledReader):
-    """A store tells no versions. That of metadata is its hash, and that of a chunk its size."""
+    """Reads a zarr ``Store``, which has no versions.
+
+    The hash of a metadata object, and the size of a chunk, stand in for the version.
+    """
 
     def __init__(self, location: Location, store: Store) -> None:
         super().__init__(location)
@@ -96,20 +99,20 @@ class StoreReader(PolledReader):
 
 
 class StoreSource(ZarrSource):
-    """Goes to a worker with its store, if a copy of that reads the same."""
+    """An array in a caller's store. It is sent to workers if a pickled copy reads the same."""
 
     @classmethod
     def of(cls, reader: Reader, path: str, key: str, document: Json) -> ZarrSource:
         assert isinstance(reader, StoreReader)
         source = super().of(reader, path, key, document)
-        # The default getsize fetches all of an object, which zarr does without.
+        # The default getsize fetches a whole shard, whereas zarr can read one without its size.
         fetches_to_measure = type(reader.store).getsize is Store.getsize
         if source.encoding and source.encoding.sharding and fetches_to_measure:
             return replace(source, encoding=None, reason="zarr reads shards of unknown size")
         return source
 
     def library(self, reader: Reader) -> AbstractContextManager[Slicer]:
-        # Not through the reader: it would wait in the very threads that the store may need.
+        # Bypass our reader, which would block the threads that the store may need.
         assert isinstance(reader, StoreReader)
         path = StorePath(reader.store, self.address.dataset)
         array: Any = zarr.Array.from_dict(path, dict(self.document))
@@ -117,10 +120,10 @@ class StoreSource(ZarrSource):
         return nullcontext(Slicer(array.__getitem__, self.shape, self.dtype, self.chunks, name))
 
     def in_process(self) -> bool:
-        return not self._travels
+        return not self._survives_pickling
 
     @cached_property
-    def _travels(self) -> bool:
+    def _survives_pickling(self) -> bool:
         address, pickled = self.address, _BoundedBuffer()
         try:
             _StorePickler(pickled).dump(address.location.opener)
