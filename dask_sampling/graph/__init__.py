@@ -1,1 +1,1 @@
-"""The only builders of sampling graphs."""
+"""Builds the dask graphs of samples and opened arrays."""

@@ -1,6 +1,7 @@
 """What differs between dask's set-ups: its schedulers, and its two kinds of array.
 
-Graphs are always built on the classic kind of array, as that of query planning has no constructor.
+The two kinds are the classic array and the expression array of query planning. Graphs are always
+built as classic arrays, because an expression array cannot be constructed from a graph.
 """
 
 from __future__ import annotations
@@ -31,7 +32,7 @@ from dask_sampling.sources.source import ArraySource
 
 
 class _EqualToArray(type):
-    """Makes a subclass equal to ``Array``, as xarray computes no two types of array at once."""
+    """Makes a subclass compare equal to ``Array``, as xarray refuses to mix array types."""
 
     def __eq__(cls, other: object) -> bool:
         return other is Array or isinstance(other, _EqualToArray)
@@ -41,13 +42,13 @@ class _EqualToArray(type):
 
 
 class SelfContained(Array, metaclass=_EqualToArray):
-    """A dask array whose graph is as it should run, and whose blocks belong to nobody else."""
+    """A dask array whose graph needs no optimising, and whose blocks no other array shares."""
 
-    #: Given a scheduler of threads, computes the same with no blocks to join.
+    #: Computes the same result on threads that write into one array, with no blocks to concatenate.
     in_place: InPlace | None = None
 
     def compute(self, **kwargs: Any) -> Any:
-        """Compute as dask does, but in this process without optimising or a last copy."""
+        """Compute as dask does. A local scheduler skips the optimisation and the final copy."""
         get = get_scheduler(scheduler=kwargs.get("scheduler"), collections=[self])
         is_local = getattr(get, "func", get) in (threaded.get, get_sync, get_async)
         # An assignment adds a layer, and a callback may keep the blocks, as dask's cache does.
@@ -82,7 +83,10 @@ class Deferred(Array, metaclass=_EqualToArray):
     def of(
         cls, build: Callable[[], Array], source: ArraySource, name: str, chunks: Any, meta: Any
     ) -> Array:
-        """Stand for what ``build`` returns, unless that depends on the settings of this moment."""
+        """Return a lazy stand-in for ``build()``.
+
+        The array is built at once if it would depend on dask's current settings or annotations.
+        """
         if (
             da.array_expr_enabled()
             or dask.get_annotations()
@@ -107,7 +111,9 @@ class Deferred(Array, metaclass=_EqualToArray):
             raise AttributeError(f"'Array' object has no attribute {name!r}", name=name, obj=self)
         graph = self._build().dask
         for layer in graph.layers.values():
-            layer.annotations = None  # they are those of whatever needs the graph
+            # Any annotations come from the code that first used the graph, and not from opening the
+            # array.
+            layer.annotations = None
         self.dask = graph
         return graph
 

@@ -27,7 +27,7 @@ _PASS = TaskLimits(parallelism=1, max_bytes=16 << 20)
 
 @dataclass(frozen=True, repr=False)
 class InPlace:
-    """The reads of one dense array's boxes, which lie along ``axis`` of an array of ``shape``."""
+    """Reads one dense array's boxes into an output of ``shape``, with the boxes along ``axis``."""
 
     name: str
     reads: Reads
@@ -35,9 +35,9 @@ class InPlace:
     inverse: Ints | None
     shape: Shape
     axis: int = 0
-    #: What the reads were asked for, if the boxes were cut.
+    #: The pieces that are read, if the boxes were cut at chunk borders.
     pieces: Pieces | None = None
-    #: Makes the sample from the boxes, if it is of a view.
+    #: For a sample of a view, turns the boxes that were read into the sample.
     finish: Callable[[np.ndarray], Block] = np.asarray
 
     def __call__(self, get: Callable[..., Any]) -> Block:
@@ -85,7 +85,10 @@ def in_place_of_view(
     recipe: Recipe | int,
     as_sample: Callable[[Result], Block],
 ) -> InPlace:
-    """Read and stitch in place for a recipe that has one ask, and then follow the rest of it."""
+    """Plan an in-place read for a view that needs one request on one leaf.
+
+    The boxes are read and stitched in place, and the rest of the recipe is then applied to them.
+    """
     shape, pieces = request.shape, None
 
     def above_stitch(recipe: Recipe | int) -> Recipe | int:

@@ -1,6 +1,6 @@
-"""Turns what all the blocks of a sample ask of stored arrays into read tasks, and routes back.
+"""Plans the read tasks of a sample, and the routes from their results to its output blocks.
 
-Whatever is asked of one leaf is sorted together, so each of its chunks falls to one task.
+All requests on one leaf are sorted together, so that each of its chunks is read by one task.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from dask_sampling.plan.request import Ints, Request
 from dask_sampling.plan.tasks import Route, TaskLimits, Work, route, split_tasks
 from dask_sampling.sources.source import Ask, Leaf
 
-#: The number of a block, and of one of its asks.
+#: The number of an output block, and the number of one of that block's asks.
 AskNumber = tuple[int, int]
 
 
@@ -28,10 +28,11 @@ class Demand:
 
     leaf: Leaf
     request: Request
-    #: Where each box of the asks, end to end, is among these; ``None`` if they are the same.
+    #: The position in ``request`` of each box of the concatenated asks, or ``None`` if nothing
+    #: moved.
     inverse: Ints | None
     askers: list[AskNumber]
-    #: Where each ask's boxes begin, and at last their number.
+    #: The index at which each ask's boxes begin, followed by the total number of boxes.
     bounds: list[int]
     annotations: Mapping[str, Any] | None
 
@@ -58,7 +59,7 @@ class Reads:
     demands: list[Demand]
     #: What each read task asks.
     tasks: list[list[Ask]]
-    #: The way to each ask's answer. It counts through the answers of all the tasks.
+    #: The route to each ask's answer. Routes number the answers of all tasks consecutively.
     routes: dict[AskNumber, Route]
 
     @classmethod
@@ -99,11 +100,11 @@ def work_of(leaf: Leaf, request: Request) -> Work:
 
 
 def _breaks(demands: Sequence[Demand], firsts: Sequence[int]) -> set[int]:
-    """Return the boxes, counted through all the demands, at which some block's needs turn."""
+    """Return the boxes at which an output block's range begins or ends, across all demands."""
     begins, ends = set(), set()
     for demand, first in zip(demands, firsts, strict=False):
         for (block, _), (low, high) in zip(demand.askers, demand.spans(), strict=True):
             begins.add((block, first + low))
             ends.add((block, first + high))
-    # Where a block's boxes go on in the next leaf, nothing turns.
+    # A block whose boxes continue in the next leaf needs no break between the two.
     return {box for _, box in begins ^ ends}

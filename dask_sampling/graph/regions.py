@@ -12,7 +12,7 @@ from dask_sampling.plan.grid import Grid
 from dask_sampling.plan.request import Box, Request, Shape, box_shape
 from dask_sampling.sources.source import Ask, Recipe
 
-# Where nothing is decoded, one read serves better than two only if it is short.
+# For uncompressed data, merging two reads helps only if the merged read is at most this long.
 _PAGE_BYTES = 4096
 
 
@@ -41,17 +41,17 @@ def widen(recipe: Recipe | int, asks: list[Ask]) -> Recipe | int:
                 if wide.size != own.size:
                     asks[number] = replace(asks[number], request=wide)
                     trims[number] = Recipe(partial(_trimmed, kept), (number,))
-    return _with(trims, recipe) if trims else recipe
+    return _with_trims(trims, recipe) if trims else recipe
 
 
 def _overlapping(grid: Grid, requests: Mapping[int, Request]) -> list[tuple[Box, list[int]]]:
-    """Group requests whose regions touch the same chunks, and give each group's hull."""
+    """Group requests whose regions touch the same chunks, and give each group's bounding box."""
     groups: list[tuple[Box, list[int]]] = []
     for number, request in requests.items():
         # Every box has a position of its own on some axes, and only its size counts there.
         starts = (0 if axis in request.axes else at for axis, at in enumerate(request.starts))
         hull, numbers = Request(tuple(starts), request.size).hull(), [number]
-        for group in [each for each in groups if _share(grid, request.axes, each[0], hull)]:
+        for group in [each for each in groups if _share_chunks(grid, request.axes, each[0], hull)]:
             groups.remove(group)
             pairs = zip(hull, group[0], strict=True)
             hull = tuple(slice(min(a.start, b.start), max(a.stop, b.stop)) for a, b in pairs)
@@ -60,7 +60,7 @@ def _overlapping(grid: Grid, requests: Mapping[int, Request]) -> list[tuple[Box,
     return groups
 
 
-def _share(grid: Grid, scattered: Shape, one: Box, other: Box) -> bool:
+def _share_chunks(grid: Grid, scattered: Shape, one: Box, other: Box) -> bool:
     return all(
         axis in scattered
         or grid.cell(axis, max(a.start, b.start)) <= grid.cell(axis, min(a.stop, b.stop) - 1)
@@ -74,7 +74,7 @@ def _trimmed(kept: Sequence[slice], values: Block) -> Block:
     return values[:, *kept]
 
 
-def _with(trims: Mapping[int, Recipe], recipe: Recipe | int) -> Recipe | int:
+def _with_trims(trims: Mapping[int, Recipe], recipe: Recipe | int) -> Recipe | int:
     if isinstance(recipe, int):
         return trims.get(recipe, recipe)
-    return replace(recipe, inputs=[_with(trims, each) for each in recipe.inputs])
+    return replace(recipe, inputs=[_with_trims(trims, each) for each in recipe.inputs])

@@ -1,8 +1,10 @@
 """Plans a sample of any source, and builds its graph.
 
-The boxes are taken in batches of about one output block. Each batch expands into what it asks of
-leaves; read tasks answer, and one task a batch assembles the answers. The batches are the output
-blocks, unless a sample of several blocks is shuffled: then they ascend, and are dealt out last.
+The boxes are split into batches of about one output block. Each batch is expanded into requests on
+leaves. Read tasks answer those requests, and one task for each batch assembles the answers.
+
+Usually the batches are the output blocks. For a shuffled sample of several blocks, the batches hold
+the rows in ascending order, and a last stage distributes the rows to the output blocks.
 """
 
 from __future__ import annotations
@@ -79,12 +81,12 @@ class SamplePlan:
     #: The lengths into which a box is cut on each axis. Every tile has batches of its own.
     tiles: Chunks
     batches: list[Batch]
-    #: Where each box is among those of a tile's batches, if these are not the blocks.
+    #: For a shuffled sample of several blocks, the position of each box among the sorted ones.
     inverse: Ints | None
     reads: Reads
-    #: The asks that are put to blocks of dask arrays.
+    #: The requests on blocks of dask arrays, which take the general path.
     picks: dict[AskNumber, Ask]
-    #: The files behind those blocks, which must still be these versions afterwards.
+    #: The files behind those blocks. After the blocks are computed, these must be unchanged.
     watched: list[Leaf]
 
     @classmethod
@@ -144,7 +146,7 @@ class SamplePlan:
         return sample
 
     def _in_place(self, name: str, shape: Shape, axis: int) -> InPlace | None:
-        """Return a way to compute with no joining, if several tasks read one dense array."""
+        """Plan to read straight into the result, if several tasks read one dense array."""
         reads = self.reads
         if len(reads.tasks) < 2 or len(reads.demands) > 1 or reads.demands[0].leaf.sparse:
             return None
@@ -206,7 +208,7 @@ class SamplePlan:
             return uuid.uuid4().hex
         shape = axis, request.axes, request.others(request.starts), request.size, self.blocks
         tasks = [[(len(ask.request), ask.annotations) for ask in own] for own in self.reads.tasks]
-        # A dask array's name may be the caller's own, so it does not vouch for the files.
+        # The caller may have chosen a dask array's name, so the files' tokens are included too.
         names = [each.token() for each in (self.source, *leaves.values())]
         facts = repr((names, revisions, shape, self.tiles, tasks)).encode()
         token = hashlib.sha1(facts, usedforsecurity=False)
@@ -216,7 +218,7 @@ class SamplePlan:
 
 
 def _tiles(source: ArraySource, request: Request, max_bytes: int) -> Chunks:
-    """Keep the blocks of a dask array across the rows, if one row is too large for a block."""
+    """Return how to cut each row: along the dask array's blocks, if one row is too large."""
     if not (
         isinstance(source, DaskBlocks) and len(request) and source.nbytes(request.size) > max_bytes
     ):
@@ -236,7 +238,8 @@ def _batches(
         blocks = -(-len(request) // rows) * math.prod(map(len, tiles))
         check_sample(source.nbytes(tuple(map(max, tiles))), blocks)
     if pins is None and (len(request) > rows or max(map(len, tiles)) > 1):
-        pins = Pins()  # No task sees all the blocks, so none could compare their versions.
+        # No task sees all the blocks, so none could compare their versions. Pin the versions now.
+        pins = Pins()
     ordered, inverse, leading = request, None, request.positions[0]
     if len(request) > rows and (leading[1:] < leading[:-1]).any():
         ordered, inverse = request.distinct()
@@ -290,7 +293,7 @@ class _SampleGraph:
     def assembly(
         self, recipe: Recipe | int, routes: Sequence[Route], answers: Sequence[_TaskAnswer]
     ) -> Task:
-        """Return the task that follows a recipe, whose numbers stand for the ends of routes."""
+        """Return the task that follows a recipe, whose input ``i`` arrives by ``routes[i]``."""
         by_task: dict[int, list[Share]] = defaultdict(list)
         for each in routes:
             for share in each.shares:

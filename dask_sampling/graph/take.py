@@ -35,7 +35,7 @@ def sample_of(
 def classic_sample_of(
     source: ArraySource, request: Request, axis: int, selection: Selection | None
 ) -> Array:
-    """Return a sample for xarray, which takes the arrays of dask's query planning for lists."""
+    """Return a sample as a classic dask array. xarray mistakes the other kind for a list."""
     plan = plan_of(source, request, None)
     return remember(plan.array(axis), plan, selection)
 
@@ -52,7 +52,8 @@ def sample_at(
 ) -> Array:
     """Return the rows or pixels at positions that count in C order over ``axes``.
 
-    As in NumPy, they take the place of adjacent axes. Otherwise, or with ``first``, they lead.
+    As in NumPy, the sample's axis replaces ``axes`` if they are adjacent. Otherwise, or with
+    ``first``, it comes first.
     """
     lengths = [source.shape[axis] for axis in axes]
     flat = checked_positions(flat, axes[0], math.prod(lengths))

@@ -1,4 +1,4 @@
-"""What the tasks of a sample do: read, hand shares on, and assemble blocks."""
+"""The functions that a sample's tasks run: reading, forwarding rows, and assembling blocks."""
 
 from __future__ import annotations
 
@@ -64,7 +64,7 @@ class Read:
 
 @dataclass(frozen=True, repr=False)
 class _AlreadyRead:
-    """What a read becomes on its way to a process that could not do it."""
+    """A read that was done while it was pickled, because only this process could do it."""
 
     result: Result
 
@@ -98,16 +98,19 @@ def hand_on(result: Result, cuts: Sequence[Cut]) -> Result:
 
 
 def assemble(recipe: Recipe | int, *results: Result) -> Result:
-    """Follow a recipe whose numbers count through the answers of all the results."""
+    """Follow a recipe, whose input numbers index the concatenated answers of all the results."""
     answers = [answer for result in results for answer in result.answers]
     versions = common_versions(results)
     return Result([follow(recipe, answers)], versions)
 
 
 def unless_changed(leaves: Sequence[Leaf], result: Result) -> Result:
-    """Vouch for blocks that dask computed, whose reads each followed their file."""
+    """Return a result of the general path, or raise if one of its files has changed.
+
+    Each dask block reads whichever version it finds, so the files are checked afterwards.
+    """
     for leaf in leaves:
-        # Only the workers that read a file need be able to see it.
+        # This worker may not see the file. Only the workers that read it have to.
         with suppress(MissingFileError):
             if leaf.has_changed():
                 raise StorageError(
@@ -128,7 +131,7 @@ def common_versions(results: Sequence[Result]) -> dict[str, object]:
 
 
 def as_block(row_shape: Shape, axis: int, sparse: type | None, result: Result) -> Block:
-    """Return an answer with its boxes along ``axis``, and without the axes that they fix."""
+    """Turn an answer into a dask block: drop the sampled axes, and put the boxes on ``axis``."""
     (values,) = result.answers
     if not is_sparse(values):
         values = values.reshape((values.shape[0], *row_shape))

@@ -1,7 +1,7 @@
-"""Puts the answers to requests together: end to end, side by side, or from pieces of boxes.
+"""Combines the answers to requests: by concatenating them, or by stitching pieces of boxes.
 
-An answer is an array of ``(boxes, *size)``, with one exception: the rows or columns of a sparse
-array come as a CSR matrix of one box a row.
+An answer is an array of shape ``(boxes, *size)``, with one exception: the rows or columns of a
+sparse array come as a CSR matrix with one row for each box.
 """
 
 from __future__ import annotations
@@ -21,9 +21,9 @@ from dask_sampling.plan.request import Ints, Request, Shape
 #: Values in memory: a NumPy array or one like it, or a SciPy sparse matrix.
 Block = Any
 
-# What an item of an object array is taken to weigh.
+# The assumed size in memory of an item of an object array.
 _OBJECT_BYTES = 100
-# A larger piece is quicker to copy by itself than twice among others.
+# Pieces below this size are copied in groups. That copies twice, so larger ones go one by one.
 _SMALL_PIECE_BYTES = 8 << 10
 # Boxes that are repeated are copied this much at a time.
 _REPEATED_BYTES = 8 << 20
@@ -44,7 +44,10 @@ def dense(values: Block, size: Shape) -> Block:
 
 
 def pick(request: Request, block: Block) -> Block:
-    """Answer from a block in memory. Of a sparse one, boxes are lines, points, or just one."""
+    """Answer a request from a block in memory.
+
+    For a sparse block, the request must be for rows, columns, points or a single box.
+    """
     if not is_sparse(block):
         return request.pick(np.asarray(block) if isinstance(block, np.matrix) else block)
     if len(request.size) != 2:
@@ -88,7 +91,7 @@ def join(parts: Sequence[Block], axis: int = 0) -> Block:
 
 def _common_dtype(parts: Sequence[Block]) -> np.dtype:
     """Return a dtype that holds every part. Blocks need not have the dtype that dask declares."""
-    # Pickling can turn a part's bytes to the native order, so a foreign one is the true one.
+    # Pickling can convert a part to the native byte order, so a non-native order is the original.
     first, *others = sorted({part.dtype for part in parts}, key=lambda dtype: dtype.isnative)
     is_same = all(np.can_cast(other, first, "equiv") for other in others)
     common: np.dtype = first if is_same else np.result_type(first, *others)
@@ -96,7 +99,7 @@ def _common_dtype(parts: Sequence[Block]) -> np.dtype:
 
 
 def gather(order: Indices | None, *parts: Block) -> Block:
-    """Put answers end to end, and then their boxes in ``order``, which leaves none out."""
+    """Concatenate answers, and index their boxes by ``order``, which must use every box."""
     if order is None:
         return join(parts)
     places, first = order.array(), parts[0]
@@ -119,7 +122,11 @@ def inverted(order: Ints) -> Ints:
 
 @dataclass(frozen=True)
 class Span:
-    """On an axis, each piece gives ``length`` values from ``skip`` on, to ``offset`` in its box."""
+    """The useful part of each piece along one axis.
+
+    Piece ``i`` gives ``length[i]`` values, starting at ``skip[i]``. They belong at ``offset[i]`` in
+    its box.
+    """
 
     axis: int
     skip: Ints
@@ -130,7 +137,7 @@ class Span:
         return Span(self.axis, self.skip[which], self.offset[which], self.length[which])
 
     def slices(self) -> Iterator[tuple[slice, slice]]:
-        """Yield what counts of each piece, and where that lies in its box."""
+        """Yield the slice of each piece to keep, and the slice of its box where that goes."""
         columns = self.skip.tolist(), self.offset.tolist(), self.length.tolist()
         for skip, offset, length in zip(*columns, strict=True):
             yield slice(skip, skip + length), slice(offset, offset + length)
@@ -140,7 +147,8 @@ class Span:
 class Pieces:
     """Pieces of boxes: piece ``i`` of ``request`` belongs to box ``box[i]``.
 
-    A request has one size, so a short piece reaches past its box, and ``spans`` say what counts.
+    All the pieces in a request have one size, so a short piece is read with some surplus. ``spans``
+    say which part of each piece to keep.
     """
 
     request: Request
@@ -187,9 +195,10 @@ class Pieces:
 
 
 class OutputBuffer:
-    """An answer that is filled from another, whose parts may arrive in any order or at once.
+    """An output array that is filled from partial reads, in any order or from several threads.
 
-    The other answers its boxes or else their ``pieces``, once it has been put in ``order``.
+    The reads give either whole boxes or their ``pieces``. ``order`` says which of the boxes that
+    are read goes to each place.
     """
 
     def __init__(self, out: np.ndarray, order: Ints | None, pieces: Pieces | None = None) -> None:
@@ -199,11 +208,11 @@ class OutputBuffer:
         else:
             self._places = np.argsort(order)
             self._sources = order[self._places]
-        #: How many boxes the other answer has.
+        #: How many boxes the reads give in all.
         self.wanted = int(self._sources[-1]) + 1
 
     def put(self, values: Block, first: int) -> None:
-        """Copy the other answer's boxes from ``first`` on to where they belong."""
+        """Copy the boxes that were read, numbered from ``first``, to their places."""
         low, high = self._sources.searchsorted((first, first + len(values))).tolist()
         places, rows = self._places[low:high], self._sources[low:high] - first
         if self._pieces is not None:
@@ -218,11 +227,11 @@ class OutputBuffer:
 
 @dataclass(frozen=True, repr=False)
 class Stitch:
-    """Makes the answer of ``shape`` to boxes from the answers to their pieces."""
+    """Assembles an answer of ``shape`` from the answers to the pieces of its boxes."""
 
     shape: Shape
     pieces: Sequence[Pieces]
-    #: With these, each answer comes as `gather` gets it: in parts, and not yet in order.
+    #: If given, each answer arrives in several parts, which these orders sort as in `gather`.
     orders: Sequence[Indices | None] = ()
 
     def __call__(self, *answers: Block) -> Block:

@@ -16,7 +16,7 @@ def whole(shape: Shape) -> Box:
 
 
 def fitted(shape: Shape, room: int) -> Shape:
-    """Return a box of at most ``room`` cells, or of one, that takes the last axes whole first."""
+    """Return a shape of at most ``room`` cells (at least one), filling the last axes first."""
     box = []
     for length in reversed(shape):
         box.append(max(1, min(length, room)))
@@ -77,7 +77,7 @@ def _spans(box: Box, step: Shape) -> list[range]:
 
 
 def within(box: Box, outer: Box) -> Box:
-    """Return a box as it lies in the values of a larger one."""
+    """Return a box in coordinates relative to the box ``outer``."""
     return tuple(
         slice(part.start - around.start, part.stop - around.start)
         for part, around in zip(box, outer, strict=True)

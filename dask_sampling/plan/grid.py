@@ -24,15 +24,16 @@ class Grid:
 
     shape: Shape
     chunks: Shape
-    #: The parts of a chunk whose borders no box may cross, if they are smaller than the chunk.
+    #: The shape of the blocks within a chunk, if it has any. Boxes are cut at their borders.
     blocks: Shape | None = None
     #: Whether values are stored as they are, so that a part of a chunk costs only its own bytes.
     uncompressed: bool = False
     #: Whether there are no chunks at all. Each row then counts as one, and no box is ever cut.
     contiguous: bool = False
-    #: Where chunks of unequal lengths begin on axis 0, and at last its length.
+    #: For chunks of unequal lengths: where each begins on axis 0, followed by that axis's length.
     edges: Ints | None = None
-    #: Whether the chunks only say how much to ask of a library at once, and none is stored.
+    #: Whether the array is not stored in chunks, so that ``chunks`` only sets the size of a library
+    #: call.
     nominal: bool = False
 
     @classmethod
@@ -53,7 +54,7 @@ class Grid:
         return self.edges.searchsorted(positions, side="right") - 1
 
     def groups(self, request: Request) -> Ints:
-        """Number the boxes, so that two get one number exactly when they start in one chunk."""
+        """Number the boxes, so that two share a number exactly if they start in the same chunk."""
         cells = list(map(self.cell, request.axes, request.positions))
         if len(cells) < 2:
             return cells[0] if cells else np.zeros(1, np.int64)
@@ -67,7 +68,7 @@ class Grid:
         return request.distinct(self.groups(request) if len(request.axes) > 1 else None)
 
     def spanned(self, request: Request) -> list[range]:
-        """Return the chunks that every box covers on each axis; ``range(1)`` on its own axes."""
+        """Return the chunks that all boxes cover on each axis: ``range(1)`` if it is sampled."""
         return [
             range(1)
             if axis in request.axes
@@ -79,7 +80,7 @@ class Grid:
         return math.prod(map(len, self.spanned(request)))
 
     def touched(self, request: Request) -> Ints:
-        """Return the places in the grid of the chunks that sorted boxes touch, one a row."""
+        """Return the grid coordinates of the chunks that sorted boxes touch, one row for each."""
         leaders, spanned = request[run_bounds(self.groups(request))[:-1]], self.spanned(request)
         cells = np.empty((len(leaders), *map(len, spanned), len(spanned)), np.int64)
         for axis, own in enumerate(np.ix_(range(len(leaders)), *spanned)[1:]):
@@ -96,7 +97,7 @@ class Grid:
         return (len(run_bounds(self.groups(request))) - 1) * self.chunks_per_group(request)
 
     def cut(self, request: Request) -> list[Pieces] | None:
-        """Cut boxes where they pass from one block into the next. ``None`` says that none does."""
+        """Cut boxes at the borders of blocks or chunks. Return ``None`` if no box crosses one."""
         long_axes = [axis for axis in request.axes if request.size[axis] > 1]
         if self.contiguous or not long_axes:
             return None
@@ -112,12 +113,15 @@ class Grid:
             pieces = pieces[np.arange(len(rows)) // length].between(axis, rows, rows + 1, 1)
         for axis in long_axes:
             pieces = self._cut_along(pieces, axis)
-        # In reading order, the pieces need not be moved once more after they have been read.
+        # Sorting the pieces into reading order now saves reordering their values after the read.
         order = np.lexsort((*pieces.request.positions[::-1], self.groups(pieces.request)))
         return [some for some in (*kept, pieces[order]) if len(some.box)]
 
     def _blocks(self, request: Request, axis: int) -> tuple[Ints, Ints]:
-        """Return each box's first block along an axis, counted through all chunks, and how many."""
+        """Return each box's first block along an axis, and how many blocks it covers.
+
+        Blocks are numbered consecutively across all chunks.
+        """
         chunk, block = self.chunks[axis], (self.blocks or self.chunks)[axis]
         starts = request.starts[axis]
         cells, within = np.divmod([starts, starts + request.size[axis] - 1], chunk)

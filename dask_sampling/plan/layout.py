@@ -11,7 +11,7 @@ import numpy as np
 
 from dask_sampling.plan.request import Ints, Request, Shape, grid_shape
 
-# One more run of bytes costs about as much as taking this many along.
+# One more run costs about as much as reading this many unwanted bytes.
 _WORTH_SKIPPING = 4096
 
 
@@ -57,7 +57,7 @@ class ChunkLayout:
         return self.itemsize * math.prod(dimension.size for dimension in self.dimensions)
 
     def offsets(self, request: Request) -> Ints:
-        """Return what the positions of each box add to its offset in its chunk."""
+        """Return each box's byte offset in its chunk, counting only the sampled axes."""
         offsets = np.zeros(len(request), np.int64)
         for axis, positions in zip(request.axes, request.positions, strict=True):
             local = positions % self.chunks[axis]
@@ -70,7 +70,10 @@ class ChunkLayout:
         return offsets
 
     def slab(self, request: Request) -> Slab:
-        """Describe what each box needs of a chunk. On its own axes a box lies within one block."""
+        """Describe the bytes that each box needs from a chunk.
+
+        On the sampled axes, each box must lie within one block.
+        """
         wanted: dict[StoredAxis, range] = {}
         origin = [0] * len(self.chunks)
         for axis, (start, size) in enumerate(zip(request.starts, request.size, strict=True)):
@@ -108,7 +111,10 @@ class ChunkLayout:
 
 @dataclass(frozen=True)
 class Slab:
-    """One box's share of one chunk: equal runs of bytes, at ``pattern`` from the box's offset."""
+    """The part of one chunk that one box needs: runs of ``run_length`` bytes.
+
+    ``pattern`` holds the offsets of the runs, relative to the box's own offset.
+    """
 
     #: Where in its chunk it begins, on the axes on which all boxes start at one place.
     origin: Shape

@@ -1,4 +1,4 @@
-"""The largest arrays, chunks and samples. Beyond them a size is surely damage, or a slip."""
+"""Size limits for arrays, chunks and samples. A larger size means damage or a mistake."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ from dask_sampling.plan.request import Shape
 MOST_BLOCK_LENGTHS = 30_000_000
 #: Each block of a sample has tasks of its own.
 MOST_SAMPLE_BLOCKS = 1_000_000
-#: A row, and a compressed chunk, are held whole.
+#: A row and a decoded chunk must each fit in memory.
 MOST_ROW_BYTES, MOST_DECODED_BYTES = 1 << 40, 1 << 36
-#: So are a batch and a window.
+#: A batch and a window must each fit in memory too.
 MOST_BATCH_ROWS, MOST_BATCH_BYTES, MOST_WINDOW_BYTES = 10**8, 1 << 36, 1 << 36
 #: A draw passes over every label.
 MOST_LABELS, MOST_HELD_LABEL_BYTES = 10**13, 1 << 40

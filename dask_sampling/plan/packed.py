@@ -1,4 +1,4 @@
-"""Index arrays that shrink when a graph is sent to a cluster, and cost nothing when it is not."""
+"""Index arrays that are compressed when a graph is pickled for a cluster, and only then."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _WORTH_PACKING = 1000
 
 @dataclass(frozen=True, repr=False)
 class Indices:
-    """Non-negative integers: an array here, and packed on the far side of a pickle."""
+    """Non-negative integers, which are held as an array and compressed when pickled."""
 
     content: Ints | _Packed
 
@@ -35,7 +35,7 @@ class Indices:
 
 @dataclass(frozen=True)
 class _Packed:
-    """The byte planes of the values, or of their steps if those are smaller, entropy coded."""
+    """The compressed byte planes of the values, or of their differences if those are smaller."""
 
     planes: tuple[bytes, ...]
     stepwise: bool
@@ -43,9 +43,11 @@ class _Packed:
     @classmethod
     def of(cls, values: Ints) -> _Packed:
         steps = np.diff(values, prepend=0)
-        # Ascending rows take small steps, and so do rows by cluster, but for one jump back each.
+        # Sorted rows have small differences. So do rows sorted by cluster, apart from one jump back
+        # for each cluster.
         stepwise = bool(np.abs(steps).mean() * 8 < values.max())
-        # The sign goes to the lowest bit, so that small steps back have no high bytes either.
+        # Zigzag encoding: the sign goes to the lowest bit, so small negative differences have no
+        # high bytes either.
         stored = np.ascontiguousarray((steps << 1) ^ (steps >> 63) if stepwise else values, "<i8")
         width = max(1, -(-int(stored.view("<u8").max()).bit_length() // 8))
         planes = []
@@ -67,7 +69,7 @@ class _Packed:
 
 @dataclass(frozen=True, repr=False)
 class PackedRequest:
-    """A request as a graph holds it."""
+    """A request whose positions are compressed when the graph is pickled."""
 
     starts: tuple[int | Indices, ...]
     size: Shape

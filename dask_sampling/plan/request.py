@@ -1,4 +1,4 @@
-"""The one thing that a source is asked for, and the arithmetic that all planners use."""
+"""``Request``, which says what to read from a source, and array helpers for the planners."""
 
 from __future__ import annotations
 
@@ -19,7 +19,10 @@ Box = tuple[slice, ...]
 
 @dataclass(frozen=True, eq=False)
 class Request:
-    """Boxes of one ``size``. On each axis all start at one place, or each at a position of its own.
+    """The boxes (rectangular regions) to read from an array, all of one ``size``.
+
+    On each axis, ``starts`` has either one start for all boxes, or an array with a position for
+    each box. Axes of the second kind are the sampled axes.
 
     The answer has the shape ``(len(request), *size)``. In an array of ``(1000, 8)``:
 
@@ -36,9 +39,10 @@ class Request:
 
     starts: tuple[Any, ...]
     size: Shape
-    #: A C-contiguous array that a leaf may write the answer into. No derived request has it.
+    #: A C-contiguous buffer that a leaf may write the answer into. Derived requests do not inherit
+    #: it.
     room: np.ndarray | None = field(default=None, kw_only=True)
-    #: The axes on which each box has its own position.
+    #: The sampled axes, on which each box has its own position.
     axes: tuple[int, ...] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -57,7 +61,7 @@ class Request:
 
     @classmethod
     def joined(cls, requests: Sequence[Request]) -> Request:
-        """Put requests end to end that differ only in their positions."""
+        """Concatenate requests that differ only in their positions."""
         if len(requests) == 1:
             return requests[0]
         columns = zip(*(request.starts for request in requests), strict=True)
@@ -92,7 +96,7 @@ class Request:
         return Request(replaced(self.starts, axis, start), sizes)
 
     def transposed(self, order: Sequence[int]) -> Request:
-        """Return the request whose axes are these of this one."""
+        """Return the request with its axes permuted into ``order``."""
         return Request(tuple(self.starts[at] for at in order), tuple(self.size[at] for at in order))
 
     def others(self, per_axis: Sequence[Entry]) -> tuple[Entry, ...]:
@@ -109,7 +113,7 @@ class Request:
         return tuple(map(slice, lows, map(operator.add, highs, self.size)))
 
     def inside(self, box: Box) -> Request:
-        """Return the request as it lies in an array that holds only ``box``."""
+        """Return the request in coordinates relative to ``box``."""
         starts = (at - part.start for at, part in zip(self.starts, box, strict=True))
         return Request(tuple(starts), self.size)
 
@@ -132,7 +136,7 @@ class Request:
     def distinct(self, groups: Ints | None = None) -> tuple[Request, Ints | None]:
         """Return the distinct boxes by group and position, and where each given box is among them.
 
-        The second result is ``None`` when the boxes were so already.
+        The second result is ``None`` if the boxes were already sorted and distinct.
         """
         keys = self.positions if groups is None else (groups, *self.positions)
         if len(self) < 2 or _ascend(keys):
@@ -167,7 +171,7 @@ def grid_shape(shape: Shape, chunks: Shape) -> Shape:
 
 
 def run_bounds(values: npt.NDArray[np.integer]) -> Ints:
-    """Return where each run of equal values begins, and at last the length."""
+    """Return the index at which each run of equal values begins, followed by ``len(values)``."""
     opens = np.ones(len(values) + 1, bool)
     np.not_equal(values[1:], values[:-1], out=opens[1:-1])
     return np.flatnonzero(opens)

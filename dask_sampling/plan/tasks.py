@@ -1,4 +1,4 @@
-"""Cuts sorted boxes into read tasks of equal cost, and routes their rows to those who asked."""
+"""Splits sorted boxes into read tasks of equal cost, and routes the results to output blocks."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import numpy as np
 
 from dask_sampling.plan.request import Ints, run_bounds
 
-# Seconds of work that make a task worth scheduling: while there are few, and beyond that.
+# The least work, in seconds, that is worth a task: for the first _FEW_TASKS tasks, and for more.
 _SHORT_TASK, _LONG_TASK = 0.004, 0.05
 _FEW_TASKS = 48
 _FEW_BLOCKS = 16
@@ -32,7 +32,7 @@ class ReadCost:
 
 @dataclass(frozen=True)
 class Work:
-    """The boxes of one source: their ascending chunk groups, their cost, and the size of one."""
+    """The work of reading one source: each box's chunk group, the cost, and a box's bytes."""
 
     groups: Ints
     cost: ReadCost
@@ -52,7 +52,11 @@ class TaskLimits:
 
 
 def block_rows(count: int, row_bytes: int, limits: TaskLimits) -> int:
-    """Return the rows of an output block. Blocks are even, and many come in whole rounds."""
+    """Return how many rows an output block gets.
+
+    Blocks are equally large. If there are more than can run at once, their number is a multiple of
+    the parallelism.
+    """
     blocks = max(1, math.ceil(count / max(1, limits.max_bytes // max(1, row_bytes))))
     if blocks > limits.parallelism:
         blocks = limits.parallelism * math.ceil(blocks / limits.parallelism)
@@ -76,7 +80,7 @@ def split_tasks(
     fits = sum(len(work.groups) * work.box_bytes for work in works) <= limits.max_bytes
     if seconds < 2 * _SHORT_TASK and fits and not (limits.exact or breaks):
         return np.array([0, count])
-    places = _Places.of(works)
+    places = _CutPoints.of(works)
     cuts = {len(places.boxes) - 1, *places.boxes.searchsorted(list(breaks)).tolist()}
     cuts.update((places.boxes.searchsorted(list(breaks), side="right") - 1).tolist())
     if blocks == 1 or blocks < limits.parallelism:
@@ -89,15 +93,15 @@ def split_tasks(
 
 
 @dataclass(frozen=True)
-class _Places:
-    """Where a task may end: how many boxes, seconds and bytes lie before each such place."""
+class _CutPoints:
+    """The points at which a task may end, with the total boxes, seconds and bytes before each."""
 
     boxes: Ints
     seconds: np.ndarray
     nbytes: Ints
 
     @classmethod
-    def of(cls, works: Sequence[Work]) -> _Places:
+    def of(cls, works: Sequence[Work]) -> _CutPoints:
         boxes, seconds, nbytes = [np.zeros(1, np.int64)], [np.zeros(1)], [np.zeros(1, np.int64)]
         for work in works:
             cost, steps = work.cost, np.arange(1, len(work.groups) + 1)
@@ -113,7 +117,7 @@ class _Places:
         if not limits.exact:
             worthwhile = max(min(_FEW_TASKS, spent[-1] / _SHORT_TASK), spent[-1] / _LONG_TASK)
             tasks = max(1, min(tasks, int(worthwhile)))
-        # Whole rounds of tasks, so that no core idles through the last one.
+        # Use a multiple of the number of parallel tasks, so that no core is idle at the end.
         tasks *= max(1, math.ceil(self.nbytes[-1] / limits.max_bytes / tasks))
         tasks = min(tasks, len(spent) - 1)
         shares = spent[-1] * np.arange(1, tasks) / tasks
@@ -127,7 +131,7 @@ class _Places:
 
 @dataclass(frozen=True)
 class Share:
-    """Distinct and ascending rows of one of the results that there are to draw on."""
+    """The rows, distinct and ascending, that are taken from the task result number ``result``."""
 
     result: int
     rows: slice | Ints
@@ -136,7 +140,7 @@ class Share:
 
 @dataclass(frozen=True)
 class Route:
-    """The rows that were asked for are these shares end to end, indexed by ``order`` if any.
+    """How to collect the requested rows: concatenate ``shares``, then index by any ``order``.
 
     Repeats are expanded by ``order``, so no row travels to one place twice.
     """
@@ -148,10 +152,10 @@ class Route:
 def route(
     held: Sequence[int], inverse: Ints | None, asked: Sequence[int], first: int
 ) -> list[Route]:
-    """Return the route of each stretch of rows between the bounds ``asked``.
+    """Return a route for each range of requested rows. ``asked`` holds the ranges' bounds.
 
-    Results, numbered from ``first``, hold the distinct rows between the bounds ``held``, and
-    ``inverse`` places each row that is asked for among those.
+    The task results are numbered from ``first``, and ``held`` gives the bounds of the distinct rows
+    in each. ``inverse`` gives the position of each requested row among those distinct rows.
     """
     if inverse is None:
         return [Route(_span_shares(held, *span, first), None) for span in pairwise(asked)]
@@ -167,8 +171,9 @@ def route(
 def deal(held: Sequence[int], inverse: Ints, asked: Sequence[int]) -> list[list[Route]]:
     """Return the rounds of routes that take ascending rows to the blocks of a shuffled sample.
 
-    In one round every result would have a share for every block. So many blocks form groups, and
-    a first round gives each group its own rows, still ascending and in results of the same size.
+    In a single round, every result would send rows to every block, which takes quadratically many
+    tasks. So if there are many blocks, they are grouped. A first round collects each group's rows,
+    still ascending, and a second round hands them to the group's blocks.
     """
     blocks = len(asked) - 1
     if blocks <= _FEW_BLOCKS:

@@ -1,4 +1,4 @@
-"""A dask array as a view under query planning, where it is an expression and has no graph yet."""
+"""Recognises a dask array as a view under query planning, where it is an expression tree."""
 
 from __future__ import annotations
 
@@ -105,7 +105,8 @@ class _ExpressionTracer:
             else:
                 raise NotAView.at(funcname(expr.func))
         function = Function(expr.func, literals, expr.kwargs or {})
-        # Only for operands that dask has lined up is the whole the same as its blocks.
+        # The function of whole arrays equals the function of their blocks only if dask has aligned
+        # the operands' blocks.
         if function.function in (np.transpose, np.swapaxes) or not operands:
             raise NotAView.at(function.name)
         if len(operands) > 1 and not expr.align_arrays:

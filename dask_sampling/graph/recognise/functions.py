@@ -1,4 +1,4 @@
-"""The functions whose effect on a block is known. Any other may look across its block."""
+"""The allow-list of elementwise functions. Any other function might combine a block's elements."""
 
 from __future__ import annotations
 
@@ -27,7 +27,8 @@ _SUMS = {operator.add, operator.sub, np.add, np.subtract}
 _PRODUCTS, _QUOTIENTS = {operator.mul, np.multiply}, {operator.truediv, np.true_divide}
 _SIGNS = {operator.neg, operator.abs, np.negative, np.absolute}
 
-#: Besides ufuncs: how many arguments each takes by position, before any that is written to.
+#: The elementwise functions other than ufuncs, each with its number of positional inputs. A further
+#: positional argument could be an output.
 _ELEMENTWISE: dict[Any, int] = {
     **dict.fromkeys([*_COMPARISONS, operator.add, operator.sub, operator.mul, operator.pow], 2),
     **dict.fromkeys([operator.truediv, operator.floordiv, operator.mod, np.isclose], 2),
@@ -50,7 +51,8 @@ class NotAView(Exception):
         return cls(f"the step {step!r} is not known to keep elements apart")
 
 
-#: How it shows that a library is not built as expected, or that a source cannot be opened here.
+#: The exceptions that mean a library's internals are not as expected, or that a source cannot be
+#: opened here.
 SURPRISES = (NotAView, SamplingError, AttributeError, LookupError, TypeError, ValueError)
 
 
@@ -61,7 +63,7 @@ def is_named(value: object, package: str, *names: str) -> bool:
 
 
 class Function:
-    """What is applied to each block. ``literals`` are the arguments that are no arrays."""
+    """A function that dask applies to each block. ``literals`` are its non-array arguments."""
 
     def __init__(
         self, function: Callable[..., Any], literals: Mapping[int, Any], keywords: Mapping[str, Any]
@@ -79,7 +81,7 @@ class Function:
     def __call__(self, operands: Sequence[Step]) -> Step:
         function, keywords, (first, *_) = self.function, self.keywords, operands
         if function in (np.transpose, np.swapaxes) and not self.literals:
-            # An array whose lengths are the numbers of its axes shows where they go.
+            # In this empty array, axis i has length i, so the result's shape is the permutation.
             return first.transposed(function(np.empty(range(len(first.shape))), **keywords).shape)
         is_sparse = tuple([operand.sparse is not None for operand in operands])
         if function is chunk.getitem and _is_field(self.literals.get(1)) and not any(is_sparse):
@@ -87,7 +89,7 @@ class Function:
             if isinstance(name, str) and first.dtype[name].shape:
                 return Mapped.whole(Field(first, name))
         elif is_sparse not in self._allowed:
-            if not self._is_elementwise(len(operands)) or not self._suits(is_sparse):
+            if not self._is_elementwise(len(operands)) or not self._keeps_sparse(is_sparse):
                 raise NotAView.at(self.name)
             self._allowed.add(is_sparse)
         result = Elementwise.of(self.call, operands)
@@ -109,14 +111,14 @@ class Function:
         if not all(map(_is_scalar, (*self.literals.values(), *keywords.values()))):
             return False
         if isinstance(function, np.ufunc):
-            # What frompyfunc makes has only this loop, and runs any code.
+            # A ufunc from np.frompyfunc has only this object loop, and may run any code.
             is_compiled = function.types != [f"{'O' * function.nin}->O"]
             is_plain = function.signature is None and function.nout == 1
             return is_compiled and is_plain and count == function.nin
         return _ELEMENTWISE.get(function) == count
 
-    def _suits(self, is_sparse: tuple[bool, ...]) -> bool:
-        """Tell whether SciPy, too, applies it to each element, and gives a sparse result."""
+    def _keeps_sparse(self, is_sparse: tuple[bool, ...]) -> bool:
+        """Tell whether SciPy also applies the function elementwise, with a sparse result."""
         function = self.function
         if not any(is_sparse):
             return True

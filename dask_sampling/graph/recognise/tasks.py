@@ -1,4 +1,4 @@
-"""Runs the tasks behind one block of a dask array on views, in place of values."""
+"""Traces a block of a dask array: runs its tasks on views, instead of on values."""
 
 from __future__ import annotations
 
@@ -60,12 +60,12 @@ class Opened:
 
 
 class Tracer:
-    """Looks at no task but those behind the blocks that it is asked for."""
+    """Turns blocks of a dask graph into views. It visits only the tasks that they depend on."""
 
     def __init__(self, graph: HighLevelGraph, encoding: Mapping[str, Any]) -> None:
         self.layers: Mapping[str, Any] = graph.layers
         self.encoding = encoding
-        #: The steps that were seen through, from the sources on.
+        #: The names of the steps that were recognised, in order from the sources.
         self.steps: dict[str, None] = {}
         self._opened: dict[str, Opened | None] = {}
         self._functions: dict[str, Function] = {}
@@ -177,7 +177,8 @@ class Tracer:
             raise NotAView.at(funcname(node.func))
         else:
             raise NotAView(f"the dask array's blocks are of type {type(node).__name__}")
-        # The name only labels what the task was found to do.
+        # The layer's name is used only as a label for explain. It plays no part in recognising the
+        # task.
         self.steps[_LABELS.get(label := home.partition("-")[0], label)] = None
         return found
 

@@ -1,4 +1,4 @@
-"""A dask array as a view. Only the blocks that a request touches are looked into."""
+"""Recognises a dask array as a view, by tracing only the blocks that a request touches."""
 
 from __future__ import annotations
 
@@ -30,8 +30,8 @@ from dask_sampling.sources.steps import Mapped, Step
 
 
 def source_of_graph(darr: Array, encoding: Mapping[str, Any]) -> ArraySource:
-    """Return the source that the array shows untouched, or else the array as a view."""
-    # Assigning keeps the object and persisting keeps the name, so only the graph can tell.
+    """Return the array's source if no step was applied to it, and otherwise a traced view."""
+    # Only the graph can be trusted: assignment keeps the array object, and persist keeps its name.
     tracer = Tracer(darr.dask, encoding)
     try:
         opened = tracer.opened(darr.name)
@@ -53,7 +53,10 @@ def reason_of(error: BaseException, name: str) -> str:
 
 
 class Traced(DaskBlocks):
-    """A request that touches a block which is no view takes the general path."""
+    """A dask array that is read as a view where possible.
+
+    A request takes the general path if it touches a block that cannot be traced.
+    """
 
     def __init__(self, darr: Array, tracer: Tracer) -> None:
         super().__init__(darr, None)
@@ -86,7 +89,10 @@ class Traced(DaskBlocks):
 
     @cached_property
     def dimensions(self) -> Dimensions | None:
-        """Those of a source that has any, such as windows, if one rule finds the end blocks."""
+        """The dimension names and coordinates of the source behind the array, if it has any.
+
+        They are given only if the first and last blocks map to that source by the same rule.
+        """
         if (first := self._first_view()) is None:
             return None
         found = _dimensions_of(first, self.shape)
@@ -123,7 +129,7 @@ class Traced(DaskBlocks):
         )
 
     def _trace(self, places: Sequence[Shape]) -> bool:
-        """Tell whether all these blocks are views, and leave the reason if not."""
+        """Tell whether all these blocks are views. If not, store the cause in ``self.reason``."""
         try:
             for place in places:
                 if place not in self._traced:
@@ -146,7 +152,7 @@ class Traced(DaskBlocks):
 
 
 def _dimensions_of(view: Step, shape: Shape) -> Dimensions | None:
-    """Return the dimensions of an array of ``shape`` that goes on as its first block begins."""
+    """Return the dimensions of an array of ``shape``, extrapolated from its first block."""
     if isinstance(view, Elementwise):
         return next(filter(None, (_dimensions_of(each, shape) for each in view.sources)), None)
     inner: Dimensions | None = view.sources[0].dimensions
@@ -210,7 +216,7 @@ def _touched_along(edges: Sequence[int], start: int | Ints, size: int) -> list[i
 
 
 def _changes(rules: Mapping[Shape, Hashable]) -> tuple[int, list[int]]:
-    """Return the axis that parts blocks of different rules with the fewest cuts, and the cuts."""
+    """Return the axis that separates blocks of different rules in the fewest cuts, and the cuts."""
     options = []
     for axis in range(len(next(iter(rules)))):
         slabs: dict[int, set[Hashable]] = defaultdict(set)

@@ -1,4 +1,4 @@
-"""The source of what ``from_array`` was given."""
+"""Finds the source for the object that was passed to ``dask.array.from_array``."""
 
 from __future__ import annotations
 
