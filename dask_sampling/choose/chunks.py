@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from dask_sampling.errors import Argument, ArgumentError, ArgumentTypeError, Message
 
-# The labels of one chunk are held together.
+# The most labels in one chunk, because they must all be in memory at once.
 _MOST_LABELS = 1 << 27
 
 
@@ -25,7 +25,7 @@ class SharedChunks:
 
     @classmethod
     def checked(cls, given: object, shape: tuple[int, ...]) -> SharedChunks:
-        """Read ``share_chunks``. One length will do for labels with only one long axis."""
+        """Check ``share_chunks``. One length is enough if only one axis is longer than 1."""
         lengths = _checked_lengths(given)
         if len(lengths) == 1 and sum(length != 1 for length in shape) <= 1:
             long_axis = next((axis for axis, length in enumerate(shape) if length != 1), 0)

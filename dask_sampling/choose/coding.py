@@ -1,4 +1,4 @@
-"""Labels of any dtype as small integer codes into a table of values, without sorting the rows."""
+"""Factorises labels of any dtype into integer codes and distinct values, without sorting rows."""
 
 from __future__ import annotations
 
@@ -92,7 +92,7 @@ def _encode_integers(labels: NDArray[Any]) -> Coded:
 
 
 def _encode_bytes(labels: NDArray[Any]) -> Coded:
-    """Hash fixed-width labels into slots, and sort only those that lose their slot to another."""
+    """Factorise fixed-width labels with a hash table, and sort only those that collide."""
     word = next(size for size in (8, 4, 2, 1) if labels.itemsize % size == 0)
     words = labels.view(f"u{word}").reshape(labels.size, -1)
     factors = priorities(stream_key(0, 0), np.arange(words.shape[1])) | np.uint64(1)
@@ -108,9 +108,9 @@ def _encode_bytes(labels: NDArray[Any]) -> Coded:
     codes = owner[slots]
 
     differs = values.take(codes).view(words.dtype) != words.ravel()
-    losers = np.unique(np.flatnonzero(differs) // words.shape[1]) if differs.any() else used[:0]
-    rest = _sorted(labels[losers])
-    codes[losers] = rest.codes + len(values)
+    collided = np.unique(np.flatnonzero(differs) // words.shape[1]) if differs.any() else used[:0]
+    rest = _sorted(labels[collided])
+    codes[collided] = rest.codes + len(values)
     return Coded(np.concatenate([values, rest.values]), codes)
 
 
@@ -127,7 +127,7 @@ def _encode_objects(labels: NDArray[Any]) -> Coded:
 
 
 def combine(columns: Sequence[Coded]) -> Coded:
-    """Code several columns as one, whose values are tuples. A gap in any column is a None."""
+    """Code several columns as one, whose values are tuples. A missing entry becomes None."""
     codes = np.zeros(columns[0].codes.size, np.int64)
     for column in columns:
         joint = encode(codes * (len(column.values) + 1) + column.codes.astype(np.int64))

@@ -86,7 +86,7 @@ class _ChunkGroups(NamedTuple):
         return np.asarray(np.maximum(of_chunks - of_cells, 0))
 
     def doubt(self, weights: NDArray[np.float64]) -> str | None:
-        """Say why that sum cannot be trusted, if it cannot."""
+        """Return why the covariance estimate cannot be trusted, or None if it can."""
         totals = np.add.reduceat(weights[self.order], self.chunks)
         effective = totals.sum() ** 2 / (totals**2).sum()
         if effective >= _FEWEST_CHUNKS or len(self.cells) == len(self.chunks):

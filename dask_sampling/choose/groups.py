@@ -1,10 +1,14 @@
-"""Giving whole groups to the parts of a split.
+"""Assigns whole groups to the parts of a split.
 
-This is a kind of bin packing, so it is a search: deal the groups at random, then move them while
-that helps. If that falls short and the groups are few, try every assignment. In falling
-importance, it wants every cluster in every part, every count met, and each part's ideal number of
-rows of each cluster. A seed must keep its split, so all costs are integers, the effort is counted
-in steps, and no constant here may change.
+This is a kind of bin packing, solved by local search: assign the groups at random, then move them
+while that lowers the cost. If the result falls short and there are few groups, try every
+assignment.
+
+The goals, most important first, are that every part has every cluster, that every requested count
+is met, and that each part has its ideal number of rows of each cluster.
+
+A seed must always give the same split. So all costs are integers, the effort is limited by steps
+and not by time, and no constant here may change.
 """
 
 from __future__ import annotations
@@ -21,11 +25,12 @@ from numpy.typing import NDArray
 from dask_sampling.choose.priority import GROUPS, order_within, priorities, stream_key
 from dask_sampling.choose.rounding import cut
 
-_DEALS = 16
+_RESTARTS = 16
 _ROUNDS = 64
 _MOVES_PER_ROUND = 256
-# A survey rates every move of every group. Detours and new deals stop after this many surveys,
-# or after this many cells of the holdings have been rated, whichever comes first.
+# A survey computes the cost of every possible move of every group. The search tries no more pairs
+# of moves or restarts after this many surveys, or after it has rated this many (group, cluster)
+# cells, whichever comes first.
 _SURVEYS = 3000
 _CELLS = 20_000_000
 _MOST_ASSIGNMENTS = 1 << 20
@@ -56,8 +61,11 @@ class Holdings:
 
 @dataclass(frozen=True)
 class PartTargets:
-    """By part and cluster, the ``ideal`` rows and whether any are ``wanted``; and which parts
-    must reach the sum of their ideal rows."""
+    """What each part should get.
+
+    ``ideal`` is the number of rows, and ``wanted`` says whether any are needed, by part and
+    cluster. ``is_count`` marks the parts that must reach the sum of their ideal rows.
+    """
 
     ideal: NDArray[np.int64]
     wanted: NDArray[np.bool_]
@@ -68,7 +76,7 @@ class PartTargets:
         return np.asarray(self.ideal.sum(axis=1) * self.is_count)
 
     def costs(self, held: NDArray[np.int64], part: int | slice) -> NDArray[np.int64]:
-        """Return the terms of the cost, for each row of ``held`` in the hands of ``part``."""
+        """Return the three terms of the cost, for each row of ``held`` if ``part`` held it."""
         wanted = self.wanted[part]
         return np.array(
             [
@@ -91,13 +99,13 @@ def assign_groups(holdings: Holdings, demand: PartTargets, seed: int) -> NDArray
         return np.empty(0, np.intp)
     search = _Search(holdings, demand)
     found = []
-    for deal in range(_DEALS):
+    for deal in range(_RESTARTS):
         places = np.arange(len(holdings.starts)) + deal * len(holdings.starts)
         search.deal(priorities(stream_key(seed, GROUPS), places))
         search.descend()
-        if search.lacks() and _is_small(holdings, demand):
+        if search.falls_short() and _is_small(holdings, demand):
             return _best_of_all(holdings, demand, search.priority)
-        while search.may_improve() and search.detour():
+        while search.may_improve() and search.try_two_moves():
             search.descend()
         found.append((search.cost(), search.part.copy()))
         if not search.may_improve():
@@ -144,12 +152,16 @@ class _Search:
             max(int(demand.counts.sum() - holdings.rows.sum()), 0),
         )
         self.surveys_left = min(_SURVEYS, _CELLS // (len(holdings.rows) * n_parts))
-        # What each part could use of each cell, and of each group.
+        # How many rows of each cell, and of each group, each part could use.
         self.usable = demand.wanted[:, holdings.cluster] * holdings.rows
         self.group_rows = np.add.reduceat(self.usable, holdings.starts, axis=1)
 
     def deal(self, priority: NDArray[np.uint64]) -> None:
-        """Sort the groups by their rarest cluster, and cut each such set in the parts' shares."""
+        """Make a random first assignment.
+
+        Groups with the same rarest cluster are divided among the parts in proportion to their
+        shares.
+        """
         holdings, n_clusters = self.holdings, len(self.spread)
         rarity = self.spread[holdings.cluster] * n_clusters + holdings.cluster
         rarest = np.minimum.reduceat(rarity, holdings.starts) % n_clusters
@@ -166,12 +178,12 @@ class _Search:
     def cost(self) -> _Cost:
         return _Cost(*self.demand.costs(self.held, slice(None)).sum(axis=1).tolist())
 
-    def lacks(self) -> bool:
+    def falls_short(self) -> bool:
         """Tell whether a cluster or a count is lacking that another assignment might supply."""
         return self.cost()[:2] > self.unavoidable
 
     def may_improve(self) -> bool:
-        return self.surveys_left > 0 and self.lacks()
+        return self.surveys_left > 0 and self.falls_short()
 
     def descend(self) -> None:
         """Make single moves until none helps."""
@@ -184,10 +196,10 @@ class _Search:
                     cost = moved
                 else:
                     self._move(group, origin)
-            if cost == before or (self.surveys_left <= 0 and not self.lacks()):
+            if cost == before or (self.surveys_left <= 0 and not self.falls_short()):
                 return
 
-    def detour(self) -> bool:
+    def try_two_moves(self) -> bool:
         """Look for two moves, such as a swap, that supply what no single move can."""
         lacking = self.cost()[:2]
         for group in np.argsort(self.priority).tolist():

@@ -78,7 +78,7 @@ class LabelLookup:
         return marked
 
     def refuse_slips(self, absent: list[Any]) -> None:
-        """Raise if a label in ``exclude`` that no row has is one of these, written another way."""
+        """Raise if a label in ``exclude`` differs from a real one only in case, spaces or type."""
         slips = {_spelling(label): label for label in map(_plain, absent) if label is not None}
         for value in map(_loose_float, map(_plain, as_objects(self.values) if slips else [])):
             for part in (value, *value) if isinstance(value, tuple) else (value,):
@@ -98,7 +98,7 @@ class LabelLookup:
                 )
 
     def warn_of_misspelling(self, absent: list[Any]) -> None:
-        """Warn if a label in ``exclude`` that no row has is spelled much like one of these."""
+        """Warn if an absent label in ``exclude`` looks like a misspelling of a real one."""
         texts = [label for label in map(_plain, absent) if isinstance(label, str | tuple)]
         for label in texts[:_MOST_SPELLINGS_CHECKED]:
             if (meant := _spelled_like(label, self._positions)) is not None:
@@ -168,7 +168,7 @@ def _loose_float(label: Any) -> Any:
 
 
 def _loose(label: Any) -> Any:
-    """Return one form for all spellings of a float or a time, as objects have no dtype to go by."""
+    """Normalise a float or a time, for labels in an object array, which has no common dtype."""
     if isinstance(label, tuple):
         return tuple(map(_loose, label))
     if isinstance(label, np.datetime64 | np.timedelta64):
@@ -179,12 +179,13 @@ def _loose(label: Any) -> Any:
 
 
 def _spelled_like(label: Hashable, values: Iterable[Hashable]) -> Hashable:
-    """Return the value that a label could be a slip for, or None."""
+    """Return the value that a label is probably a misspelling of, or None."""
 
     def words(value: Hashable) -> str:
         return " ".join(label_text(value).casefold().replace("_", " ").split())
 
-    # Numbers, signs and initials tell labels apart: "CD4+ T" is no slip for "CD8+ T" or "CD4- B".
+    # Numbers, signs and initials distinguish labels: "CD4+ T" is not a typo for "CD8+ T" or "CD4-
+    # B".
     marks = re.compile(r"-?\d+|\b\w\w?\b|[+-](?!\w)").findall
     wanted = words(label)
     spellings = {words(value): value for value in islice(values, _MOST_COMPARED)}
@@ -212,7 +213,7 @@ def _squeezed(label: Any) -> str:
 
 
 def _differ_only_in_form(one: Any, other: Any) -> bool:
-    """Of two labels with one spelling, the texts "7" and "07" are still different ones."""
+    """Tell whether two labels with equal ``_spelling`` are the same. "7" and "07" are not."""
     if isinstance(one, tuple):
         return all(map(_differ_only_in_form, one, other))
     are_texts = isinstance(one, str) and isinstance(other, str)
@@ -220,7 +221,7 @@ def _differ_only_in_form(one: Any, other: Any) -> bool:
 
 
 def labels_typed_as(texts: Sequence[str], values: NDArray[Any]) -> list[Any]:
-    """Return the values that people mean by these texts. An empty text is a missing label."""
+    """Return the labels that command-line texts stand for. An empty text means missing."""
     names, shown = LabelLookup(values), {label_text(value): value for value in values}
     found: list[Any] = []
     for text in texts:

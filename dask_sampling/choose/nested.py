@@ -47,7 +47,7 @@ class Tree:
         return [common // divisor for divisor in divisors]
 
     def share_out(self, caps: Counts, wanted: int, key: NDArray[np.uint64]) -> Counts:
-        """Share ``wanted`` rows among the clusters. ``key`` decides who gets the odd ones."""
+        """Share ``wanted`` rows among the clusters. ``key`` decides which get the remainder."""
         total = np.array([min(wanted, int(caps.sum()))])
         return self.spread(caps, self._descend(caps, total, 0, key), key)
 
@@ -59,8 +59,10 @@ class Tree:
 
     def _descend(self, caps: Counts, counts: Counts, depth: int, key: NDArray[np.uint64]) -> Counts:
         nodes = self.levels[depth]
-        luck = priorities(key, nodes + depth * len(caps))
-        return _share_equally(np.add.reduceat(caps, nodes), self._parents(depth), counts, luck)
+        tie_breaks = priorities(key, nodes + depth * len(caps))
+        return _share_equally(
+            np.add.reduceat(caps, nodes), self._parents(depth), counts, tie_breaks
+        )
 
     def _parents(self, depth: int) -> NDArray[np.intp]:
         above = self.levels[depth - 1] if depth else np.zeros(1, np.intp)
@@ -68,13 +70,17 @@ class Tree:
 
 
 def _share_equally(
-    caps: Counts, parent: NDArray[np.intp], totals: Counts, luck: NDArray[np.uint64]
+    caps: Counts, parent: NDArray[np.intp], totals: Counts, tie_breaks: NDArray[np.uint64]
 ) -> Counts:
-    """Share each parent's total equally among its children, who are adjacent, up to their caps."""
+    """Share each parent's total equally among its children, up to their caps.
+
+    The children of one parent are adjacent in the arrays.
+    """
     children = np.bincount(parent)
     starts = np.cumsum(children) - children
     rank = np.arange(len(caps)) - starts[parent]
-    # A child is full if every sibling could have as many rows, or else all that it has.
+    # A child gets its whole cap if the total is enough to give every sibling as many rows, or all
+    # the rows that the sibling has.
     order = np.lexsort((caps, parent))
     below = np.cumsum(caps[order]) - caps[order]
     needed = below - below[starts][parent] + caps[order] * (children[parent] - rank)
@@ -84,5 +90,5 @@ def _share_equally(
     left = totals - np.add.reduceat(caps * is_full, starts)
     each, odd = np.divmod(left, np.bincount(parent[~is_full], minlength=len(totals)).clip(1))
     counts: Counts = np.where(is_full, caps, each[parent])
-    counts[order_within(2 * parent + is_full, luck)] += rank < odd[parent]
+    counts[order_within(2 * parent + is_full, tie_breaks)] += rank < odd[parent]
     return counts

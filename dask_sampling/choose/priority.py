@@ -21,7 +21,8 @@ Seed: TypeAlias = "int | np.integer[Any] | np.random.Generator | None"
 
 G = np.uint64(0x9E3779B97F4A7C15)
 
-# The streams. Epochs count up from the first, and those of shared chunks count down from 2**64.
+# Each use of randomness has its own stream number. Epochs count up from FIRST_EPOCH, and the
+# streams for shared chunks count down from 2**64.
 DRAW, SHUFFLE, GROUPS, FIRST_EPOCH = 0, 1, 2, 3
 TIES, ROUNDING, TURNS = 4 << 60, 5 << 60, 6 << 60
 
@@ -44,7 +45,7 @@ def resolve_seed(rng: Seed) -> int:
 def unused_seed(seed: int, used: Container[int]) -> int:
     """Return the seed for a draw from a pool of rows that the ``used`` seeds chose.
 
-    With one of those, the pool would hold exactly the rows that the draw favours.
+    If the draw reused one of those seeds, the pool would hold exactly the rows that it favours.
     """
     while seed in used:
         seed = int(mix(np.array([seed], np.uint64) + G)[0])

@@ -62,12 +62,14 @@ def cut_to_totals(
     counts = round_at_random(quotas, sizes, least, key)
 
     targets = _rounded_totals(fractions, total)
-    luck = priorities(key, len(sizes) + np.arange(len(sizes)))
+    tie_breaks = priorities(key, len(sizes) + np.arange(len(sizes)))
     floors, ceilings = (quotas // scale).astype(np.int64), (-(-quotas // scale)).astype(np.int64)
-    _move_towards(targets, counts, np.maximum(floors, least), ceilings, luck)
+    _move_towards(targets, counts, np.maximum(floors, least), ceilings, tie_breaks)
     # If that is not enough, a share that is a whole number may be missed by one row.
     is_used = (weights > 0)[:, None]
-    _move_towards(targets, counts, np.maximum(ceilings - 1, least), (floors + 1) * is_used, luck)
+    _move_towards(
+        targets, counts, np.maximum(ceilings - 1, least), (floors + 1) * is_used, tie_breaks
+    )
     return counts[:-1]
 
 
@@ -85,7 +87,8 @@ def round_at_random(
     rest[counts < least] = 0
     counts = np.maximum(counts, least)
     while (over := np.flatnonzero(counts.sum(axis=0) > sizes)).size:
-        # The least counts are paid for by the part that has most.
+        # If the minimum counts push a cluster over its size, take a row from the part that has
+        # most.
         counts[(counts - least)[:, over].argmax(axis=0), over] -= 1
     # Systematic sampling: evenly spaced points, from a random start, fall on the fractional parts.
     edges = np.cumsum(rest, axis=0)
@@ -117,13 +120,13 @@ def _move_towards(
     counts: PartCounts,
     low: PartCounts,
     high: PartCounts,
-    luck: NDArray[np.uint64],
+    tie_breaks: NDArray[np.uint64],
 ) -> None:
     """Move rows between parts until their totals are the ``targets``, or the bounds allow no more.
 
     A part that cannot give to another directly may do so by way of a third.
     """
-    order = np.argsort(luck)
+    order = np.argsort(tie_breaks)
     while True:
         surplus = counts.sum(axis=1) - targets
         can_give, can_take = (counts > low)[:, order], (counts < high)[:, order]

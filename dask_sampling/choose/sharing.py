@@ -1,4 +1,6 @@
-"""The order of a draw in which clusters share chunks: each takes its rows that arrive first.
+"""The random order for ``share_chunks``, which makes clusters draw from the same chunks.
+
+Every row gets a random arrival time, and each cluster takes its rows that arrive first.
 
 A *cell* is the ``m`` rows, eligible or not, that one label has in one chunk. They arrive in order
 of priority, after waits that depend on the chunk alone, so a chunk that is early for one cluster
@@ -10,8 +12,9 @@ is early for all. Users keep seeds for years, so nothing here may ever give anot
     wait(i)    = -log(((mix(chunk_key + (i + 1) * G) >> 11) + 1) / 2**53)
     arrival(j) = sum of wait(i) / (m - i) for i = 0 ... j
 
-Arrivals are exponential, so a cluster's size and count tell by when the wanted ones have come. Few
-cells have a row by that *cut-off*, and only the rows of those are hashed or sorted.
+Arrival times are exponentially distributed, so a cluster's size and count predict a *cut-off* time
+by which enough of its rows have arrived. Few cells have a row before that time, and only the rows
+of those cells are hashed or sorted.
 """
 
 from __future__ import annotations
@@ -29,11 +32,12 @@ from dask_sampling.choose.chunks import SharedChunks
 from dask_sampling.choose.draw import ClusterIndex, Rows, Sieve, limits_of, ranks
 from dask_sampling.choose.priority import order_within, priorities, stream_key
 
-# Rows are screened in slabs that stay in the processor's cache, and timed in larger batches.
+# Rows are pre-filtered in slabs that fit the CPU cache, and get their arrival times in larger
+# batches.
 _SLAB, _BATCH = 1 << 15, 1 << 18
 # No wait is over 37, so every arrival lies between these.
 _BEFORE_ALL, _AFTER_ALL = -1.0, 1e4
-# A screen multiplies where an arrival divides, which may round the other way.
+# The pre-filter multiplies where the exact formula divides, so it allows for rounding.
 _SLACK = 1 + 1e-9
 
 
@@ -41,8 +45,8 @@ def sieve_shared_blocks(blocks: LabelBlocks, clusters: NDArray[Any], shared: Sha
     """Return the sieve that makes one pass over ``blocks``, each of which is whole chunks."""
 
     def sieve(seed: int, shares: NDArray[np.float64]) -> Rows:
-        race = _WaitingTimes.of(shared, seed, shares)
-        return blocks.fold(partial(_in_block, race, clusters), _Arrivals.join).in_order()
+        waiting = _WaitingTimes.of(shared, seed, shares)
+        return blocks.fold(partial(_in_block, waiting, clusters), _Arrivals.join).in_order()
 
     return sieve
 
@@ -53,12 +57,14 @@ def sieve_shared_index(
     """Return the sieve that visits only the wanted clusters of an index, a few at a time."""
 
     def sieve(seed: int, shares: NDArray[np.float64]) -> Rows:
-        race, wanted = _WaitingTimes.of(shared, seed, shares), np.flatnonzero(shares)
+        waiting, wanted = _WaitingTimes.of(shared, seed, shares), np.flatnonzero(shares)
         reached = np.cumsum(eligible.sizes[wanted] + left_out.sizes[wanted])
         if shared.count < reached[-1]:
-            race = replace(race, every_first_wait=race.first_waits(np.arange(shared.count)))
+            waiting = replace(
+                waiting, every_first_wait=waiting.first_waits(np.arange(shared.count))
+            )
         batches = np.split(wanted, np.flatnonzero(np.diff(reached // _BATCH)) + 1)
-        found = [_in_index(race, eligible, left_out, some) for some in batches]
+        found = [_in_index(waiting, eligible, left_out, some) for some in batches]
         return _Arrivals.join(found).in_order()
 
     return sieve
@@ -98,13 +104,16 @@ class _Arrivals:
 
 @dataclass(frozen=True)
 class _WaitingTimes:
-    """One seed's waits, and a cut-off for each cluster and then for the rows that have none."""
+    """The random waits of one seed, and the cut-off times.
+
+    ``cutoffs`` has an entry for each cluster, and a last one for rows that are in no cluster.
+    """
 
     shared: SharedChunks
     chunk_key: NDArray[np.uint64]
     row_key: NDArray[np.uint64]
     cutoffs: NDArray[np.float64]
-    #: A table by chunk, where that is less work than to compute each when it is needed.
+    #: The first wait of every chunk, if computing them all is less work than doing so on demand.
     every_first_wait: NDArray[np.float64] | None = None
 
     @classmethod
@@ -127,7 +136,7 @@ class _WaitingTimes:
         return self.waits(chunks, np.arange(1))[:, 0]
 
     def arrivals(self, found: _Candidates) -> _Arrivals:
-        """Time the rows of cells that lie one after another."""
+        """Compute the arrival times of the candidates, whose rows must be grouped by cell."""
         rows, cluster, chunk = found.rows, found.cluster, found.chunk
         is_edge = np.ones(len(rows) + 1, bool)
         is_edge[1:-1] = (chunk[1:] != chunk[:-1]) | (cluster[1:] != cluster[:-1])
@@ -177,7 +186,7 @@ def _lowest(
 
 
 def _in_index(
-    race: _WaitingTimes, eligible: ClusterIndex, left_out: ClusterIndex, wanted: NDArray[Any]
+    waiting: _WaitingTimes, eligible: ClusterIndex, left_out: ClusterIndex, wanted: NDArray[Any]
 ) -> _Arrivals:
     rows, cluster = eligible.gather(wanted)
     n_eligible, has_others = len(rows), left_out.sizes[wanted].any()
@@ -186,21 +195,24 @@ def _in_index(
         rows, cluster = np.append(rows, other_rows), np.append(cluster, other_cluster)
     eligible_row = np.zeros(len(rows), bool)
     eligible_row[:n_eligible] = True
-    found = _Candidates(rows, cluster, race.shared.chunk_of(rows), eligible_row)
+    found = _Candidates(rows, cluster, waiting.shared.chunk_of(rows), eligible_row)
     # Even a cell that fills its chunk needs a short first wait, which rules out most small chunks.
-    if race.shared.size * race.cutoffs[wanted].min() < 0.5:
-        longest = race.shared.size * _SLACK * race.cutoffs.take(cluster)
-        found = found[np.flatnonzero(race.first_waits(found.chunk) <= longest)]
-    if has_others or len(race.shared.shape) > 1:
-        cell = found.cluster * np.int64(race.shared.count) + found.chunk
+    if waiting.shared.size * waiting.cutoffs[wanted].min() < 0.5:
+        longest = waiting.shared.size * _SLACK * waiting.cutoffs.take(cluster)
+        found = found[np.flatnonzero(waiting.first_waits(found.chunk) <= longest)]
+    if has_others or len(waiting.shared.shape) > 1:
+        cell = found.cluster * np.int64(waiting.shared.count) + found.chunk
         found = found[np.argsort(cell, kind="stable")]
-    return race.arrivals(found)
+    return waiting.arrivals(found)
 
 
-def _in_block(race: _WaitingTimes, clusters: NDArray[Any], block: LabelBlock) -> _Arrivals:
-    tiles, cluster_of_code = _ChunksOfBlock.of(block, race.shared), block.cluster_of_code(clusters)
-    codes, chunks = tiles.arrange(block.unmasked_codes), race.shared.chunk_of(tiles.corners)
-    at = _screen(codes, cluster_of_code, race.cutoffs, race.first_waits(chunks))
+def _in_block(waiting: _WaitingTimes, clusters: NDArray[Any], block: LabelBlock) -> _Arrivals:
+    tiles, cluster_of_code = (
+        _ChunksOfBlock.of(block, waiting.shared),
+        block.cluster_of_code(clusters),
+    )
+    codes, chunks = tiles.arrange(block.unmasked_codes), waiting.shared.chunk_of(tiles.corners)
+    at = _screen(codes, cluster_of_code, waiting.cutoffs, waiting.first_waits(chunks))
     # Narrow integers sort by radix, and a stable sort leaves each cluster's rows chunk by chunk.
     cluster = cluster_of_code.astype(np.min_scalar_type(len(clusters))).take(codes.take(at))
     order = np.argsort(cluster, kind="stable")
@@ -210,7 +222,7 @@ def _in_block(race: _WaitingTimes, clusters: NDArray[Any], block: LabelBlock) ->
     eligible = np.ones(len(at), bool)
     if block.codes is not block.unmasked_codes:
         eligible = tiles.arrange(block.codes).take(at) < len(block.values)
-    return race.arrivals(_Candidates(rows, cluster, chunks[tile], eligible))
+    return waiting.arrivals(_Candidates(rows, cluster, chunks[tile], eligible))
 
 
 def _screen(
@@ -219,10 +231,11 @@ def _screen(
     cutoffs: NDArray[np.float64],
     first_waits: NDArray[np.float64],
 ) -> NDArray[np.intp]:
-    """Return the flat places in ``codes``, a chunk a row, of every cell that may come in time.
+    """Return the flat positions of the rows of every cell that may arrive before its cut-off.
 
-    One does only if its first wait is within its size times its cut-off. Clusters are counted in
-    buckets, which can only overstate a size, so that the table is never larger than its slab.
+    ``codes`` has one row for each chunk. A cell can arrive in time only if its first wait is at
+    most its size times its cut-off. Sizes are counted in buckets of several clusters, which keeps
+    the table no larger than the slab and can only overstate a size.
     """
     length, wanted = codes.shape[1], np.flatnonzero(cutoffs > 0)
     width = min(len(wanted), length // 2 + 1) + 1

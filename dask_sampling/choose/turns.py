@@ -1,4 +1,6 @@
-"""Whose turn it is in an endless walk, told for any place without walking there.
+"""Decides which cluster supplies each position of the endless sequence behind batches.
+
+Any position can be computed directly, without generating the earlier ones.
 
 A cluster has its ``j``-th turn at the time ``(j + phase) / share``, with a phase in [0, 1), and
 turns are taken in order of time. So no cluster is ever a whole turn from its share of the time.
@@ -16,7 +18,7 @@ from numpy.typing import NDArray
 from dask_sampling.choose.draw import ranks
 from dask_sampling.choose.priority import priorities, uniforms
 
-#: The times of turns are floats, which tell places apart up to here.
+#: The last position that is supported. Beyond it, float times could not tell positions apart.
 FARTHEST = 10**14
 
 Ints = NDArray[np.int64]
@@ -24,7 +26,10 @@ Ints = NDArray[np.int64]
 
 @dataclass(frozen=True)
 class _Tier:
-    """Clusters that take turns among themselves. A last share stands for all lighter tiers."""
+    """Clusters of similar weight that take turns.
+
+    If there are tiers of lower weight, one extra share at the end stands for all of them.
+    """
 
     clusters: NDArray[np.intp]
     shares: NDArray[np.float64]
@@ -66,7 +71,7 @@ class Turns:
 
     @classmethod
     def of(cls, weights: NDArray[Any], batch_size: int, key: NDArray[np.uint64]) -> Turns:
-        """Go round in order if every cluster is due a row in each batch, and else at random."""
+        """Take turns in a fixed order if each cluster is due a row per batch, else at random."""
         # A weight such as 1/3 has been rounded, and may fall short of its row by a hair.
         is_rare = weights * batch_size * (10**12 + 1) < weights.sum() * 10**12
         if is_rare.any():
@@ -92,10 +97,11 @@ class Turns:
 def _random_tiers(
     weights: NDArray[Any], is_rare: NDArray[np.bool_], keys: NDArray[np.uint64]
 ) -> Iterator[_Tier]:
-    """Yield clusters of like weight, heaviest first.
+    """Yield tiers of clusters of similar weight, heaviest first.
 
-    In one tier, the chance surplus of many light clusters would hold a heavy one far from its
-    share. Here it sees them as a single cluster, which keeps exact time.
+    In a single tier, the random surpluses of many light clusters could add up, and push a heavy
+    cluster far from its share. With tiers, a heavy cluster competes with all lighter ones as if
+    they were one cluster, whose turns are evenly spaced.
     """
     left = np.arange(len(weights))
     while len(left):
@@ -112,5 +118,5 @@ def _random_tiers(
 
 
 def _shares(weights: NDArray[Any]) -> NDArray[np.float64]:
-    # A share too small for a float still has to be divided by.
+    # Shares are divided by, so one that would underflow to zero is clipped.
     return np.asarray(weights / weights.sum(), np.float64).clip(1e-290)

@@ -1,7 +1,8 @@
-"""An endless sequence of rows in which the clusters hold their shares.
+"""The endless sequence of rows behind batches, in which every cluster keeps its share.
 
-Two things decide it: whose turn it is, and which row that cluster gives next. Neither depends on
-how many rows are asked for at a time, and both can be told for any place without walking there.
+Two things decide the sequence: which cluster's turn it is, and which row that cluster gives next.
+Neither depends on how many rows are asked for at a time, and both can be computed for any position
+without generating the earlier ones.
 """
 
 from __future__ import annotations
@@ -17,14 +18,18 @@ from dask_sampling.choose.turns import Turns
 
 # From this many rows, sorting a cluster by itself is quicker than sorting it among others.
 _SORTED_ALONE = 512
-# Such a cluster is put in order this many times as far as is needed, and at least by 1 / that.
+# Such a cluster is sorted only in part: this many times more rows than are needed now, and at least
+# 1 / _AHEAD of all its rows.
 _AHEAD = 32
 _TURNS_AT_ONCE = 1 << 18
 
 
 class Walk:
-    """The rows of one rank. Each cluster is walked in order of priority, on a new stream each
-    time round, and its ``j``-th turn takes the step ``j × world_size + rank``."""
+    """The sequence of rows for one rank.
+
+    Each cluster gives its rows in order of priority, with new priorities each time they are used
+    up. Its ``j``-th turn takes position ``j × world_size + rank`` in that order.
+    """
 
     def __init__(
         self,
@@ -107,7 +112,11 @@ def first_by_priority(rows: NDArray[Any], key: NDArray[np.uint64], count: int) -
 
 
 def ascending(words: NDArray[np.uint64]) -> NDArray[np.int64]:
-    """Return ``argsort(words)``. NumPy sorts values far faster, so each carries its own place."""
+    """Return ``argsort(words)``, faster.
+
+    NumPy sorts values far faster than it sorts indices, so each word's index is packed into its low
+    bits.
+    """
     low = np.uint64((1 << len(words).bit_length()) - 1)
     packed = words & ~low
     packed |= np.arange(len(words), dtype=np.uint64)
