@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 
 from dask_sampling.choose.allocation import Strategy
 from dask_sampling.choose.amount import PerCluster
-from dask_sampling.choose.design import Design, Order
+from dask_sampling.choose.design import Design
 from dask_sampling.choose.priority import Seed
+from dask_sampling.choose.scope import Order
 from dask_sampling.choose.selection import Selection, natural_dtype
 from dask_sampling.choose.split import check_parts
 from dask_sampling.errors import ArgumentError

@@ -12,8 +12,9 @@ from dask_sampling.align.indices import checked_axis, checked_positions, checked
 from dask_sampling.api.draw import unwrapped
 from dask_sampling.choose.allocation import Strategy
 from dask_sampling.choose.amount import PerCluster
-from dask_sampling.choose.design import Design, Order
+from dask_sampling.choose.design import Design
 from dask_sampling.choose.priority import Seed
+from dask_sampling.choose.scope import Order
 from dask_sampling.choose.selection import Selection
 from dask_sampling.errors import IndexShapeError
 from dask_sampling.graph.dask_compat import from_classic

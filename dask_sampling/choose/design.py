@@ -4,16 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from typing import Any, get_args
 
 from dask_sampling.choose.allocation import Strategy, check_strategy
 from dask_sampling.choose.amount import Amount, PerCluster
 from dask_sampling.choose.census import Census
 from dask_sampling.choose.priority import Seed, resolve_seed
-from dask_sampling.choose.scope import Scope
+from dask_sampling.choose.scope import Order, Scope
 from dask_sampling.errors import ArgumentError, warn
-
-Order = Literal["row", "cluster", "shuffle"]
 
 
 @dataclass(frozen=True)
@@ -87,4 +85,4 @@ class Design:
                         f"strategy has a weight for {label!r}, but no eligible row has that label."
                     )
                     break
-        return Scope(self, census, census.chosen(self.clusters))
+        return Scope(self.strategy, self.order, self.seed, census, census.chosen(self.clusters))

@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dask_sampling.choose.allocation import share_out_fairly, weigh
+from dask_sampling.choose.allocation import Strategy, share_out_fairly, weigh
 from dask_sampling.choose.census import Census
 from dask_sampling.choose.coding import are_combinations
 from dask_sampling.choose.draw import Rows, Sieve, draw_lowest, ranks
@@ -18,15 +18,16 @@ from dask_sampling.choose.nested import Tree
 from dask_sampling.choose.priority import SHUFFLE, TIES, priorities, stream_key, unused_seed
 from dask_sampling.choose.selection import Selection, natural_dtype
 
-if TYPE_CHECKING:
-    from dask_sampling.choose.design import Design
+Order = Literal["row", "cluster", "shuffle"]
 
 
 @dataclass(frozen=True)
 class Scope:
     """A design applied to a census. Its sizes and counts have an entry for each chosen cluster."""
 
-    design: Design
+    strategy: Strategy
+    order: Order
+    given_seed: int
     census: Census
     chosen: NDArray[np.intp]
 
@@ -41,12 +42,12 @@ class Scope:
     @property
     def seed(self) -> int:
         """The seed that the draw uses: the caller's, unless that chose the eligible rows."""
-        return unused_seed(self.design.seed, self.census.seeds)
+        return unused_seed(self.given_seed, self.census.seeds)
 
     @cached_property
     def tree(self) -> Tree | None:
         """The clusters by label column, if the draw is nested over several."""
-        is_nested = self.design.strategy == "nested" and are_combinations(self.clusters)
+        is_nested = self.strategy == "nested" and are_combinations(self.clusters)
         return Tree.of(self.clusters) if is_nested else None
 
     def ties(self, part: int = 0) -> NDArray[np.uint64]:
@@ -54,7 +55,7 @@ class Scope:
         return stream_key(self.seed, TIES + part)
 
     def weights(self, sizes: NDArray[np.int64]) -> NDArray[Any]:
-        return weigh(self.design.strategy, sizes, self.clusters)
+        return weigh(self.strategy, sizes, self.clusters)
 
     def share_out(
         self,
@@ -65,7 +66,7 @@ class Scope:
         part: int = 0,
     ) -> NDArray[np.int64]:
         """Share rows out among clusters of these sizes, which by default also cap the counts."""
-        greedy = self.design.strategy == "greedy" and (caps is None or caps is sizes)
+        greedy = self.strategy == "greedy" and (caps is None or caps is sizes)
         caps = sizes if caps is None else np.where(sizes > 0, caps, 0)
         if self.tree is not None:
             return self.tree.share_out(caps, wanted, self.ties(part))
@@ -87,10 +88,10 @@ class Scope:
 
     def selection(self, drawn: Rows, chunk_shape: tuple[int, ...] | None = None) -> Selection:
         """Put drawn rows in the order that was asked for."""
-        if self.design.order == "shuffle":
+        if self.order == "shuffle":
             places = _told_apart(drawn.rows, math.prod(self.census.shape))
             order = np.argsort(priorities(stream_key(self.seed, SHUFFLE), places))
-        elif self.design.order == "cluster":
+        elif self.order == "cluster":
             order = np.lexsort((drawn.rows, drawn.cluster))
         else:
             order = np.argsort(drawn.rows)
@@ -98,7 +99,7 @@ class Scope:
             indices=drawn.rows[order],
             clusters=natural_dtype(self.clusters),
             sizes=self.sizes,
-            seed=self.design.seed,
+            seed=self.given_seed,
             shape=self.census.shape,
             _cluster=drawn.cluster[order],
             chunk_shape=chunk_shape,

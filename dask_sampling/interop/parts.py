@@ -147,12 +147,9 @@ def parts_of_file(root: Node, *, only_matrices: bool) -> Parts:
     columns = {title: each.pinned() for title in obs.titles() if (each := _column(obs, title))}
     table = OpenedTable(obs.name, columns, names.pinned())
     reader = _Reader(Parts(str(root), table, len(names)), only_matrices)
-    for name, node in members.items():
-        # Before anndata 0.7, raw is "raw.X" and so on.
-        reader.add(name.replace("raw.", "raw/"), node, root)
-    # Then uns also held the categories of obs and var.
-    for title in reader.with_old_categories:
-        reader.parts.uns.pop(f"{title}_categories", None)
+    # Before anndata 0.7, raw is "raw.X" and so on, and uns holds the categories of obs and var.
+    for name in sorted(members, key=lambda name: name == UNS):
+        reader.add(name.replace("raw.", "raw/"), members[name], root)
     return reader.parts.checked()
 
 
@@ -167,7 +164,7 @@ class _Reader:
 
     def __init__(self, parts: Parts, only_matrices: bool) -> None:
         self.parts, self._only_matrices = parts, only_matrices
-        self.with_old_categories: list[str] = []
+        self._old_categories: list[str] = []
 
     def add(self, path: str, node: Node, parent: Node) -> None:
         if layout.is_nothing(node):
@@ -234,7 +231,9 @@ class _Reader:
                         f"{column.name} is corrupt: it does not fit the length of its table."
                     )
                 self.parts.files += column.locations()
-                self.with_old_categories += [title] if is_old and column.categories else []
+                self._old_categories += (
+                    [f"{title}_categories"] if is_old and column.categories else []
+                )
                 columns[title] = column.pinned().to_pandas
             elif isinstance(table, DataFrameGroup) and (member := table.member(title)):
                 with self._unless_unsupported():
@@ -252,7 +251,7 @@ class _Reader:
                 self._add_part(f"obsp/{name}", node, group)
             elif layout.is_folder(node):
                 found[name] = self._mapping(node, depth + 1)
-            else:
+            elif depth or name not in self._old_categories:
                 with self._unless_unsupported():
                     found[name] = self._read(node)
         return found

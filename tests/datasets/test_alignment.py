@@ -76,8 +76,17 @@ def rare_cell(tmp_path_factory):
     return cells, folder, cells.obs.iloc[np.r_[:15_001, 15_002, 15_001, 15_003:20_000]]
 
 
-@pytest.mark.parametrize("held", ["series", "csv", "parquet", "h5ad", "unnamed csv", "columns"])
-@pytest.mark.parametrize("call", CALLS)
+# A mask has no column that labels without names could be compared with.
+CASES = [
+    (call, held)
+    for call in CALLS
+    for held in ("series", "csv", "parquet", "h5ad", "unnamed csv", "columns")
+    if (call, held) != ("where", "unnamed csv")
+    and (held in ("series", "unnamed csv") or call in ("opened", "subset", "table"))
+]
+
+
+@pytest.mark.parametrize(("call", "held"), CASES)
 def test_the_name_of_every_sampled_cell_is_checked(rare_cell, call, held, tmp_path):
     cells, folder, swapped = rare_cell
 

@@ -140,17 +140,19 @@ def test_a_declared_fill_value_is_a_missing_label_in_any_container(path, attribu
 
 
 @pytest.mark.parametrize("zarr_format", [2, 3])
-@pytest.mark.filterwarnings("ignore")
 def test_a_fill_value_in_a_store_of_xarray_is_missing(tmp_path, zarr_format):
     for name, dtype in (("a.zarr", "i2"), ("b.zarr", "f4")):
         land = xr.Dataset({"land": ("cell", [0, np.nan, 2])})
         land.to_zarr(
             tmp_path / name,
             zarr_format=zarr_format,
+            consolidated=False,
             encoding={"land": {"dtype": dtype, "_FillValue": -9}},
         )
         for read in (open_array, read_labels):
-            assert balanced_indices(read(tmp_path / name, "land")).labels.tolist() == [0, 2]
+            assert balanced_indices(
+                read(tmp_path / name, "land"), exclude=[None]
+            ).labels.tolist() == [0, 2]
 
 
 @pytest.mark.parametrize("encoding", [{"dtype": "u1", "_FillValue": 255}, {}])

@@ -12,8 +12,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import chardet
-
 from dask_sampling.errors import Argument, ArgumentError, FormatError, Message, SamplingError
 
 _BLOCK_CHARACTERS = 1 << 20
@@ -62,6 +60,8 @@ def text_blocks(stream: io.RawIOBase, name: str, encoding: str | None) -> Iterat
     try:
         with _unpacked(stream, name) as content:
             if encoding is None:
+                import chardet
+
                 data = content.read()
                 found = chardet.detect(data, include_encodings=_ENCODINGS, max_bytes=len(data) or 1)
                 content, encoding = io.BytesIO(data), found["encoding"]
