@@ -45,20 +45,30 @@ def write_cells(
         anndata.io.write_elem(sink.file, "/", small)
     sizes = {path: max(1, each.nbytes(each.shape[1:])) for path, each in matrices.items()}
     for path, source in matrices.items():
-        # anndata says how an array of this type is marked, by writing an empty one.
-        anndata.io.write_elem(sink.file, path, _nothing_like(source))
-        marks = {key: value for key, value in sink.file.pop(path).attrs.items() if key != "shape"}
+        sink.file.pop(path, None)  # The stand-in for raw's matrix.
         write_rows(
             sink,
             path,
             SampledRows(source, rows),
             _scaled(advance, sizes[path] / sum(sizes.values())),
         )
-        sink.describe(path, marks)
+        sink.describe(path, _marks_of(source))
 
 
-def _nothing_like(source: ArraySource) -> Any:
-    return scipy_sparse().csr_matrix((1, 1)) if source.sparse else np.empty(0, source.dtype)
+def _marks_of(source: ArraySource) -> dict[str, Any]:
+    """Return the attributes that anndata gives an array of this type, by writing an empty one."""
+    empty = scipy_sparse().csr_matrix((1, 1)) if source.sparse else np.empty(0, source.dtype)
+    with _trial_of(empty) as written:
+        return {key: value for key, value in written.attrs.items() if key != "shape"}
+
+
+@contextmanager
+def _trial_of(value: Any) -> Iterator[Any]:
+    import h5py
+
+    with h5py.File(io.BytesIO(), "w") as file:
+        import_anndata().io.write_elem(file, "trial", value)
+        yield file["trial"]
 
 
 def _scaled(advance: Advance, share: float) -> Advance:
@@ -119,13 +129,10 @@ def _writable_columns(frame: Any, path: str, problems: list[str]) -> Any:
 
 def _why_not(value: Any) -> str | None:
     """Say why anndata cannot write a value, after a trial in memory."""
-    import h5py
-
     if np.ma.isMaskedArray(value) and np.ma.is_masked(value):
         return "it has masked values"
-    with h5py.File(io.BytesIO(), "w") as trial:
-        try:
-            import_anndata().io.write_elem(trial, "trial", value)
-        except Exception as error:  # Each type of value fails in its own way.
-            return f"{error!s:.200}".rstrip(".") or type(error).__name__
-    return None
+    try:
+        with _trial_of(value):
+            return None
+    except Exception as error:  # Each type of value fails in its own way.
+        return f"{error!s:.200}".rstrip(".") or type(error).__name__

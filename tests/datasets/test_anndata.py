@@ -89,12 +89,31 @@ def test_an_open_anndata_gives_the_same(kind, layout):
     assert_saves(data, whole, [4, 0])
 
 
-def test_a_store_of_zarr_3_gives_the_same():
+def written_as_zarr(cells, zarr_format):
+    """Write a store with no consolidated metadata, and return what anndata reads back."""
+    anndata.io.write_elem(zarr.open_group("a.zarr", mode="w", zarr_format=zarr_format), "/", cells)
+    return anndata.read_zarr("a.zarr")
+
+
+@pytest.mark.parametrize("zarr_format", [2, 3])
+def test_a_store_of_either_zarr_format_gives_the_same(zarr_format):
     cells = full_cells()
     del cells.uns["ranks"]  # Zarr 3 has no settled form for records.
-    with anndata.settings.override(zarr_write_format=3):
-        whole = written(cells, "a.zarr")
+    whole = written_as_zarr(cells, zarr_format)
     assert_same_cells(subset("a.zarr", ROWS), whole[ROWS].copy())
+
+
+def test_text_with_gaps_and_a_slash_in_a_title_are_saved():
+    cells = full_cells()
+    cells.obs["CD4/CD8"] = np.arange(12.0)
+    cells.obs["maybe"] = pd.array(["a", None] * 6, "string")
+    cells.obs["gaps"] = np.array(["a", None] * 6, object)
+    save_sample("out.h5ad", cells, draw(12, 12))
+    found = anndata.read_h5ad("out.h5ad").obs
+    assert found["CD4/CD8"].tolist() == list(range(12))
+    for title in ("maybe", "gaps"):
+        assert found[title].isna().tolist() == [False, True] * 6
+        assert set(found[title].dropna()) == {"a"}
 
 
 def test_a_url_is_read(http_server):
@@ -102,10 +121,8 @@ def test_a_url_is_read(http_server):
     assert_same_cells(subset(http_server.url("a.h5ad"), ROWS), whole[ROWS].copy())
 
 
-def test_a_store_that_cannot_be_listed_is_refused(http_server, tmp_path):
-    with anndata.settings.override(zarr_write_format=2):
-        written(full_cells(), "a.zarr")
-    (tmp_path / "a.zarr" / ".zmetadata").unlink()
+def test_a_store_that_cannot_be_listed_is_refused(http_server):
+    written_as_zarr(full_cells(), 2)
     with pytest.raises(SamplingError, match=r"cannot be listed.*consolidate_metadata"):
         subset(http_server.url("a.zarr"), ROWS)
 
