@@ -70,6 +70,15 @@ def test_blosc2_blocks_that_disagree_with_the_frame_are_refused(tmp_path, blocks
         take(path, [3, 777]).compute()
 
 
+@pytest.mark.filterwarnings("ignore:.*stored chunk shape")
+@pytest.mark.parametrize(("zarr_format", "name"), [(2, ".zarray"), (3, "zarr.json")])
+def test_a_zarr_chunk_of_no_rows_is_refused(tmp_path, zarr_format, name):
+    zarr.create_array(tmp_path, data=VALUES, chunks=(125, 4), zarr_format=zarr_format)
+    (tmp_path / name).write_text((tmp_path / name).read_text().replace("125", "0"))
+    with pytest.raises(SamplingError, match=r"corrupt|cannot be opened"):
+        open_array(tmp_path)
+
+
 def test_row_starts_that_wrapped_round_are_refused_but_spare_room_is_not(tmp_path):
     path, matrix = tmp_path / "x.h5", sparse_values((300, 40))
     write_sparse(path, matrix, chunks=(64,))

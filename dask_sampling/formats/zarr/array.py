@@ -47,7 +47,7 @@ class ZarrSource(StoredSource):
             document["dimension_separator"] = "/"
         array = _zarr_array(reader, address, document)
         shape, dtype, chunks = array.shape, np.dtype(array.dtype), chunks_of(array)
-        for declared in _declared_chunks(array):
+        for declared in [*_declared_chunks(array), *_stored_chunks(document)]:
             check_declared(str(address), shape, declared, dtype.itemsize)
         encoding = encoding_of(document, dtype) if shape else "zarr reads a scalar"
         if isinstance(encoding, str):
@@ -99,6 +99,14 @@ def _declared_chunks(array: zarr.Array[Any]) -> list[Shape]:
         return [array.chunks, array.shards or array.chunks]
     except NotImplementedError:
         return [chunks_of(array)]
+
+
+def _stored_chunks(document: Json) -> list[Shape]:
+    """Return the regular chunks as the metadata spells them, since newer zarr reads a 0 as 1."""
+    match document:
+        case {"chunks": [*sizes]} | {"chunk_grid": {"configuration": {"chunk_shape": [*sizes]}}}:
+            return [tuple(sizes)] if all(isinstance(size, int) for size in sizes) else []
+    return []
 
 
 def _zarr_array(reader: Reader, address: Address, document: Json) -> zarr.Array[Any]:
