@@ -55,6 +55,8 @@ def no_proc(event, arguments):
 sys.addaudithook(no_proc)
 for name in "pread preadv posix_fadvise register_at_fork sched_getaffinity O_DIRECTORY".split():
     vars(os).pop(name, None)
+# Python 3.13 defines this by sched_getaffinity where that exists, and as cpu_count elsewhere.
+os.process_cpu_count = os.cpu_count
 sys.modules["resource"] = sys.modules["fcntl"] = None
 platform.machine = lambda: "AMD64"
 
