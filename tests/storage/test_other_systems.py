@@ -11,7 +11,7 @@ import pytest
 
 from dask_sampling import open_array, take
 from tests.arrays import assert_same
-from tests.remote.stores import ROWS, VALUES, WRITERS, sample, write
+from tests.stores import ROWS, VALUES, WRITERS, sample, write
 
 
 @pytest.fixture

@@ -23,7 +23,7 @@ from distributed import Client, LocalCluster, get_task_stream, wait
 from dask_sampling import SamplingError, balanced_indices, balanced_take, open_array, take
 from dask_sampling.graph.dask_compat import default_parallelism
 from tests.arrays import assert_same, positional
-from tests.remote.stores import ROWS, VALUES, WRITERS, sample, write
+from tests.stores import ROWS, VALUES, WRITERS, sample, write
 
 
 @pytest.mark.parametrize("name", ["hdf5-gzip", "hdf5-scaleoffset", "blosc2", "zarr-shards"])

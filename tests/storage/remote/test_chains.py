@@ -9,7 +9,7 @@ from dask_sampling import SamplingError, open_array, take
 from dask_sampling.storage import remote
 from dask_sampling.storage.remote.concurrent import ConcurrentReader
 from tests.arrays import assert_same
-from tests.remote.stores import ROWS, VALUES, sample, write
+from tests.stores import ROWS, VALUES, sample, write
 
 CACHES = ["simplecache", "filecache", "blockcache"]
 HEAD = 1 << 16

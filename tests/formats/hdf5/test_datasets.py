@@ -367,7 +367,7 @@ def test_a_missing_plugin_names_the_extra(path):
         "import sys; sys.modules['hdf5plugin'] = None\n"
         "from dask_sampling import open_array; open_array(sys.argv[1])"
     )
-    root = Path(__file__).parents[2]
+    root = Path(__file__).parents[3]
     run = subprocess.run(
         [sys.executable, "-c", program, path], capture_output=True, text=True, cwd=root
     )

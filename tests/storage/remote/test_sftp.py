@@ -10,7 +10,7 @@ import pytest
 
 from dask_sampling import SamplingError, open_array, take
 from tests.arrays import assert_same
-from tests.remote.stores import ROWS, VALUES, sample, write
+from tests.stores import ROWS, VALUES, sample, write
 
 paramiko = pytest.importorskip("paramiko")
 

@@ -13,7 +13,7 @@ from dask_sampling.storage.reader import FileChanged
 from dask_sampling.storage.remote.failures import retried
 from dask_sampling.storage.remote.filesystems import filesystem_of
 from tests.arrays import assert_same
-from tests.remote.stores import ROWS, VALUES, WRITERS, sample, write
+from tests.stores import ROWS, VALUES, WRITERS, sample, write
 
 
 @pytest.fixture

@@ -25,7 +25,7 @@ from dask_sampling.storage.remote import concurrent, failures
 from dask_sampling.storage.stream import collection_paused
 from tests.arrays import assert_same, positional
 from tests.catalogue import LAYOUTS
-from tests.remote.stores import FILES, ROWS, VALUES, WRITERS, ZARRS, sample, write
+from tests.stores import FILES, ROWS, VALUES, WRITERS, ZARRS, sample, write
 
 IN_SEVERAL_FILES = {"hdf5-virtual", "hdf5-virtual-strided", "hdf5-linked", "blosc2-folder"}
 

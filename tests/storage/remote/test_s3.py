@@ -11,8 +11,8 @@ from dask_sampling import SamplingError, explain, open_array, take
 from dask_sampling.storage.connect import connect
 from dask_sampling.storage.location import Location
 from tests.arrays import assert_same
-from tests.remote.stores import ROWS, VALUES, WRITERS, sample, write
 from tests.servers import S3_KEY, S3_SECRET
+from tests.stores import ROWS, VALUES, WRITERS, sample, write
 
 
 @pytest.mark.parametrize("name", WRITERS)

@@ -11,8 +11,8 @@ import pytest
 from dask_sampling import open_array, take
 from dask_sampling.storage.remote.failures import BadStatus
 from tests.arrays import assert_same
-from tests.remote.stores import ROWS, VALUES, sample, write
 from tests.servers import serve_http
+from tests.stores import ROWS, VALUES, sample, write
 
 SIGNED = "sig=a%2Fb%2fc%3D%7E~+%2B&when=2026-01-01T00%3A00:00Z&flag&empty=&%41=%40@&a[0]=b|c"
 

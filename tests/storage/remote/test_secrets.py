@@ -8,7 +8,7 @@ from dask_sampling import SamplingError, explain, open_array, take
 from dask_sampling.storage.location import Location
 from dask_sampling.storage.remote.failures import retried
 from tests.arrays import assert_same
-from tests.remote.stores import ROWS, VALUES, write
+from tests.stores import ROWS, VALUES, write
 
 # In two parts, as a traceback quotes the lines of this file.
 SECRET = "hunter" + "2sesame"
