@@ -27,6 +27,8 @@ from zarr.codecs import (
 from dask_sampling import open_array, open_frames
 from dask_sampling.formats.registry import FORMATS
 
+FORMAT_NAMES = [each.name for each in FORMATS]
+
 
 @dataclass(frozen=True)
 class Layout:

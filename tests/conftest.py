@@ -6,7 +6,7 @@ import dask
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests import servers
+from tests import internals, servers
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 
@@ -77,9 +77,7 @@ def no_compute():
 @pytest.fixture
 def quick_retries(monkeypatch):
     """Keep the number of attempts at a request, and all but drop the waits, in this process."""
-    from dask_sampling.storage.remote import failures
-
-    monkeypatch.setattr(failures, "BACKOFF", [0.001] * len(failures.BACKOFF))
+    internals.shorten_waits(monkeypatch)
 
 
 @pytest.fixture

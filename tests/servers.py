@@ -59,18 +59,19 @@ class HttpServer(ThreadingHTTPServer):
         #: How bodies are sent: ``None``, "chunked" (with no length) or "gzip".
         self.encoding = None
         self.retry_after = None
+        #: Gives the Date header, or ``None`` to leave it out.
+        self.date: Callable[[], str | None] = lambda: formatdate(usegmt=True)
         #: The most bytes that it sends for a range.
         self.longest = None
         #: Gives the status and the headers of a request's redirect, or ``None``.
         self.redirect: Callable[[Seen], tuple[int, dict[str, str]] | None] = lambda request: None
         self.delay = 0.0
         self.lock = threading.Lock()
-        self.at_once = 0
         self.reset_counts()
 
     def reset_counts(self):
         self.requests: list[Seen] = []
-        self.bytes_sent = self.most_at_once = self.connections = 0
+        self.bytes_sent = self.connections = 0
 
     def url(self, path=""):
         """Return the URL of a path inside the folder, which may be relative to it."""
@@ -100,12 +101,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         server, request = self.server, self._note()
-        with server.lock:
-            server.at_once += 1
-            server.most_at_once = max(server.most_at_once, server.at_once)
         time.sleep(server.delay)
-        with server.lock:
-            server.at_once -= 1
         fault, path = server.fault(request), server.folder / request.path
         if isinstance(fault, int):
             self._send(fault, {"Retry-After": server.retry_after})
@@ -168,8 +164,8 @@ class _Handler(BaseHTTPRequestHandler):
         self._send(206 if ranged else 200, headers, body, cut=fault == "cut")
 
     def _send(self, status, headers=None, body=b"", cut=False):
-        self.send_response(status)
-        for name, value in (headers or {}).items():
+        self.send_response_only(status)
+        for name, value in {"Date": self.server.date(), **(headers or {})}.items():
             if value is not None:
                 self.send_header(name, value)
         with self.server.lock:

@@ -9,7 +9,6 @@ import dask
 import numpy as np
 import pytest
 import scipy.sparse
-from click.testing import CliRunner
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -22,10 +21,9 @@ from dask_sampling import (
     take_points,
     window_view,
 )
-from dask_sampling.cli.main import cli
-from dask_sampling.formats.registry import FORMATS
 from tests.arrays import assert_same, positional, windows_of
-from tests.catalogue import COMPOSED, LAYOUTS, Layout, write_batches
+from tests.catalogue import COMPOSED, FORMAT_NAMES, LAYOUTS, Layout, write_batches
+from tests.internals import run_command
 from tests.matrices import sparse_values, write_sparse
 
 CATALOGUE = LAYOUTS | COMPOSED
@@ -88,7 +86,7 @@ def test_windows_are_the_librarys_and_decode_each_chunk_once(stored, size, axes)
 def test_labels_and_info_work(stored):
     assert_same(read_labels(stored.path, stored.layout.dataset), stored.values)
     dataset = ["--dataset", stored.layout.dataset] if stored.layout.dataset else []
-    shown = CliRunner().invoke(cli, ["info", str(stored.path), "--json", *dataset])
+    shown = run_command(["info", str(stored.path), "--json", *dataset])
     assert json.loads(shown.stdout)["shape"] == list(SHAPE)
 
 
@@ -120,9 +118,9 @@ def test_a_cluster_gives_the_rows_that_threads_give(stored, cluster):
 
 
 def test_every_registered_format_is_in_the_catalogue():
-    for each in FORMATS:
-        assert any(name.startswith(each.name) for name in LAYOUTS), (
-            f"Give formats/{each.name}.py a write_example, or tests/catalogue.py a layout."
+    for each in FORMAT_NAMES:
+        assert any(name.startswith(each) for name in LAYOUTS), (
+            f"Give formats/{each}.py a write_example, or tests/catalogue.py a layout."
         )
 
 

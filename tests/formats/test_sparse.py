@@ -16,8 +16,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dask_sampling import SamplingError, balanced_take, explain, open_array, take, take_points
-from dask_sampling.formats import sparse
 from tests.arrays import assert_same, positional
+from tests.internals import between_sparse_members, shrink_sparse_scans
 from tests.matrices import assert_same_matrix, sparse_values, write_sparse
 
 MATRIX = sparse_values((300, 40))
@@ -53,8 +53,7 @@ def path(tmp_path):
 @pytest.mark.parametrize("kind", ["csr", "csc"])
 @pytest.mark.parametrize("writer", WRITERS)
 def test_rows_columns_points_and_blocks_are_scipys(writer, kind, tmp_path, monkeypatch):
-    monkeypatch.setattr(sparse, "_SCAN_VALUES", 2000)
-    monkeypatch.setattr(sparse, "_SCAN_LINES", 170)
+    shrink_sparse_scans(monkeypatch, values=2000, lines=170)
     path, columns = tmp_path / "matrix.npz", [39, 0, 3, 3, 8, 8, 20]
     WRITERS[writer](path, MATRIX.asformat(kind))
     darr = open_array(path)
@@ -165,14 +164,8 @@ def test_a_file_replaced_between_its_members_is_read_again_as_a_whole(
 ):
     path, later = tmp_path / "matrix.npz", MATRIX[::-1]
     WRITERS[writer](path, MATRIX)
-    sample, lines = take(path, ROWS), sparse.SparseSource._lines
-
-    def replace_first(*arguments):
-        monkeypatch.setattr(sparse.SparseSource, "_lines", lines)
-        WRITERS[writer](path, later)
-        return lines(*arguments)
-
-    monkeypatch.setattr(sparse.SparseSource, "_lines", replace_first)
+    sample = take(path, ROWS)
+    between_sparse_members(monkeypatch, lambda: WRITERS[writer](path, later))
     assert_same_matrix(sample.compute(), later[ROWS])
 
 

@@ -93,21 +93,23 @@ def test_callbacks_and_a_configured_pool_see_the_tasks(darr, parallelism):
     assert not seen
 
 
-def test_tasks_that_saw_different_versions_of_a_file_are_refused(tmp_path, monkeypatch):
-    from dask_sampling.graph import in_place
-
-    path, read = tmp_path / "x.npy", in_place.read_latest
+def test_tasks_that_saw_different_versions_of_a_file_are_refused(tmp_path):
+    path = tmp_path / "x.npy"
     np.save(path, VALUES[:4])
     sample = take(path, [0, 3], parallelism=2)
 
-    def read_and_replace(*arguments):
-        values = read(*arguments)
-        np.save(path, -VALUES[:4])
-        return values
+    class ReplacingAfterEachTask(ThreadPoolExecutor):
+        def submit(self, *arguments):
+            task = super().submit(*arguments)
+            task.result()
+            np.save(path, -VALUES[:4])
+            return task
 
-    monkeypatch.setattr(in_place, "read_latest", read_and_replace)
-    with pytest.raises(SamplingError, match="replaced in the middle"):
-        sample.compute(scheduler="sync")
+    with (
+        ReplacingAfterEachTask(1) as pool,
+        pytest.raises(SamplingError, match="replaced in the middle"),
+    ):
+        sample.compute(scheduler=pool)
 
 
 @pytest.mark.parametrize("rows", [[12, 15], [12], [3, 15], [3]])

@@ -22,8 +22,8 @@ from dask_sampling import (
     iter_batches,
     open_array,
 )
-from dask_sampling.labels import blocks as label_blocks
 from tests.arrays import assert_same, positional
+from tests.internals import shrink_label_blocks
 from tests.memory import allocating_under
 
 LABELS = np.random.default_rng(0).geometric(0.4, 3000)
@@ -45,9 +45,7 @@ def test_blocks_need_not_line_up_with_the_shared_chunks(tmp_path, axes, most_gro
     where = np.isin(np.arange(labels.size), drawn).reshape(shape)
     expected = balanced_indices(labels, where=where, share_chunks=chunk, **OPTIONS)
     with h5py.File(tmp_path / "labels.h5", "w") as file, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(label_blocks, "BLOCK_ROWS", 20)
-        patch.setattr(label_blocks, "_MOST_KEPT", 0)
-        patch.setattr(label_blocks, "_MOST_GROWN", most_grown)
+        shrink_label_blocks(patch, rows=20, most_grown=most_grown)
         stored = file.create_dataset("labels", data=labels, chunks=blocks)
         for held, mask in [
             (np.asfortranarray(labels), drawn),

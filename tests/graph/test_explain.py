@@ -1,13 +1,12 @@
 import gc
+import weakref
 
 import h5py
 import matplotlib
 import numpy as np
 import pytest
 
-from dask_sampling import SamplingError, explain, open_array, take
-from dask_sampling.display import format_bytes
-from dask_sampling.graph import explain as explain_module
+from dask_sampling import SamplingError, balanced_indices, explain, open_array, take
 from tests.arrays import positional
 
 matplotlib.use("agg")
@@ -57,7 +56,7 @@ def test_the_general_path_counts_blocks_and_says_why(path):
     assert (plan.path, plan.chunks_touched, plan.chunks_total) == ("general", 6, 10)
     assert [task.exec_stats.chunks_decoded for task in plan.tasks] == [4, 4, 4]
     assert "'sort'" in plan.reason
-    assert format_bytes(6 * darr.blocks[0, 0].nbytes) in plan.reason
+    assert "19.2 kB" in plan.reason  # six blocks of 3200 bytes
 
 
 def test_a_costly_layout_points_to_the_converter(path):
@@ -85,9 +84,11 @@ def test_anything_but_a_fresh_sample_is_refused(path):
 
 
 def test_a_plan_goes_with_its_sample(path):
-    sample = take(open_array(path, "x"), ROWS)
-    key = id(sample)
-    assert key in explain_module._samples
+    selection = balanced_indices(np.arange(1000) % 3, 6, rng=0)
+    sample, kept_for_hints = take(open_array(path, "x"), selection), weakref.ref(selection)
+    del selection
+    gc.collect()
+    assert kept_for_hints() is not None
     del sample
     gc.collect()
-    assert key not in explain_module._samples
+    assert kept_for_hints() is None

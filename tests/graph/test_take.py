@@ -169,11 +169,15 @@ def test_a_getitem_or_lock_of_its_own_is_honoured(dataset, options):
     np.testing.assert_array_equal(sample.compute(), darr.compute()[ROWS])
 
 
-def test_an_unfamiliar_layer_takes_the_general_path(dataset, monkeypatch):
+def test_an_unfamiliar_layer_takes_the_general_path(dataset):
+    class OtherSlices(dask.layers.ArraySliceDep):
+        pass
+
     darr = da.from_array(dataset, chunks=9)
-    with monkeypatch.context() as patch:
-        patch.setattr("dask_sampling.graph.recognise.tasks.ArraySliceDep", object)
-        assert explain(take(darr, ROWS)).path == "general"
+    assert explain(take(darr, ROWS)).path == "direct"
+    slices = darr.dask.layers[darr.name].io_deps
+    slices.update({name: OtherSlices(darr.chunks) for name in slices})
+    assert explain(take(darr, ROWS)).path == "general"
 
 
 def test_the_general_path_computes_each_needed_block_once():

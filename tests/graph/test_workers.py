@@ -17,11 +17,11 @@ import h5py
 import numpy as np
 import psutil
 import pytest
+import zarr
 from dask.utils import key_split
 from distributed import Client, LocalCluster, get_task_stream, wait
 
-from dask_sampling import SamplingError, balanced_indices, balanced_take, open_array, take
-from dask_sampling.graph.dask_compat import default_parallelism
+from dask_sampling import SamplingError, balanced_indices, balanced_take, explain, open_array, take
 from tests.arrays import assert_same, positional
 from tests.stores import ROWS, VALUES, WRITERS, sample, write
 
@@ -81,12 +81,18 @@ def test_tasks_are_named_for_what_they_do(cluster, tmp_path):
     assert names == {"read-rows", "sorted-rows", "route-rows", "sample-rows"}
 
 
-def test_parallelism_is_that_of_the_scheduler_in_use(cluster):
-    assert default_parallelism() == 2
+def test_parallelism_is_that_of_the_scheduler_in_use(cluster, tmp_path):
+    # Decoding a gigabyte is worth many tasks. Planning it reads nothing.
+    stored = zarr.create_array(tmp_path, shape=(10**9,), chunks=(10**7,), dtype="u1")
+
+    def count_tasks():
+        return len(explain(take(stored, np.arange(0, 10**9, 10**7))).tasks)
+
+    assert count_tasks() == 2
     with dask.config.set(scheduler="sync"):
-        assert default_parallelism() == 1
+        assert count_tasks() == 1
     with dask.config.set(scheduler="threads", num_workers=5):
-        assert default_parallelism() == 5
+        assert count_tasks() == 5
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")

@@ -11,7 +11,6 @@ import psutil
 import pytest
 
 from dask_sampling import SamplingError, explain, open_array, take
-from dask_sampling.storage.globs import files_named
 from tests.arrays import assert_same, positional
 from tests.catalogue import LAYOUTS
 from tests.matrices import sparse_values, write_sparse
@@ -62,9 +61,10 @@ def test_brackets_in_what_exists_are_no_glob(tmp_path, monkeypatch):
 
 def test_a_query_and_an_ipv6_host_are_no_glob(paths, http_server):
     assert_same(open_array(http_server.url(paths[0]) + "?key=*[1]").compute(), VALUES[:20])
-    assert [location.url for location in files_named("http://[::1]:80/a.h5", None)] == [
-        "http://[::1]:80/a.h5"
-    ]
+    for name, is_glob in [("absent.h5", False), ("[ab]sent.h5", True)]:
+        with pytest.raises(FileNotFoundError) as caught:
+            open_array(f"memory://[::1]:80/{name}")
+        assert ("as a glob" in str(caught.value)) == is_glob
 
 
 def test_urls_can_be_listed_and_globbed(paths, http_server):

@@ -13,7 +13,6 @@ from dask_sampling import (
     take,
     take_points,
 )
-from dask_sampling.sources import custom
 from tests.arrays import assert_same, positional
 
 VALUES = positional((100, 6))
@@ -25,6 +24,7 @@ class Recording:
     dtype: object = "int32"
     chunks: object = (10, 2)
     version: object = "first"
+    values: np.ndarray = field(default_factory=lambda: VALUES)
     spoil: object = np.asarray
     calls: list = field(default_factory=list)
 
@@ -33,27 +33,27 @@ class Recording:
 
     def read(self, rows):
         self.calls.append(rows.copy())
-        return self.spoil(VALUES[rows])
+        return self.spoil(self.values[rows])
 
 
+# Ten of these rows fill the 8 MiB that one call is asked for.
+WIDE = np.broadcast_to(VALUES[..., None], (*VALUES.shape, (8 << 20) // VALUES[:10].nbytes + 1))
+POINTS = np.arange(300) % 100, np.arange(300) % 6
 SAMPLES = {
-    "rows": (lambda darr: take(darr, np.arange(99, 0, -2), parallelism=3), VALUES[99:0:-2]),
-    "columns": (lambda darr: take(darr, [5, 0], axis=1, parallelism=3), VALUES[:, [5, 0]]),
-    "points": (
-        lambda darr: take_points(darr, np.arange(300) % 100, np.arange(300) % 6, parallelism=3),
-        VALUES[np.arange(300) % 100, np.arange(300) % 6],
-    ),
-    "slice": (lambda darr: darr[5:95, 1:3], VALUES[5:95, 1:3]),
+    "rows": (lambda darr: take(darr, np.arange(99, 0, -2), parallelism=3), np.s_[99:0:-2]),
+    "columns": (lambda darr: take(darr, [5, 0], axis=1, parallelism=3), np.s_[:, [5, 0]]),
+    "points": (lambda darr: take_points(darr, *POINTS, parallelism=3), POINTS),
+    "slice": (lambda darr: darr[5:95, 1:3], np.s_[5:95, 1:3]),
 }
 
 
 @pytest.mark.parametrize("name", SAMPLES)
-def test_each_chunk_goes_to_one_bounded_call(name, monkeypatch):
-    monkeypatch.setattr(custom, "_CALL_BYTES", VALUES[:10].nbytes)
-    source, (sample_of, expected) = Recording(), SAMPLES[name]
+def test_each_chunk_goes_to_one_bounded_call(name):
+    source = Recording(shape=WIDE.shape, chunks=(10, 2, WIDE.shape[2]), values=WIDE)
+    sample_of, index = SAMPLES[name]
     sample = sample_of(open_array(source))
     assert source.calls == []
-    assert_same(sample.compute(), expected)
+    assert_same(sample.compute(), WIDE[index])
     chunks = np.concatenate([np.unique(rows // 10) for rows in source.calls])
     assert sorted(chunks) == list(range(10))
     assert max(map(len, source.calls)) <= 10

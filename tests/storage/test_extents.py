@@ -1,6 +1,6 @@
 import itertools
 import os
-from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,11 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dask_sampling import SamplingError
-from dask_sampling.storage import io_submit, local
 from dask_sampling.storage.cache import IndexCache
 from dask_sampling.storage.extents import Extents
 from dask_sampling.storage.local import LocalReader
 from dask_sampling.storage.location import Location
+from tests.internals import has_io_submit, refuse_system_call
 
 CONTENT = np.random.default_rng(0).integers(0, 256, (2, 3_000_000), "u1")
 ranges = st.lists(
@@ -69,7 +69,7 @@ def assert_reads_scattered(reader):
 
 
 def test_batches_leave_no_range_to_read_one_by_one(reader, monkeypatch):
-    if not io_submit._call_numbers() or io_submit._take_context(io_submit._call_numbers()) is None:
+    if not has_io_submit():
         pytest.skip("this system has no io_submit")
     calls, preadv = [], os.preadv
     monkeypatch.setattr(os, "preadv", lambda *args: calls.append(args) or preadv(*args))
@@ -82,18 +82,14 @@ def test_a_short_read_in_a_batch_is_an_error(reader):
         Extents.within(reader, "b", SCATTERED + 5600, 5).fetch()
 
 
-@pytest.mark.parametrize("refused", ["setup", "submit"])
+@pytest.mark.parametrize("refused", ["io_setup", "io_submit"])
 def test_a_kernel_that_refuses_batches_reads_the_same(reader, monkeypatch, refused):
-    numbers = io_submit._call_numbers()
-    monkeypatch.setattr(io_submit, "_idle_contexts", [])
-    monkeypatch.setattr(
-        io_submit, "_call_numbers", lambda: numbers and replace(numbers, **{refused: -1})
-    )
+    refuse_system_call(monkeypatch, refused)
     assert_reads_scattered(reader)
 
 
 def test_a_platform_without_pread_reads_the_same(reader, monkeypatch):
-    monkeypatch.setattr(io_submit, "_call_numbers", lambda: None)
+    monkeypatch.setenv("DASK_SAMPLING_IO_SUBMIT", "0")
     for name in ("preadv", "posix_fadvise"):
         monkeypatch.delattr(os, name, raising=False)
     assert_reads_scattered(reader)
@@ -105,7 +101,7 @@ def test_ranges_are_announced_once_a_read_goes_to_disk(
     reader, monkeypatch, blocks_a_read, expected
 ):
     announced, counter = [], itertools.count(0, blocks_a_read)
-    monkeypatch.setattr(local, "_blocks_from_disk", lambda: next(counter))
+    monkeypatch.setattr("resource.getrusage", lambda _: SimpleNamespace(ru_inblock=next(counter)))
     monkeypatch.setattr(os, "posix_fadvise", lambda _, start, *advice: announced.append(start))
     assert_reads_scattered(reader)
     assert announced == expected

@@ -1,3 +1,7 @@
+"""Parsing an address is pure, so it is tested directly wherever opening it would reach a host."""
+
+import re
+
 import numpy as np
 import pytest
 
@@ -35,5 +39,23 @@ def test_a_file_url_is_unquoted(name, start, tmp_path):
 
 def test_a_file_url_that_was_never_quoted_names_what_exists(tmp_path):
     (tmp_path / "a%20b").mkdir()
-    assert Location.of(f"file://{tmp_path}/a%20b/new").url == f"{tmp_path}/a%20b/new"
-    assert Location.of(f"file://{tmp_path}/c%20d/new").url == f"{tmp_path}/c d/new"
+    for given, meant in [("a%20b", "a%20b"), ("c%20d", "c d")]:
+        with pytest.raises(FileNotFoundError, match=re.escape(f"{tmp_path}/{meant}/new")):
+            open_array(f"file://{tmp_path}/{given}/new")
+
+
+@pytest.mark.parametrize(
+    ("url", "shown"),
+    [
+        ("https://ada:pw@host:8000/a@b/c.h5?sig=x@y", "https://host:8000/a@b/c.h5"),
+        ("https://host:8000/a@b", "https://host:8000/a@b"),
+        ("https://host?sig=x@y", "https://host"),
+        ("https://token@host/a", "https://host/a"),
+        ("https://ada:p@w@host/a", "https://host/a"),
+        ("s3://key:se/c?r#et@bucket/a", "s3://bucket/a"),
+        ("http://[::1]:8000/a?sig=x", "http://[::1]:8000/a"),
+        ("zip://a::simplecache::ftp://ada:pw@host/b?x", "zip://a::simplecache::ftp://host/b"),
+    ],
+)
+def test_a_name_keeps_the_address_and_drops_the_credentials(url, shown):
+    assert Location.of(url).name() == shown

@@ -82,9 +82,7 @@ def test_every_format_reads_without_the_calls_of_linux(tmp_path):
 IN_A_SANDBOX = """
 import ctypes, resource, struct, sys
 import numpy as np
-from dask_sampling.storage.connect import connect
-from dask_sampling.storage.extents import Extents
-from dask_sampling.storage.location import Location
+from dask_sampling import take
 
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 load, if_equal, give, kill, allow = 0x20, 0x15, 0x06, 0x80000000, 0x7FFF0000
@@ -94,9 +92,8 @@ prctl, no_new_privileges, seccomp = ctypes.CDLL(None).prctl, 38, 22
 program = struct.pack("HP", len(steps), ctypes.addressof(rules))
 if prctl(no_new_privileges, 1, 0, 0, 0) or prctl(seccomp, 2, program, 0, 0):
     sys.exit(77)
-starts = np.arange(100) * 9973
-found = Extents.within(connect(Location.of("npy")), "", starts, 1).fetch_equal(1)
-assert np.array_equal(found[:, 0], np.fromfile("npy", "u1")[starts])
+rows = np.arange(0, 8000, 97)
+assert np.array_equal(take("npy", rows, parallelism=1).compute(), np.load("npy")[rows])
 """
 
 

@@ -9,7 +9,6 @@ import pyarrow as pa
 import pytest
 
 from dask_sampling import SamplingError, explain, open_array, open_frames, take, take_points
-from dask_sampling.formats.blosc2.batches import FrameType
 from tests.arrays import assert_same, positional
 from tests.catalogue import write_batches
 from tests.memory import allocating_under
@@ -135,12 +134,9 @@ def test_many_files_of_frames_join(tmp_path):
     assert_same(open_frames(tmp_path / "part*").compute(), VALUES)
 
 
-def test_opening_looks_at_one_frame(path, monkeypatch):
-    write_batches(path, cframes(VALUES), [4], 7)
-    seen, of = [], FrameType.of
-    monkeypatch.setattr(FrameType, "of", lambda item, name: seen.append(name) or of(item, name))
+def test_opening_looks_at_one_frame(path):
+    write_batches(path, [*cframes(VALUES[:1]), *["no frame"] * (len(VALUES) - 1)], [4], 7)
     assert open_frames(path).shape == VALUES.shape
-    assert len(seen) == 1
 
 
 def test_elements_of_huge_frames_never_expand_one(path):

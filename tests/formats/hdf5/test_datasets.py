@@ -16,8 +16,6 @@ import pytest
 import tables
 
 from dask_sampling import SamplingError, explain, open_array, take
-from dask_sampling.formats.hdf5 import chunks as chunks_module
-from dask_sampling.formats.hdf5.index import ChunkTable
 from tests.arrays import assert_same, positional
 
 VALUES = positional((95, 6))
@@ -319,11 +317,16 @@ def test_the_tree_search_finds_what_hdf5_lists_and_reads_little_of_it(path):
     assert task.exec_stats.bytes_read < path.stat().st_size / 50
 
 
-def test_a_large_modern_index_is_never_listed(path, monkeypatch):
-    write(path, file={"libver": "latest"}, chunks=(2, 3), compression="gzip")
-    monkeypatch.setattr(chunks_module, "_MOST_CHUNKS_LISTED", 10)
-    monkeypatch.delattr(ChunkTable, "of_dataset")
-    assert_reads_as_h5py(path, raw=True)
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux counts what h5py reads")
+def test_a_large_modern_index_is_never_listed(path):
+    values = positional((10_001, 2), "i1")
+    write(path, values, file={"libver": "latest"}, chunks=(1, 1), compression="gzip")
+    sample = take(path, [10_000, 5], parallelism=1)
+    plan = explain(sample, analyze=True)
+    assert plan.reason is None
+    assert plan.tasks[0].exec_stats.bytes_read < path.stat().st_size / 5
+    assert_same(sample.compute(), values[[10_000, 5]])
+    assert_same(open_array(path)[-500:].compute(), values[-500:])
 
 
 def test_a_virtual_source_that_has_gone_is_an_error_and_not_fill_values(path):

@@ -12,7 +12,6 @@ import numpy as np
 import pytest
 import scipy.sparse
 import zarr
-from click.testing import CliRunner
 
 from dask_sampling import (
     SamplingError,
@@ -24,8 +23,8 @@ from dask_sampling import (
     take_points,
     window_view,
 )
-from dask_sampling.cli.main import cli
 from tests.arrays import assert_same
+from tests.internals import run_command
 
 S = np.s_
 ROWS = [19, 0, 7, 7, 12]
@@ -323,7 +322,7 @@ def test_labels_conversion_and_info(path):
     assert_same(np.asarray(read_labels(path, "labels")), by_h5py(path)[:, 0])
     hdf5_to_zarr(path, path.with_name("out.zarr"))
     assert_same(zarr.open(path.with_name("out.zarr"))["x"][...], by_h5py(path))
-    shown = CliRunner().invoke(cli, ["info", str(path), "--dataset", "x", "--json"])
+    shown = run_command(["info", str(path), "--dataset", "x", "--json"])
     assert json.loads(shown.stdout)["layout"]["reason"] is None
 
 
@@ -333,7 +332,7 @@ def test_no_file_of_a_virtual_dataset_is_overwritten(path, monkeypatch, target):
     monkeypatch.chdir(path.parent)
     before = Path(target).read_bytes()
     np.save("labels.npy", np.arange(20) % 2)
-    result = CliRunner().invoke(cli, f"sample {path.name} -l labels.npy --overwrite -o {target}")
+    result = run_command(f"sample {path.name} -l labels.npy --overwrite -o {target}")
     assert "would change the input" in result.stderr
     assert Path(target).read_bytes() == before
 

@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 
 from dask_sampling import SamplingError, open_array, take
-from dask_sampling.storage import remote
-from dask_sampling.storage.remote.concurrent import ConcurrentReader
 from tests.arrays import assert_same
+from tests.memory import allocating_under
 from tests.stores import ROWS, VALUES, sample, write
 
 CACHES = ["simplecache", "filecache", "blockcache"]
@@ -26,6 +25,13 @@ def cached(http_server, tmp_path):
 
 def bytes_in(folder):
     return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
+def write_large(folder):
+    """Write a file of just over the 32 MiB that are fetched at once, which begins with VALUES."""
+    path = folder / "npy"
+    np.lib.format.open_memmap(path, "w+", VALUES.dtype, (84_000, 100))[: len(VALUES)] = VALUES
+    return path
 
 
 def zipped(folder, name, values=VALUES, compression=zipfile.ZIP_STORED):
@@ -56,18 +62,15 @@ def test_a_block_cache_fetches_only_the_blocks_that_are_read(cached, http_server
 
 
 @pytest.mark.parametrize("ranges", [True, False])
-def test_tasks_share_one_download_of_a_large_file(
-    ranges, cached, http_server, tmp_path, monkeypatch
-):
-    monkeypatch.setattr(ConcurrentReader, "batch_bytes", 500_000)
+def test_tasks_share_one_download_of_a_large_file(ranges, cached, http_server, tmp_path):
     http_server.ranges = ranges
-    darr = cached(write(tmp_path, "npy"))
+    darr, rows = cached(write_large(tmp_path)), np.abs(ROWS)
     for copy in (tmp_path / "cache").glob("*/*"):
         copy.unlink()
     http_server.reset_counts()
-    assert_same(take(darr, ROWS, parallelism=4).compute(num_workers=4), VALUES[ROWS])
+    assert_same(take(darr, rows, parallelism=4).compute(num_workers=4), VALUES[rows])
     downloads = [seen for seen in http_server.requests if seen.headers.get("Range") != "bytes=0-0"]
-    assert len(downloads) == (7 if ranges else 1)
+    assert len(downloads) == (5 if ranges else 1)
 
 
 @pytest.mark.parametrize("kind", CACHES)
@@ -87,10 +90,9 @@ def test_an_object_that_tells_no_version_is_not_copied(cached, http_server, tmp_
         assert_same(take(cached(write(tmp_path, "npy", values)), ROWS).compute(), values[ROWS])
 
 
-def test_a_failed_download_leaves_no_copy(cached, http_server, tmp_path, monkeypatch):
-    monkeypatch.setattr(ConcurrentReader, "batch_bytes", 500_000)
-    path = write(tmp_path, "npy")
-    http_server.fault = lambda seen: 403 if seen.number > 3 else None
+def test_a_failed_download_leaves_no_copy(cached, http_server, tmp_path):
+    path, second_batch = write_large(tmp_path), f"bytes={32 << 20}-"
+    http_server.fault = lambda seen: 403 if second_batch in seen.headers.get("Range", "") else None
     with pytest.raises(OSError, match="403"):
         cached(path)
     assert bytes_in(tmp_path / "cache") == 0
@@ -141,11 +143,17 @@ def test_a_stored_member_costs_its_rows(http_server, tmp_path):
     assert http_server.bytes_sent < HEAD + 1000
 
 
-def test_a_large_compressed_member_is_left_to_fsspec(tmp_path, monkeypatch):
-    monkeypatch.setattr(remote, "_LARGEST_UNPACKED", 1000)
-    monkeypatch.delattr(remote, "MemberReader")
-    path = zipped(tmp_path, "npy", VALUES[:50], zipfile.ZIP_DEFLATED)
-    assert_same(sample(f"zip://inner/npy::{path}", rows=[49, 3]), VALUES[[49, 3]])
+def test_a_large_compressed_member_is_not_unpacked_into_memory(tmp_path):
+    header = np.lib.format.header_data_from_array_1_0(VALUES) | {"shape": (680_050, 100)}
+    with (
+        zipfile.ZipFile(tmp_path / "a.zip", "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive,
+        archive.open("npy", "w") as member,
+    ):
+        np.lib.format.write_array_header_1_0(member, header)
+        member.writelines([VALUES[:50].tobytes(), *[bytes(4_000_000)] * 68])  # over 256 MiB
+    with allocating_under(50_000_000):
+        found = sample(f"zip://npy::{tmp_path}/a.zip", rows=[49, 3])
+    assert_same(found, VALUES[[49, 3]])
 
 
 @pytest.mark.parametrize("archive", ["a.zip", "file:a.zip", "file://a.zip"])

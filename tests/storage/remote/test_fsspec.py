@@ -5,13 +5,9 @@ import zipfile
 
 import fsspec
 import pytest
+from fsspec.implementations.memory import MemoryFileSystem
 
 from dask_sampling import open_array, take
-from dask_sampling.storage.connect import connect
-from dask_sampling.storage.location import Location
-from dask_sampling.storage.reader import FileChanged
-from dask_sampling.storage.remote.failures import retried
-from dask_sampling.storage.remote.filesystems import filesystem_of
 from tests.arrays import assert_same
 from tests.stores import ROWS, VALUES, WRITERS, sample, write
 
@@ -39,12 +35,18 @@ def test_a_replaced_object_is_looked_up_again(in_memory, tmp_path):
     assert_same(planned.compute(), VALUES[ROWS] // 9)
 
 
-def test_an_object_replaced_after_a_range_was_read_is_noticed(in_memory, tmp_path):
-    reader = connect(Location.of(in_memory(write(tmp_path, "npy"))))
-    assert reader.read("", 1, 5) == b"NUMPY"
-    in_memory(write(tmp_path, "npy", -VALUES))
-    with pytest.raises(FileChanged):
-        reader.confirm([])
+def test_an_object_replaced_after_a_range_was_read_is_noticed(in_memory, tmp_path, monkeypatch):
+    planned = take(open_array(in_memory(write(tmp_path, "npy"))), ROWS, parallelism=1)
+    cat_file = MemoryFileSystem.cat_file
+
+    def read_and_replace(*arguments, **options):
+        monkeypatch.setattr(MemoryFileSystem, "cat_file", cat_file)
+        content = cat_file(*arguments, **options)
+        in_memory(write(tmp_path, "npy", -VALUES))
+        return content
+
+    monkeypatch.setattr(MemoryFileSystem, "cat_file", read_and_replace)
+    assert_same(planned.compute(), -VALUES[ROWS])
 
 
 def test_a_missing_chunk_is_fill_values(in_memory, tmp_path):
@@ -70,11 +72,12 @@ def test_a_failure_that_fsspec_calls_not_found_is_an_error(status, http_server, 
         take(darr, [5]).compute()
 
 
-def test_any_call_on_a_file_system_can_be_retried(http_server, tmp_path):
-    (tmp_path / "a").write_bytes(b"content")
-    location = Location.of(http_server.url("a"))
-    filesystem, path = filesystem_of(location)
-    http_server.fault = lambda request: 503 if request.number < 3 else None
-    assert retried(location, lambda: filesystem.cat_file(path)) == b"content"
-    with pytest.raises(FileNotFoundError, match="cannot be read"):
-        retried(location, lambda: filesystem.cat_file(f"{path}bsent"), verb="read")
+def test_a_blocking_call_on_a_file_system_is_retried(http_server, tmp_path):
+    write(tmp_path, "npy")
+    http_server.folders = "page"
+    http_server.fault = lambda seen: 503 if not seen.path and next(outage, False) else None
+    outage = iter([True, True])
+    assert_same(sample(http_server.url() + "np*"), VALUES[ROWS])
+    assert not any(outage)
+    with pytest.raises(FileNotFoundError, match="cannot be opened"):
+        open_array(f"tar://npy::{http_server.url('absent.tar')}")

@@ -18,11 +18,6 @@ import pytest
 import zarr
 
 from dask_sampling import SamplingError, explain, open_array, take
-from dask_sampling.storage.connect import connect
-from dask_sampling.storage.location import Location
-from dask_sampling.storage.reader import Ranges
-from dask_sampling.storage.remote import concurrent, failures
-from dask_sampling.storage.stream import collection_paused
 from tests.arrays import assert_same, positional
 from tests.catalogue import LAYOUTS
 from tests.stores import FILES, ROWS, VALUES, WRITERS, ZARRS, sample, write
@@ -92,21 +87,32 @@ def test_ranges_merge_across_wider_gaps_when_the_server_is_further(http_server, 
     assert (requests_at(0), requests_at(0.1)) == (len(rows), 1)
 
 
-def test_requests_run_together_up_to_one_bound_for_all_tasks(http_server, tmp_path, monkeypatch):
-    monkeypatch.setattr(concurrent, "IN_FLIGHT", 6)
-    monkeypatch.setattr(concurrent, "_slots", {})
-    darr, rows = open_array(http_server.url(write(tmp_path, "npy"))), np.arange(0, 8000, 250)
-    monkeypatch.setattr(concurrent.Link, "gap", lambda link: 0)
-    http_server.delay = 0.05
-    assert_same(take(darr, rows, parallelism=4).compute(num_workers=4), VALUES[rows])
-    assert http_server.most_at_once == 6
-    assert http_server.connections <= 6
+def test_requests_run_together_up_to_one_bound_for_all_tasks(http_server, tmp_path):
+    values, bound, under_way = VALUES[:160], 128, []
+    zarr.create_array(tmp_path / "x", data=values, chunks=(1, 100))
+    planned = take(open_array(http_server.url("x")), np.arange(160), parallelism=4)
+
+    def count_requests():
+        time.sleep(0.1)  # for any that would pass the bound
+        under_way.append(len(http_server.requests))
+
+    all_arrived = threading.Barrier(bound, count_requests, timeout=20)
+
+    def hold(request):
+        if request.number <= bound:
+            all_arrived.wait()
+
+    http_server.reset_counts()
+    http_server.fault = hold
+    assert_same(planned.compute(num_workers=4), values)
+    assert under_way == [bound]
+    assert http_server.connections <= bound
 
 
-def test_a_long_range_arrives_in_pieces(http_server, tmp_path, monkeypatch):
-    monkeypatch.setattr(concurrent, "_PIECE_BYTES", 300_001)
-    assert_same(open_array(http_server.url(write(tmp_path, "npy"))).compute(), VALUES)
-    assert len(http_server.requests) == 1 + 11
+def test_a_long_range_arrives_in_pieces(http_server, tmp_path):
+    values = positional((42_000, 100))  # just over two pieces of 8 MiB
+    assert_same(open_array(http_server.url(write(tmp_path, "npy", values))).compute(), values)
+    assert len(http_server.requests) == 1 + 3
 
 
 def test_a_chunk_index_is_looked_up_once_whatever_the_tasks(http_server, tmp_path):
@@ -155,16 +161,6 @@ def test_retries_end_and_the_error_counts_them(http_server, tmp_path):
     assert isinstance(caught.value, SamplingError)
     # The one more asks whether the file has changed.
     assert len(http_server.requests) == 7 + 1
-
-
-def test_waits_grow_and_follow_retry_after():
-    attempts = failures.Attempts(Location.of("http://127.0.0.1/a"), "")
-    waits = [attempts.wait_after(failures.BadStatus(503)) for _ in failures.BACKOFF]
-    assert waits == sorted(waits)
-    assert waits[-1] > 50 * waits[0]
-    for asked, least, most in [("2", 2, 3), ("86400", 30, 31), ("soon", 0, 1)]:
-        attempts = failures.Attempts(Location.of("http://127.0.0.1/a"), "")
-        assert least <= attempts.wait_after(failures.BadStatus(429, retry_after=asked)) < most
 
 
 @pytest.mark.parametrize("fault", [401, 403, 410, 500, "cut", "short", "reset"])
@@ -300,16 +296,6 @@ def test_a_file_replaced_by_a_shorter_one_is_an_error(http_server, tmp_path):
         take(darr, [7000]).compute()
 
 
-@pytest.mark.parametrize("ranges", [True, False])
-@pytest.mark.parametrize("start", [90, 100])
-def test_a_range_past_the_end_is_an_error(start, ranges, http_server, tmp_path):
-    (tmp_path / "a").write_bytes(bytes(100))
-    http_server.ranges = ranges
-    reader = connect(Location.of(http_server.url("a")))
-    with pytest.raises(OSError, match="truncated"):
-        reader.read_into(Ranges.one("", start, 20), np.empty(20, "u1"))
-
-
 def test_a_bad_address_says_what_is_wrong(http_server, tmp_path):
     (tmp_path / "empty").touch()
     with pytest.raises(ValueError, match="empty is empty"):
@@ -360,24 +346,6 @@ def test_many_threads_sample_one_url(name, http_server, tmp_path):
         found = list(pool.map(lambda rows: sample(url, rows=rows), draws))
     assert_same(np.array(found), VALUES[draws])
     assert gc.isenabled()
-
-
-def test_collection_resumes_only_when_the_last_pause_ends():
-    begun, may_end = threading.Event(), threading.Event()
-
-    def pause():
-        with collection_paused():
-            begun.set()
-            may_end.wait()
-
-    other = threading.Thread(target=pause)
-    with collection_paused():
-        other.start()
-        begun.wait()
-    enabled_meanwhile = gc.isenabled()
-    may_end.set()
-    other.join()
-    assert (enabled_meanwhile, gc.isenabled()) == (False, True)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks safely")

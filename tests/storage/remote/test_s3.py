@@ -8,8 +8,6 @@ import s3fs
 import zarr
 
 from dask_sampling import SamplingError, explain, open_array, take
-from dask_sampling.storage.connect import connect
-from dask_sampling.storage.location import Location
 from tests.arrays import assert_same
 from tests.servers import S3_KEY, S3_SECRET
 from tests.stores import ROWS, VALUES, WRITERS, sample, write
@@ -37,8 +35,6 @@ def test_a_store_is_listed_to_find_its_one_array(s3, tmp_path):
     zarr.open_group(tmp_path / "store", mode="w").create_array("deep/x", data=VALUES[:9])
     url = s3.upload(tmp_path / "store")
     assert_same(open_array(f"{url}/", storage_options=s3.options).compute(), VALUES[:9])
-    reader = connect(Location.of(url, s3.options))
-    assert (reader.names("", 9), len(reader.names("deep", 1))) == (["deep", "zarr.json"], 1)
 
 
 def test_a_missing_chunk_is_fill_values_but_a_missing_store_is_an_error(s3, tmp_path):

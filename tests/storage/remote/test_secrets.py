@@ -2,11 +2,10 @@
 
 import traceback
 
+import fsspec
 import pytest
 
 from dask_sampling import SamplingError, explain, open_array, take
-from dask_sampling.storage.location import Location
-from dask_sampling.storage.remote.failures import retried
 from tests.arrays import assert_same
 from tests.stores import ROWS, VALUES, write
 
@@ -64,29 +63,14 @@ def test_no_error_of_a_chained_url_shows_a_secret(chain, http_server):
     assert SECRET not in everything_in(caught.value)
 
 
-def test_an_error_that_quotes_the_options_is_scrubbed():
-    options = {"client_kwargs": {"token": SECRET}, "endpoint_url": "http://127.0.0.1:1"}
-
-    def fail():
+class Quoting(fsspec.AbstractFileSystem):
+    def __init__(self, **options):
         raise ValueError(f"cannot use {options}, or https://cdn/a?key={SECRET[::-1]}")
 
+
+def test_an_error_that_quotes_the_options_is_scrubbed():
+    fsspec.register_implementation("quoting", Quoting, clobber=True)
+    options = {"client_kwargs": {"token": SECRET}, "endpoint_url": "http://127.0.0.1:1"}
     with pytest.raises(OSError, match=r"'\*\*\*'.*127.0.0.1:1.*https://cdn/a\. Check") as caught:
-        retried(Location.of("s3://bucket/a", options), fail)
+        open_array("quoting://bucket/a", storage_options=options)
     assert SECRET not in everything_in(caught.value)
-
-
-@pytest.mark.parametrize(
-    ("url", "shown"),
-    [
-        ("https://ada:pw@host:8000/a@b/c.h5?sig=x@y", "https://host:8000/a@b/c.h5"),
-        ("https://host:8000/a@b", "https://host:8000/a@b"),
-        ("https://host?sig=x@y", "https://host"),
-        ("https://token@host/a", "https://host/a"),
-        ("https://ada:p@w@host/a", "https://host/a"),
-        ("s3://key:se/c?r#et@bucket/a", "s3://bucket/a"),
-        ("http://[::1]:8000/a?sig=x", "http://[::1]:8000/a"),
-        ("zip://a::simplecache::ftp://ada:pw@host/b?x", "zip://a::simplecache::ftp://host/b"),
-    ],
-)
-def test_a_name_keeps_the_address_and_drops_the_credentials(url, shown):
-    assert Location.of(url).name() == shown

@@ -9,7 +9,6 @@ import aiohttp
 import pytest
 
 from dask_sampling import open_array, take
-from dask_sampling.storage.remote.failures import BadStatus
 from tests.arrays import assert_same
 from tests.servers import serve_http
 from tests.stores import ROWS, VALUES, sample, write
@@ -51,17 +50,6 @@ def test_the_rest_of_a_range_may_fail_or_come_as_the_whole_file(then, http_serve
     http_server.reset_counts()
     http_server.longest, http_server.fault = 1_000_001, second_differs
     assert_same(darr.compute(), VALUES)
-
-
-def test_retry_after_may_be_a_date_on_the_clock_of_the_server():
-    now = time.time()
-    for asked, date, seconds in [
-        ("Wed, 21 Oct 2015 07:28:09 GMT", "Wed, 21 Oct 2015 07:28:00 GMT", 9),
-        ("Wednesday, 21-Oct-15 07:28:09 GMT", "Wed Oct 21 07:28:00 2015", 9),
-        (formatdate(now + 20, usegmt=True), None, pytest.approx(20, abs=5)),
-        (formatdate(now - 20, usegmt=True), "unknown", 0),
-    ]:
-        assert BadStatus(503, retry_after=asked, date=date).retry_after == seconds
 
 
 def test_a_dated_retry_after_is_waited_for_before_a_shard_is_asked_again(http_server, tmp_path):
