@@ -317,15 +317,18 @@ def test_the_tree_search_finds_what_hdf5_lists_and_reads_little_of_it(path):
     assert task.exec_stats.bytes_read < path.stat().st_size / 50
 
 
+def bytes_read_by_this_thread():
+    return int(Path("/proc/thread-self/io").read_text().split()[1])
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux counts what h5py reads")
 def test_a_large_modern_index_is_never_listed(path):
     values = positional((10_001, 2), "i1")
     write(path, values, file={"libver": "latest"}, chunks=(1, 1), compression="gzip")
-    sample = take(path, [10_000, 5], parallelism=1)
-    plan = explain(sample, analyze=True)
-    assert plan.reason is None
-    assert plan.tasks[0].exec_stats.bytes_read < path.stat().st_size / 5
-    assert_same(sample.compute(), values[[10_000, 5]])
+    sample, before = take(path, [10_000, 5]), bytes_read_by_this_thread()
+    assert_same(sample.compute(scheduler="sync"), values[[10_000, 5]])
+    assert bytes_read_by_this_thread() - before < path.stat().st_size / 5
+    assert explain(sample).reason is None
     assert_same(open_array(path)[-500:].compute(), values[-500:])
 
 

@@ -11,6 +11,7 @@ import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
+import dask
 import dask.array as da
 import h5py
 import numpy as np
@@ -88,9 +89,12 @@ def test_ranges_merge_across_wider_gaps_when_the_server_is_further(http_server, 
 
 
 def test_requests_run_together_up_to_one_bound_for_all_tasks(http_server, tmp_path):
-    values, bound, under_way = VALUES[:160], 128, []
+    values, bound, under_way = VALUES[:80], 128, []
     zarr.create_array(tmp_path / "x", data=values, chunks=(1, 100))
-    planned = take(open_array(http_server.url("x")), np.arange(160), parallelism=4)
+    # Other options mean another pool of connections, so no pool's own limit is the bound.
+    pools = [{"headers": {"X-Own-Connections": name}} for name in "ab"]
+    arrays = [open_array(http_server.url("x"), storage_options=options) for options in pools]
+    planned = [take(darr, np.arange(80), parallelism=2) for darr in arrays]
 
     def count_requests():
         time.sleep(0.1)  # for any that would pass the bound
@@ -104,9 +108,18 @@ def test_requests_run_together_up_to_one_bound_for_all_tasks(http_server, tmp_pa
 
     http_server.reset_counts()
     http_server.fault = hold
-    assert_same(planned.compute(num_workers=4), values)
+    for found in dask.compute(*planned, num_workers=4):
+        assert_same(found, values)
     assert under_way == [bound]
-    assert http_server.connections <= bound
+
+
+def test_connections_are_used_again(http_server, tmp_path):
+    zarr.create_array(tmp_path / "x", data=VALUES[:30], chunks=(1, 100))
+    darr = open_array(http_server.url("x"))
+    http_server.reset_counts()
+    for rows in np.split(np.arange(30), 10):
+        assert_same(take(darr, rows, parallelism=3).compute(), VALUES[rows])
+    assert http_server.connections <= 3
 
 
 def test_a_long_range_arrives_in_pieces(http_server, tmp_path):
