@@ -74,7 +74,8 @@ def raw(file, matrix, genes):
 
 def mudata(file, matrix, genes):
     file.attrs["encoding-type"] = "MuData"
-    anndata.io.write_elem(file, "mod/rna", anndata.AnnData(matrix, var=pd.DataFrame(index=genes)))
+    cells = anndata.AnnData(matrix, var=pd.DataFrame(index=genes))
+    anndata.io.write_elem(file.create_group("mod"), "rna", cells)
     return "mod/rna"
 
 
