@@ -4,6 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 CONDA := $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))))
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
+DEVELOPMENT := --editable '.[all]' --group test --group lint --group docs
 PARALLEL := --numprocesses auto --maxprocesses 4 --dist loadfile
 # pip installs PyTorch, as it heeds the machine's own choice of build, which uv does not.
 # Another VENV does without, and then runs only the tests that need none.
@@ -11,13 +12,20 @@ TORCH ?= $(if $(filter .venv,$(VENV)),torch==2.13.0 torchdata==0.11.0 lightning=
 # Modules are compiled as they are first imported, and kept for the many processes that follow.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-lowest test-oldest-xarray lint docs bench bench-quick notebooks wheel-check seaweedfs
+.PHONY: demo test test-newest test-lowest test-oldest-xarray lint docs bench bench-quick notebooks
+.PHONY: wheel-check seaweedfs upgrade
 
 demo: $(VENV)/.package
 	$(BIN)/dask-sampling demo
 
 test: $(VENV)/.development $(if $(TORCH),$(VENV)/.torch) seaweedfs
-	$(BIN)/pytest $(PARALLEL) $(ARGS)
+	DASK_SAMPLING_REQUIRE_TORCH=$(if $(TORCH),1) $(BIN)/pytest $(PARALLEL) $(ARGS)
+
+# An environment that another Python made is replaced.
+test-newest: NEWEST = $(shell .ci/find-python)
+test-newest:
+	test "$$(.venv-newest/bin/python -V 2>&1)" = "$$("$(NEWEST)" -V)" || rm -rf .venv-newest
+	$(MAKE) upgrade test PYTHON="$(NEWEST)" VENV=.venv-newest
 
 test-lowest: seaweedfs | $(BIN)/uv
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv-lowest
@@ -64,6 +72,9 @@ seaweedfs:
 			--override-channels --channel conda-forge seaweedfs || \
 		echo "SeaweedFS could not be installed, so the S3 tests will skip."
 
+upgrade: | $(BIN)/uv
+	$(INSTALL) --upgrade $(DEVELOPMENT)
+
 $(BIN)/uv:
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet uv
@@ -73,7 +84,7 @@ $(VENV)/.package: pyproject.toml | $(BIN)/uv
 	touch $@
 
 $(VENV)/.development: pyproject.toml | $(BIN)/uv
-	$(INSTALL) --editable '.[all]' --group test --group lint --group docs
+	$(INSTALL) $(DEVELOPMENT)
 	touch $@
 
 $(VENV)/.torch: Makefile | $(VENV)/.development
