@@ -5,11 +5,13 @@ Text is stored as text, and nothing is pickled.
 
 from __future__ import annotations
 
+import asyncio
+import json
 import math
-import posixpath
 import zipfile
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Coroutine, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -20,19 +22,7 @@ from dask_sampling.errors import ArgumentError
 from dask_sampling.libraries import is_instance
 from dask_sampling.plan.boxes import fitted
 from dask_sampling.plan.request import Shape
-from dask_sampling.storage.location import Location
-from dask_sampling.write.folders import LocalFolder
-from dask_sampling.write.zarr_chunks import RowWriter
-from dask_sampling.write.zarr_metadata import (
-    COMPRESSORS,
-    TEXT,
-    ArrayFormat,
-    Chunking,
-    Json,
-    array_documents,
-    group_documents,
-    store_documents,
-)
+from dask_sampling.write.zarr_metadata import COMPRESSORS
 
 _CHUNK_BYTES = 1 << 20
 _SURELY_FITS_BYTES = 128 << 20
@@ -171,12 +161,15 @@ class Hdf5Sink(Sink):
 
 
 class ZarrSink(Sink):
-    """Writes format 2, in which structured and fixed-width dtypes have a settled description."""
+    """Writes Zarr format 2, as format 3 has no settled form for records and fixed-width text."""
 
     def __init__(self, path: Path) -> None:
-        self._folder = LocalFolder(Location(str(path)))
-        self._folder.make("")
-        self._arrays: dict[str, RowWriter] = {}
+        from zarr.api import asynchronous
+        from zarr.storage import LocalStore
+
+        self._zarr = asynchronous
+        self._root = _run(asynchronous.create_group(store=LocalStore(path), zarr_format=2))
+        self._nodes: dict[str, Any] = {"": self._root}
         self._attributes: dict[str, dict[str, Any]] = {}
 
     def create(self, name: str, shape: Shape, dtype: np.dtype) -> Append:
@@ -185,18 +178,30 @@ class ZarrSink(Sink):
                 "Zarr cannot hold rows whose fields are arrays or records. Save them as .h5."
             )
         chunks = fitted(shape, _CHUNK_BYTES // max(dtype.itemsize, 1))
-        return self._array(name, Chunking(shape, chunks), dtype)
+        array = self._array(name, shape, chunks, dtype)
+        return _in_order(lambda rows, values: _run(array.setitem(rows, values)))
 
     def appender(self, name: str, dtype: np.dtype) -> Append:
-        append = self._array(name, Chunking((0,), (_GROWING_CHUNK,)), dtype)
-        return lambda values: append(values.astype(dtype))
+        array = self._array(name, (0,), (_GROWING_CHUNK,), dtype)
+        return lambda values: _run(array.append(values.astype(dtype)))
 
-    def _array(self, name: str, chunking: Chunking, dtype: np.dtype) -> Append:
-        stored = TEXT if dtype.kind == "O" else dtype
-        # With no fill value, every chunk is written, even one of zeros.
-        form = ArrayFormat(2, chunking, stored, None, tuple(COMPRESSORS["lz4"]))
-        self._arrays[name] = RowWriter(self._write, name, form)
-        return self._arrays[name].append
+    def _array(self, name: str, shape: Shape, chunks: Shape, dtype: np.dtype) -> Any:
+        # zarr fails to compress records that have a field of times.
+        has_times = any(dtype[field].kind in "mM" for field in dtype.names or ())
+        self._nodes[name] = _run(
+            self._root.create_array(
+                name,
+                shape=shape,
+                chunks=chunks,
+                dtype=str if dtype.kind == "O" else dtype,
+                compressors=None if has_times else COMPRESSORS["lz4"],
+                order="C",
+                # Without a fill value, other readers cannot tell what an absent chunk holds.
+                fill_value=None,
+                config={"write_empty_chunks": True},
+            )
+        )
+        return self._nodes[name]
 
     def holder(self, dtype: np.dtype, *, is_field: bool) -> np.dtype | None:
         if dtype.char in "gG" and np.finfo(dtype).bits > 64:
@@ -206,22 +211,42 @@ class ZarrSink(Sink):
         return np.dtype(dtype.str)
 
     def describe(self, name: str, attributes: Mapping[str, Any]) -> None:
-        self._attributes.setdefault(name.strip("/"), {}).update(attributes)
+        plain = json.loads(json.dumps(dict(attributes), default=_for_json))
+        self._attributes.setdefault(name.strip("/"), {}).update(plain)
 
     def finish(self) -> None:
-        nodes: dict[str, Json] = {}
-        for path in ("", *self._attributes, *self._arrays):
-            while path not in nodes:
-                attributes, array = self._attributes.get(path, {}), self._arrays.get(path)
-                if array is None:
-                    nodes[path] = group_documents(2, attributes)
-                else:
-                    nodes[path] = array_documents(array.finish(), attributes)
-                path = posixpath.dirname(path)
-        self._write(store_documents(nodes))
+        for name, attributes in self._attributes.items():
+            node = (
+                self._nodes[name] if name in self._nodes else _run(self._root.require_group(name))
+            )
+            _run(node.update_attributes(attributes))
+        _run(self._zarr.consolidate_metadata(self._root.store, zarr_format=2))
 
-    def _write(self, contents: Mapping[str, bytes]) -> None:
-        self._folder.write(contents, scratch="")
+
+def _run(call: Coroutine[Any, Any, Any]) -> Any:
+    """Run one of zarr's asynchronous calls, and leave none of its writes running.
+
+    After an error or Ctrl-C, zarr's blocking calls go on writing in the background, which would
+    bring back the draft that has just been deleted.
+    """
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(asyncio.run, call).result()
+
+
+def _for_json(value: Any) -> Any:
+    """Return a plainer form of an attribute's value that JSON cannot hold."""
+    if isinstance(value, bytes):
+        try:
+            return value.decode()
+        except UnicodeDecodeError:
+            return value.decode("latin-1")
+    if isinstance(value, complex | np.complexfloating):
+        return [value.real, value.imag]
+    if isinstance(value, np.floating):
+        return float(value)
+    if isinstance(value, np.ndarray | np.generic):
+        return (value.astype(str) if value.dtype.kind in "mM" else value).tolist()
+    raise ArgumentError(f"Zarr cannot hold the attribute value {value!r:.60}. Save this as .h5.")
 
 
 SINKS: dict[str, Callable[[Path], Sink]] = {

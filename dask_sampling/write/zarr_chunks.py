@@ -9,7 +9,6 @@ import copy
 import math
 import struct
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import google_crc32c
@@ -17,8 +16,7 @@ import numcodecs
 import numpy as np
 from numcodecs import Blosc
 
-from dask_sampling.plan.answers import join
-from dask_sampling.plan.boxes import cells_in, part_of, whole, within
+from dask_sampling.plan.boxes import part_of, whole, within
 from dask_sampling.plan.request import Box, Ints, Shape, grid_shape
 from dask_sampling.storage.location import key_in
 from dask_sampling.storage.reader import Bytes
@@ -56,53 +54,6 @@ def write_objects(
             held, held_bytes = {}, 0
     write(held)
     return sizes
-
-
-class RowWriter:
-    """Writes an array whose rows come in order. It grows if more come than its shape has."""
-
-    def __init__(self, write: Write, path: str, form: ArrayFormat) -> None:
-        self._write, self._path, self._form = write, path, form
-        self._written = 0
-        #: The rows of an object that is not yet full.
-        self._waiting: list[np.ndarray] = []
-
-    def append(self, rows: np.ndarray) -> None:
-        if not rows.ndim:
-            write_objects(self._write, self._path, self._form, (), rows, [()])
-            return
-        step = self._form.chunking.unit[0]
-        if self._waiting:
-            missing = step - sum(map(len, self._waiting))
-            self._waiting.append(rows[:missing].copy())
-            if len(rows) < missing:
-                return
-            self._write_waiting()
-            rows = rows[missing:]
-        full = len(rows) - len(rows) % step
-        self._write_rows(rows[:full])
-        if full < len(rows):
-            # A view would keep the whole block in memory.
-            self._waiting = [rows[full:].copy()]
-
-    def finish(self) -> ArrayFormat:
-        """Write the last rows, and return the array's format with its final shape."""
-        if self._waiting:
-            self._write_waiting()
-        return self._form
-
-    def _write_waiting(self) -> None:
-        self._write_rows(join(self._waiting))
-        self._waiting = []
-
-    def _write_rows(self, rows: np.ndarray) -> None:
-        chunking, stop = self._form.chunking, self._written + len(rows)
-        if stop > chunking.shape[0]:
-            chunking = replace(chunking, shape=(stop, *chunking.shape[1:]))
-            self._form = replace(self._form, chunking=chunking)
-        box = (slice(self._written, stop), *whole(chunking.shape[1:]))
-        write_objects(self._write, self._path, self._form, box, rows, cells_in(box, chunking.unit))
-        self._written = stop
 
 
 def encode_object(values: np.ndarray, form: ArrayFormat) -> bytes | None:
