@@ -15,7 +15,6 @@ import numpy as np
 from dask_sampling.convert.elements import Unconvertible, numpy_dtype
 from dask_sampling.formats import anndata
 from dask_sampling.formats.hdf5.files import H5PY_FAILURES
-from dask_sampling.write.zarr_metadata import spell_float
 
 # These describe dimensions, which become dimension names.
 _BOOKKEEPING = {
@@ -155,3 +154,10 @@ def strict(value: Any) -> Any:
     if isinstance(value, list):
         return list(map(strict, value))
     return spell_float(value) if isinstance(value, float) else value
+
+
+def spell_float(value: float) -> float | str:
+    """Return a float as Zarr writes one in its metadata."""
+    if math.isfinite(value):
+        return value
+    return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"

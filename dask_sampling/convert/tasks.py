@@ -186,7 +186,7 @@ def verify_box(store: Location, path: str, form: ArrayFormat, box: Box, values: 
     """
     with connect(store) as reader:
         # The array has no metadata in the store yet, so the marker stands in for it.
-        stored = ZarrSource.of(reader, path, MARKER, form.document())
+        stored = ZarrSource.of(reader, path, MARKER, form.document)
 
         def compare(part: Box, found: np.ndarray) -> None:
             if form.dtype.kind in "TO" or not found.ndim:

@@ -1,17 +1,16 @@
-"""Describes a Zarr store: how its arrays are stored, and the JSON documents that say so.
+"""Describes a Zarr store: how its arrays are stored, and its JSON documents, which zarr writes.
 
-The documents are built here, not by zarr's metadata classes, so that a store is the same bytes
-under every release of zarr: newer ones describe compound types in a way that older ones cannot
-open.
+The documents are returned, not stored, so that a conversion can store them after the chunks.
 """
 
 from __future__ import annotations
 
-import base64
 import json
-import math
-from collections.abc import Iterable, Mapping, Sequence
+import pickle
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache, cached_property, lru_cache
 from typing import Any
 
 import numcodecs
@@ -41,8 +40,6 @@ COMPRESSORS: dict[str, list[Json]] = {
 #: Format 3's words for Blosc's shuffles, in the order of numcodecs' numbers.
 SHUFFLES = ("noshuffle", "shuffle", "bitshuffle")
 _BLOSC_LONGEST_ITEM = 255
-_LITTLE_ENDIAN = {"name": "bytes", "configuration": {"endian": "little"}}
-_SIZED_TYPES = {"S": "null_terminated_bytes", "U": "fixed_length_utf32", "V": "raw_bytes"}
 
 
 @dataclass(frozen=True)
@@ -90,60 +87,72 @@ class ArrayFormat:
             return ".".join(map(str, cell)) or "0"
         return "/".join(["c", *map(str, cell)])
 
+    @cached_property
     def document(self) -> Json:
-        """Return the array's metadata, without attributes and dimension names."""
-        return self._format_2() if self.zarr_format == 2 else self._format_3()
+        """The array's metadata, without its attributes and dimension names."""
+        # zarr takes a millisecond for an array, and a file may have thousands that are alike.
+        return _array_document(pickle.dumps(self))
 
-    def _format_2(self) -> Json:
-        dtype, variable = self.dtype, self.dtype.kind in "TO"
-        return {
-            "zarr_format": 2,
-            "shape": list(self.chunking.shape),
-            "chunks": list(self.chunking.chunks),
-            "dtype": "|O" if variable else [*map(list, dtype.descr)] if dtype.names else dtype.str,
-            "fill_value": None if self.fill is None else _spell_fill(self.fill, dtype),
-            "order": "C",
-            "filters": [{"id": _variable_codec(dtype)}] if variable else None,
-            "compressor": _compressor_in_format_2(self.compressors[0])
-            if self.compressors
-            else None,
-            "dimension_separator": ".",
-        }
 
-    def _format_3(self) -> Json:
-        assert self.fill is not None
-        chunking = self.chunking
-        codecs: list[Json] = [_LITTLE_ENDIAN]
-        if self.dtype.kind in "TO":
-            codecs = [{"name": _variable_codec(self.dtype), "configuration": {}}]
-        codecs += [_compressor_in_format_3(config, self.typesize) for config in self.compressors]
-        if chunking.shards is not None:
-            sharding = {
-                "chunk_shape": list(chunking.chunks),
-                "codecs": codecs,
-                "index_codecs": [_LITTLE_ENDIAN, {"name": "crc32c"}],
-                "index_location": "end",
-            }
-            codecs = [{"name": "sharding_indexed", "configuration": sharding}]
-        return {
-            "zarr_format": 3,
-            "node_type": "array",
-            "shape": list(chunking.shape),
-            "data_type": _data_type(self.dtype),
-            "chunk_grid": {
-                "name": "regular",
-                "configuration": {"chunk_shape": list(chunking.unit)},
-            },
-            "chunk_key_encoding": {"name": "default", "configuration": {"separator": "/"}},
-            "fill_value": _spell_fill(self.fill, self.dtype),
-            "codecs": codecs,
-        }
+@lru_cache(256)
+def _array_document(pickled: bytes) -> Json:
+    import zarr
+
+    form: ArrayFormat = pickle.loads(pickled)
+    compressors: list[Any] = list(form.compressors)
+    if form.zarr_format == 3:
+        compressors = [_compressor_in_format_3(config, form.typesize) for config in compressors]
+    documents = _written_by(
+        zarr.create_array,
+        zarr_format=form.zarr_format,
+        shape=form.chunking.shape,
+        chunks=form.chunking.chunks,
+        shards=form.chunking.shards,
+        dtype=_zarr_dtype(form.dtype),
+        fill_value=None if form.fill is None else form.fill[()],
+        compressors=compressors or None,
+        order="C",
+    )
+    document: Json = documents[".zarray" if form.zarr_format == 2 else "zarr.json"]
+    if form.zarr_format == 3 and form.dtype.names:
+        # zarr leaves out the byte order of records, and its newer releases then warn on reading.
+        document["codecs"][0]["configuration"] = {"endian": "little"}
+    return document
+
+
+@cache
+def _empty_group(zarr_format: int) -> Json:
+    import zarr
+
+    return _written_by(zarr.create_group, zarr_format=zarr_format)
+
+
+def _written_by(create: Callable[..., object], **options: Any) -> Json:
+    """Let zarr create a group or an array in memory, and return its documents by name."""
+    from zarr.storage import MemoryStore
+
+    stored: dict[str, Any] = {}
+    # zarr warns of types and codecs that format 3 has not standardised.
+    with warnings.catch_warnings(action="ignore"):
+        create(store=MemoryStore(stored), **options)
+    return {name: json.loads(content.to_bytes()) for name, content in stored.items()}
+
+
+def _zarr_dtype(dtype: np.dtype) -> Any:
+    from zarr.dtype import Structured, VariableLengthBytes, parse_dtype
+
+    if dtype.names:
+        # Newer releases of zarr would choose "struct", which 3.1 cannot open.
+        return Structured(fields=tuple((name, _zarr_dtype(dtype[name])) for name in dtype.names))
+    return VariableLengthBytes() if dtype.kind == "O" else parse_dtype(dtype, zarr_format=3)
 
 
 def group_documents(zarr_format: int, attributes: Json) -> Json:
+    """Return a group's documents by name."""
+    empty = _empty_group(zarr_format)
     if zarr_format == 2:
-        return {".zattrs": attributes, ".zgroup": {"zarr_format": 2}}
-    return {"zarr.json": {"zarr_format": 3, "node_type": "group", "attributes": attributes}}
+        return {".zattrs": attributes, ".zgroup": empty[".zgroup"]}
+    return {"zarr.json": empty["zarr.json"] | {"attributes": attributes}}
 
 
 def array_documents(
@@ -152,9 +161,9 @@ def array_documents(
     """Return an array's documents by name."""
     if form.zarr_format == 2:
         names = {} if dimensions is None else {"_ARRAY_DIMENSIONS": list(dimensions)}
-        return {".zattrs": attributes | names, ".zarray": form.document()}
+        return {".zattrs": attributes | names, ".zarray": form.document}
     names = {} if dimensions is None else {"dimension_names": list(dimensions)}
-    return {"zarr.json": form.document() | {"attributes": attributes} | names}
+    return {"zarr.json": form.document | {"attributes": attributes} | names}
 
 
 def store_documents(nodes: Mapping[str, Json], *, allow_nan: bool = False) -> dict[str, bytes]:
@@ -167,7 +176,10 @@ def store_documents(nodes: Mapping[str, Json], *, allow_nan: bool = False) -> di
 
 
 def consolidated(nodes: Mapping[str, Json], stamp: Json) -> dict[str, Json]:
-    """Return the nodes with all their metadata repeated at the root, and ``stamp`` beside that."""
+    """Return the nodes with all their metadata repeated at the root, and ``stamp`` beside that.
+
+    ``zarr.consolidate_metadata`` is not used, as its newer releases rewrite records as "struct".
+    """
     # zarr expects the members of one group to be listed together.
     paths = sorted(nodes, key=lambda path: (path.count("/"), path.split("/")))
     ordered = {path: nodes[path] for path in paths}
@@ -206,47 +218,6 @@ def in_turns(keys: Iterable[str]) -> list[list[str]]:
         turn = is_document, -key.count("/") * is_document, name in ROOT_DOCUMENTS
         batches.setdefault(turn, []).append(key)
     return [batches[turn] for turn in sorted(batches)]
-
-
-def _variable_codec(dtype: np.dtype) -> str:
-    return "vlen-utf8" if dtype == TEXT else "vlen-bytes"
-
-
-def _data_type(dtype: np.dtype) -> str | Json:
-    if dtype.names:
-        fields = [[name, _data_type(dtype[name])] for name in dtype.names]
-        return {"name": "structured", "configuration": {"fields": fields}}
-    if dtype.kind in _SIZED_TYPES:
-        return {"name": _SIZED_TYPES[dtype.kind], "configuration": {"length_bytes": dtype.itemsize}}
-    if dtype.kind in "mM":
-        unit, scale = np.datetime_data(dtype)
-        settings = {"unit": unit, "scale_factor": scale}
-        return {"name": f"numpy.{dtype.type.__name__}", "configuration": settings}
-    return {"T": "string", "O": "variable_length_bytes"}.get(dtype.kind, dtype.name)
-
-
-def _spell_fill(fill: np.ndarray, dtype: np.dtype) -> Any:
-    if dtype.kind in "SVO":
-        content = fill.tobytes() if dtype.kind == "V" else fill.item()
-        return base64.standard_b64encode(content).decode()
-    if dtype.kind in "mM":
-        return fill.view("<i8").item()
-    item = fill.item()
-    if dtype.kind == "c":
-        return [spell_float(item.real), spell_float(item.imag)]
-    return spell_float(item) if dtype.kind == "f" else item
-
-
-def spell_float(value: float) -> float | str:
-    """Return a float as Zarr writes one in its metadata."""
-    if math.isfinite(value):
-        return value
-    return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
-
-
-def _compressor_in_format_2(config: Json) -> Json:
-    # Readers that predate zstd's checksum option refuse the key.
-    return {key: value for key, value in config.items() if (key, value) != ("checksum", False)}
 
 
 def _compressor_in_format_3(config: Json, itemsize: int) -> Json:

@@ -1,5 +1,6 @@
 """Stores that earlier releases converted. They are never regenerated."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -51,3 +52,16 @@ def test_a_netcdf_store_of_release_0_2_opens_whole(zarr_format):
     assert_same(found["cube"].values, CUBE)
     assert (found["cube"].dims, found["cube"].attrs["valid_max"]) == (("t", "y", "x"), np.inf)
     np.testing.assert_array_equal(found["short"], [7, np.nan])
+
+
+@pytest.mark.filterwarnings("error")
+def test_records_are_described_as_in_version_1_under_every_release_of_zarr(tmp_path, target):
+    with h5py.File(tmp_path / "in.h5", "w") as file:
+        file["x"] = np.ones(3, [("a", [("b", "i2")])])
+    hdf5_to_zarr(tmp_path / "in.h5", target)
+    own = json.loads((target / "x" / "zarr.json").read_text())
+    root = json.loads((target / "zarr.json").read_text())
+    inner = {"name": "structured", "configuration": {"fields": [["b", "int16"]]}}
+    assert own["data_type"] == {"name": "structured", "configuration": {"fields": [["a", inner]]}}
+    assert own["codecs"][0] == {"name": "bytes", "configuration": {"endian": "little"}}
+    assert root["consolidated_metadata"]["metadata"]["x"] == own
