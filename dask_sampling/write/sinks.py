@@ -27,6 +27,8 @@ from dask_sampling.write.zarr_metadata import COMPRESSORS
 _CHUNK_BYTES = 1 << 20
 _SURELY_FITS_BYTES = 128 << 20
 _GROWING_CHUNK = 1 << 16
+# Text is refused if padding it to one width makes it this large, and this many times its own size.
+_PADDED_BYTES, _PADDED_RATIO = 64 << 20, 32
 
 #: Stores the next rows of an array, or the value of a scalar.
 Append = Callable[[np.ndarray], None]
@@ -276,10 +278,24 @@ def stored_dtype(
 
         return np.dtype(list(map(field, dtype.names)))
     held = sink.holder(dtype, is_field=is_field)
-    if held is None:
-        widths = (len(_text(item)) for block in blocks() for item in block.flat)
-        return np.dtype(f"U{max(widths, default=0) or 1}")
-    return held
+    return _fixed_width(blocks()) if held is None else held
+
+
+def _fixed_width(blocks: Iterable[np.ndarray]) -> np.dtype:
+    """Return a text dtype as wide as the longest value, unless it would hold little but padding."""
+    count, characters, longest = 0, 0, 1
+    for block in blocks:
+        lengths = [len(_text(item)) or 1 for item in block.flat]
+        count, characters = count + len(lengths), characters + sum(lengths)
+        longest = max(longest, max(lengths, default=1))
+    dtype = np.dtype(f"U{longest}")
+    if count * dtype.itemsize > _PADDED_BYTES and count * longest > _PADDED_RATIO * characters:
+        raise ArgumentError(
+            f"This format pads each text to the longest one, which has {longest:,} characters, so "
+            f"{count:,} labels or values would take {format_bytes(count * dtype.itemsize)}. "
+            "Save the sample as .h5, which needs no padding."
+        )
+    return dtype
 
 
 def as_stored(values: np.ndarray, dtype: np.dtype) -> np.ndarray:

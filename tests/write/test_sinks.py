@@ -6,6 +6,7 @@ import json
 import os
 import time
 
+import h5py
 import numpy as np
 import pytest
 import zarr
@@ -14,6 +15,7 @@ from zarr.storage import LocalStore
 from dask_sampling import SamplingError, balanced_indices, save_sample
 from dask_sampling.write.sinks import SINKS, write_array
 from tests.arrays import assert_same, positional
+from tests.memory import allocating_under
 
 
 def save_all(target, values, labels=None):
@@ -79,3 +81,32 @@ def test_zarr_attributes_may_be_numpy_values_and_bytes(tmp_path, name):
     root = zarr.open_group(tmp_path / "out.zarr", mode="r")
     found = (root if name == "/" else root[name]).attrs.asdict()
     np.testing.assert_equal(found, {key: stored for key, (_, stored) in pairs.items()})
+
+
+def texts(count, longest):
+    return np.array(["a", "b"] * (count // 2 - 1) + ["a", "x" * longest], object)
+
+
+@pytest.mark.parametrize(
+    ("kind", "suffix"),
+    [("labels", ".npz"), ("rows", ".npz"), ("field", ".npz"), ("field", ".zarr")],
+)
+def test_one_long_text_among_many_is_refused_where_all_would_be_padded(tmp_path, kind, suffix):
+    text = texts(20_000, 5000)
+    values = {"labels": np.arange(20_000), "rows": text, "field": text.astype([("text", object)])}
+    labels = text if kind == "labels" else None
+    with allocating_under(40e6), pytest.raises(SamplingError, match=r"5,000 characters.*as \.h5"):
+        save_all(tmp_path / f"out{suffix}", values[kind], labels)
+    assert not os.listdir(tmp_path)
+    save_all(tmp_path / "out.h5", values[kind], labels)
+    assert (tmp_path / "out.h5").stat().st_size < 3e6
+    with h5py.File(tmp_path / "out.h5") as file:
+        last = file["labels" if kind == "labels" else "rows"][-1]
+    assert (last["text"] if kind == "field" else last) == b"x" * 5000
+
+
+def test_padding_is_accepted_where_it_is_small_or_the_texts_are_all_long(tmp_path):
+    for text in (texts(200, 5000), np.array(["x" * 5000] * 3500, object)):
+        save_all(tmp_path / f"{len(text)}.npz", text)
+        with np.load(tmp_path / f"{len(text)}.npz") as saved:
+            assert saved["rows"].tolist() == text.tolist()
