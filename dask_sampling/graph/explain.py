@@ -1,4 +1,4 @@
-"""Shows the plan of a sample: the very one that computing it runs."""
+"""Shows the plan that computing a sample runs."""
 
 from __future__ import annotations
 
@@ -30,26 +30,25 @@ from dask_sampling.plan.request import Shape
 from dask_sampling.sources.source import Ask
 from dask_sampling.storage.reader import metered
 
-# A layout earns a hint when a sample decodes this much, and this many times what it returns.
+# Another layout is suggested if a sample decodes this much, and this many times what it returns.
 _HINT_BYTES, _HINT_RATIO = 1 << 20, 200
 
 
 @dataclass(frozen=True)
-class _Made:
-    """Assigning to a dask array renames it, after which the plan no longer describes it."""
-
+class _KnownSample:
+    #: Assigning to a dask array changes its name, and the plan then no longer describes it.
     name: str
     plan: SamplePlan
     selection: Selection | None
 
 
-# By id, as dask arrays have no hash. Plans stay out of the graph, which a cluster would be sent.
-_samples: dict[int, _Made] = {}
+# Keyed by id, as dask arrays have no hash. A plan inside the graph would be sent to the cluster.
+_samples: dict[int, _KnownSample] = {}
 
 
 def remember(sample: Array, plan: SamplePlan, selection: Selection | None = None) -> Array:
     """Keep a sample's plan for as long as the sample lives."""
-    _samples[id(sample)] = _Made(sample.name, plan, selection)
+    _samples[id(sample)] = _KnownSample(sample.name, plan, selection)
     weakref.finalize(sample, _samples.pop, id(sample), None)
     return sample
 
@@ -70,10 +69,10 @@ def explain(sample: Array, *, analyze: bool = False) -> ReadPlan:
 
     Notes
     -----
-    For a sample of a `Selection`, a hint says when ``share_chunks`` would save half, and 1 MiB.
-    That is estimated for labels in random order, and left out if clusters lie together or over a
-    fifth of the rows are not eligible. Where a format's own library reads a local file,
-    ``bytes_read`` is the kernel's count, which only Linux gives.
+    For a sample of a `Selection`, a hint suggests ``share_chunks`` if the sample touches twice as
+    many chunks as its largest cluster alone, and 1 MiB more. It is left out if each cluster's rows
+    lie together, or if over a fifth of the rows are not eligible. Where a format's own library
+    reads a local file, ``bytes_read`` is the kernel's count, which only Linux gives.
 
     Examples
     --------
@@ -85,19 +84,19 @@ def explain(sample: Array, *, analyze: bool = False) -> ReadPlan:
     >>> plan.path, plan.tasks[0].exec_stats.bytes_read
     ('direct', 800)
     """
-    made = _samples.get(id(sample))
-    if made is None or made.name != sample.name:
+    known = _samples.get(id(sample))
+    if known is None or known.name != sample.name:
         raise ArgumentError(
             "explain needs a sample just as take, take_points or balanced_take returned it: "
             "not computed, persisted or changed."
         )
-    plan = made.plan
-    stops = [part for part in computed_parts(plan.source) if part.obstacle()]
-    is_general = plan.picks or (stops and not plan.reads.tasks)
-    found = _general(plan, stops, analyze) if is_general else _direct(plan, analyze)
-    if made.selection is None:
+    plan = known.plan
+    obstacles = [part for part in computed_parts(plan.source) if part.obstacle()]
+    is_general = plan.picks or (obstacles and not plan.reads.tasks)
+    found = _general(plan, obstacles, analyze) if is_general else _direct(plan, analyze)
+    if known.selection is None:
         return found
-    hints = sharing_hint(plan.source, plan.request, made.selection), found._hint
+    hints = sharing_hint(plan.source, plan.request, known.selection), found._hint
     return replace(found, _hint=" ".join(filter(None, hints)) or None)
 
 
@@ -118,13 +117,14 @@ def _direct(plan: SamplePlan, analyze: bool) -> ReadPlan:
         along = own[0].axes if own else [at for at in axes[:1] if at < len(leaf.shape)]
         group_count += math.prod(leaf.grid.counts[at] for at in along)
     touched = {number: _chunks_touched(own) for number, own in demands.items()}
+    first_demands = [own[0] for own in demands.values()]
     return ReadPlan(
         "direct",
         next((leaf.reason for leaf in leaves.values() if leaf.reason), None),
         sum(touched.values()),
         sum(math.prod(leaf.grid.counts) for leaf in leaves.values()),
         tuple(tasks),
-        _hint([own[0] for own in demands.values()], touched, sum(t.size_bytes for t in tasks)),
+        _layout_hint(first_demands, touched, sum(task.size_bytes for task in tasks)),
         np.concatenate(groups),
         group_count,
         tuple(plan.source.steps()),
@@ -155,7 +155,7 @@ def _chunks_touched(demands: Sequence[Demand]) -> int:
     return len(np.unique(np.concatenate(list(map(grid.touched, requests))), axis=0))
 
 
-def _hint(demands: Sequence[Demand], touched: dict[int, int], returned: int) -> str | None:
+def _layout_hint(demands: Sequence[Demand], touched: dict[int, int], returned: int) -> str | None:
     leaves = [each.leaf for each in demands if not each.leaf.cost(each.request).divisible]
     sizes = [touched[id(leaf)] * leaf.nbytes(leaf.chunks) for leaf in leaves]
     if sum(sizes) < max(_HINT_BYTES, _HINT_RATIO * returned):
@@ -180,10 +180,10 @@ def _measure_read(read: Read) -> ExecStats | None:
     return read().stats
 
 
-def _general(plan: SamplePlan, stops: Sequence[DaskBlocks], analyze: bool) -> ReadPlan:
-    """Show as one task the blocks that lie side by side in the same rows."""
+def _general(plan: SamplePlan, obstacles: Sequence[DaskBlocks], analyze: bool) -> ReadPlan:
+    """Describe the general path. Blocks that hold the same rows are shown as one task."""
     blocks = {ask.source.key: ask.source for ask in plan.picks.values()}
-    whole = next((block.whole for block in blocks.values()), None) or stops[0]
+    whole = next((block.whole for block in blocks.values()), None) or obstacles[0]
     rows, axes = defaultdict[Shape, list[Ask]](list), tuple[int, ...]()
     for ask in plan.picks.values():
         axes = axes or ask.request.axes

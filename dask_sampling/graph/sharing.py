@@ -1,6 +1,6 @@
-"""Finds the chunks that the clusters of a draw can share, and what sharing them would save.
+"""Reads the option ``share_chunks``, and tells when a draw might gain from it.
 
-They are the unit in which an array is decoded.
+The chunks that clusters share are the units in which an array is decoded.
 """
 
 from __future__ import annotations
@@ -18,16 +18,14 @@ from dask_sampling.graph.recognise import source_of
 from dask_sampling.plan.request import Request, Shape
 from dask_sampling.sources.source import ArraySource
 
-# A saving is worth a word when it is this many bytes, and this many times fewer chunks.
+# A hint needs a saving of at least this many bytes, and of this many times fewer chunks.
 _HINT_BYTES, _HINT_RATIO = 1 << 20, 2
-# Rows that ``where`` leaves out weaken sharing, and a selection does not say why rows are out.
+# Sharing saves less where ``where`` leaves rows out, so a hint needs this share to be eligible.
 _LEAST_ELIGIBLE = 0.8
-# A cluster's rows in one chunk are tabulated up to this mean.
-_MOST_MEAN = 256
 
 
 def unit_along(source: ArraySource, axes: tuple[int, ...]) -> Shape | None:
-    """Return the decoded unit's lengths along some axes, or None if it has nothing to share."""
+    """Return the decoded unit's lengths along some axes, or None if it holds only one row."""
     unit = source.decoded_unit()
     lengths = () if unit is None else tuple(int(unit[axis]) for axis in axes)
     return lengths if math.prod(lengths) > 1 else None
@@ -69,7 +67,7 @@ def saves_much(ordinary: int, shared: int, chunk_bytes: int) -> bool:
 
 
 def sharing_hint(source: ArraySource, request: Request, selection: Selection) -> str | None:
-    """Say what sharing would save on the rows of an ordinary draw, if that is a lot."""
+    """Suggest ``share_chunks`` if a draw decodes far more chunks than its largest cluster."""
     if selection.chunk_shape is not None or not len(selection):
         return None
     unit = unit_along(source, request.axes)
@@ -82,42 +80,24 @@ def sharing_hint(source: ArraySource, request: Request, selection: Selection) ->
     chunk, cluster = grid.chunk_of(rows), selection._cluster[first]
     if selection.sizes.sum() < _LEAST_ELIGIBLE * math.prod(lengths) or _clumped(chunk, cluster):
         return None
-    counts = np.bincount(cluster, minlength=len(selection.sizes))
-    ordinary, shared = len(np.unique(chunk)), _expected_chunks(selection.sizes, counts, grid.count)
-    if not saves_much(ordinary, shared, grid.size * source.nbytes(request.size)):
+    # With sharing, each cluster's own rows are as spread out as before.
+    touched = len(np.unique(chunk))
+    needed = len(np.unique(chunk[cluster == np.bincount(cluster).argmax()]))
+    if not saves_much(touched, needed, grid.size * source.nbytes(request.size)):
         return None
-    # The largest savings come with a few rows a cluster, where the estimate runs high.
-    times = "over 10" if ordinary > 20 * shared else f"about {ordinary / shared:.0f}"
-    return f"If the clusters are evenly mixed, share_chunks would decode {times} times less."
+    return (
+        f"The {len(rows):,} rows lie in {touched:,} different chunks. If the clusters are evenly "
+        "mixed, a draw with share_chunks may decode fewer."
+    )
 
 
 def _clumped(chunk: NDArray[Any], cluster: NDArray[Any]) -> bool:
-    """Tell whether a sample's neighbours are of one cluster far more often than by chance."""
+    """Tell whether neighbouring sampled rows have one label far more often than by chance."""
     order = np.argsort(chunk, kind="stable")
     alike, together = np.diff(cluster[order]) == 0, np.diff(chunk[order]) == 0
     chance = np.sum((np.bincount(cluster) / len(cluster)) ** 2)
-    # Short runs of one label show only within a chunk, where a small sample has few pairs.
+    # Short runs of one label show only in pairs within a chunk, so those are also tested alone.
     return any(
         len(pairs) and pairs.mean() > chance + (1 - chance) / 3
         for pairs in (alike, alike[together])
     )
-
-
-def _expected_chunks(sizes: NDArray[Any], counts: NDArray[Any], chunks: int) -> int:
-    """Estimate how many chunks a shared draw touches, if the labels are in random order.
-
-    A chunk is spared if its first wait, which is exponential, is longer than every cluster's
-    cut-off times that cluster's rows in the chunk, which are Poisson.
-    """
-    kinds, repeats = np.unique(np.stack([sizes, counts], 1)[counts > 0], axis=0, return_counts=True)
-    edges = np.append(0, np.geomspace(1e-10, 30, 400))
-    waits, steps = (edges[1:] + edges[:-1]) / 2, np.arange(2 * _MOST_MEAN)
-    log_factorials, spared = np.cumsum(np.log(np.maximum(steps, 1))), np.ones(len(waits))
-    for (size, count), repeat in zip(kinds.tolist(), repeats.tolist(), strict=True):
-        cutoff = -math.log1p(-count / size) if count < size else math.inf
-        # A longer cell is scaled down, which overstates its spread and so the chunks.
-        mean = min(size / chunks, _MOST_MEAN)
-        at_most = np.cumsum(np.exp(steps * math.log(mean) - mean - log_factorials))
-        allowed = np.minimum(waits / cutoff * mean * chunks / size, steps[-1])
-        spared *= at_most[allowed.astype(np.intp)] ** repeat
-    return max(1, round(chunks * float(np.dot(1 - spared, -np.diff(np.exp(-edges))))))

@@ -1,4 +1,4 @@
-"""What `explain` says that sharing chunks would save."""
+"""When `explain` suggests sharing chunks."""
 
 import re
 
@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 from dask_sampling import balanced_indices, balanced_take, explain, open_array, take
-from dask_sampling.graph import explain as explain_module
 
 ROWS = 400_000
 
@@ -32,9 +31,12 @@ def stored(tmp_path):
     return stored
 
 
-def saving(sample):
-    found = re.search(r"share_chunks would decode \w+ (\d+) times less", repr(explain(sample)))
-    return found and int(found[1])
+def hint(sample):
+    """Return the rows and the chunks that the hint counts, or None if there is no hint."""
+    found = re.search(
+        r"The (\S+) rows lie in (\S+) different .*share_chunks", repr(explain(sample))
+    )
+    return found and tuple(int(number.replace(",", "")) for number in found.groups())
 
 
 def true_saving(darr, labels, **options):
@@ -56,32 +58,26 @@ def true_saving(darr, labels, **options):
         (100, 200, {"order": "shuffle", "exclude": 5}),
     ],
 )
-def test_the_estimate_is_near_what_sharing_saves(stored, clusters, rows, options):
+def test_the_hint_counts_the_plans_chunks_and_sharing_does_save(stored, clusters, rows, options):
     darr, labels = stored((rows, 100)), skewed(clusters)
-    said = saving(balanced_take(darr, labels, rng=0, **options))
-    assert said == pytest.approx(true_saving(darr, labels, **options), rel=0.3)
+    sample = balanced_take(darr, labels, rng=0, **options)
+    assert hint(sample) == (len(sample), explain(sample).chunks_touched)
+    assert true_saving(darr, labels, **options) > 1.5
 
 
-def test_a_very_large_saving_is_given_as_a_bound(stored):
-    darr, labels = stored((500, 100)), np.random.default_rng(0).integers(250, size=ROWS)
-    sample = balanced_take(darr, labels, 500, rng=0)
-    assert "over 10 times less" in repr(explain(sample))
-    assert true_saving(darr, labels, N=500) > 10
-
-
-def test_a_raster_gets_an_estimate_for_its_tiles(stored):
+def test_a_raster_gets_the_hint_for_its_tiles(stored):
     darr, labels = stored((50, 10, 20), (50, 500, 800)), LABELS.reshape(500, 800).T
-    said = saving(balanced_take(darr, labels, axis=(2, 1), rng=0))
-    assert said == pytest.approx(true_saving(darr, labels, axis=(2, 1)), rel=0.3)
+    sample = balanced_take(darr, labels, axis=(2, 1), rng=0)
+    assert hint(sample) == (1000, explain(sample).chunks_touched)
 
 
 def test_a_selection_gets_the_hint_and_bare_indices_do_not(stored, no_compute):
     darr, selection = stored((200, 100)), balanced_indices(LABELS, rng=0)
     with no_compute():
-        assert saving(take(darr, selection)) == saving(balanced_take(darr, selection)) > 2
-        assert saving(take(darr.T, selection, axis=1)) == saving(take(darr, selection))
-        assert saving(take(darr.rechunk(200).map_blocks(np.cumsum, 0, dtype="f4"), selection))
-        assert not saving(take(darr, selection.indices))
+        assert hint(take(darr, selection)) == hint(balanced_take(darr, selection)) is not None
+        assert hint(take(darr.T, selection, axis=1)) == hint(take(darr, selection))
+        assert hint(take(darr.rechunk(200).map_blocks(np.cumsum, 0, dtype="f4"), selection))
+        assert not hint(take(darr, selection.indices))
 
 
 def test_the_advice_to_convert_stays(stored):
@@ -104,14 +100,9 @@ def test_the_advice_to_convert_stays(stored):
     ],
 )
 def test_nothing_is_said_where_sharing_is_not_known_to_save(stored, labels, options):
-    assert not saving(balanced_take(stored((200, 100)), labels, rng=0, **options))
+    assert not hint(balanced_take(stored((200, 100)), labels, rng=0, **options))
 
 
 def test_nothing_is_said_of_an_array_that_splits_at_any_row_or_is_cheap(stored):
     for darr in (stored(None), np.zeros(ROWS), stored((1, 100)), stored((200,), (ROWS,))):
-        assert not saving(balanced_take(darr, LABELS, rng=0))
-
-
-def test_only_explain_works_out_the_saving(stored, monkeypatch):
-    monkeypatch.setattr(explain_module, "sharing_hint", lambda *_: pytest.fail("estimated"))
-    balanced_take(stored((200, 100)), LABELS, 100, rng=0).compute()
+        assert not hint(balanced_take(darr, LABELS, rng=0))
