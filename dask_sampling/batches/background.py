@@ -1,4 +1,4 @@
-"""Computes arrays beside the caller's loop, in a way that can be stopped and survives a fork."""
+"""Computes arrays while the caller's loop runs. It can be stopped, and works after a fork."""
 
 from __future__ import annotations
 
@@ -45,21 +45,21 @@ def _new_pool() -> ThreadPoolExecutor:
 
 
 class Background:
-    """Runs on whichever scheduler is current when it is made."""
+    """A thread that computes on the dask scheduler that was current when it was made."""
 
     def __init__(self) -> None:
         with live_scheduler():
             self._scheduler: Any = get_scheduler() or dask.threaded.get
         self._context, self._process = contextvars.copy_context(), os.getpid()
         self._thread = ThreadPoolExecutor(1, "dask-sampling-batches")
-        # Unlike dask's shared pool, one of its own can be shut down in mid-graph.
+        # Unlike dask's shared pool, our own can be shut down in the middle of a graph.
         self._pool = _new_pool()
         self._closed = threading.Event()
 
     def start(
         self, arrays: Sequence[da.Array], then: Callable[[Sequence[Any]], Result]
     ) -> Future[Result]:
-        """Compute arrays in one graph, and pass their values on."""
+        """Compute arrays in one graph. The future holds what ``then`` makes of their values."""
         return self._thread.submit(self._context.run, lambda: then(self._compute(arrays)))
 
     def result(self, future: Future[Result]) -> Result:
@@ -83,7 +83,7 @@ class Background:
         if hasattr(client, "cancel"):
             return self._on_cluster(client, arrays)
         scheduler = self._pool if self._scheduler is dask.threaded.get else self._scheduler
-        if len(arrays) == 1:  # A sample's own compute() saves a copy.
+        if len(arrays) == 1:  # A sample's own compute() avoids one copy of the rows.
             return [arrays[0].compute(scheduler=scheduler)]
         return list(dask.compute(*arrays, scheduler=scheduler))
 

@@ -1,4 +1,4 @@
-"""Keeps the rows that a run comes round to most often, so that they are read once."""
+"""Caches the rows that batches repeat most often, so that they are read only once."""
 
 from __future__ import annotations
 
@@ -16,14 +16,15 @@ from dask_sampling.plan.request import Ints
 #: The same rows of each array of a mapping, by name.
 NamedBlocks = dict[Any, Block]
 
-# A kept row's position and its place.
+# The index holds two int64 for each cached row: its position in the data, and in the cache.
 _INDEX_BYTES = 16
+# A part that is smaller than the budget divided by this is merged with the next.
 _MOST_PARTS = 16
 
 
 @dataclass(frozen=True)
 class HeldRows:
-    """Rows in memory, numbered through several parts, which it would take room to join."""
+    """Rows in memory, numbered consecutively. They stay in parts, as joining would copy them."""
 
     parts: tuple[NamedBlocks, ...] = ()
     edges: tuple[int, ...] = (0,)
@@ -34,7 +35,7 @@ class HeldRows:
     def plus(self, blocks: NamedBlocks, count: int) -> HeldRows:
         return HeldRows((*self.parts, blocks), (*self.edges, len(self) + count)) if count else self
 
-    def together(self, places: Ints) -> tuple[NamedBlocks, Ints]:
+    def gather(self, places: Ints) -> tuple[NamedBlocks, Ints]:
         """Return blocks that hold these rows, and where each is in them."""
         part = np.searchsorted(self.edges, places, side="right") - 1
         used = np.flatnonzero(np.bincount(part)).tolist()
@@ -45,18 +46,18 @@ class HeldRows:
 
 
 class RowCache:
-    """Holds the clusters with the most ``laps`` that fit whole into about ``room`` bytes.
+    """Holds the most often repeated clusters that fit whole into about ``budget`` bytes.
 
-    Their rows enter as they are read, and never leave.
+    ``laps`` is how often each cluster's rows are used. Rows enter when read, and never leave.
     """
 
-    def __init__(self, sizes: NDArray[np.int64], laps: NDArray[np.float64], room: int) -> None:
+    def __init__(self, sizes: NDArray[np.int64], laps: NDArray[np.float64], budget: int) -> None:
         order = np.argsort(-laps, kind="stable")
-        # How many rows must fit for each cluster to be kept.
+        # A cluster is cached if this many rows fit: its own, and those of all more repeated ones.
         self._needed = np.empty(len(sizes))
         self._needed[order] = np.cumsum(sizes[order])
         self._needed[laps <= 1] = np.inf
-        self._room = self._left = room
+        self._budget = self._free = budget
         self._rows, self._places = np.empty(0, np.int64), np.empty(0, np.int64)
         self.held = HeldRows()
 
@@ -68,20 +69,20 @@ class RowCache:
         return np.where(self._rows[at] == rows, self._places[at], -1)
 
     def offer(self, rows: Rows, read: NamedBlocks) -> None:
-        """Keep those of some newly read rows that are worth it."""
+        """Cache those of the newly read rows whose clusters fit."""
         size, needed = row_bytes(read) + _INDEX_BYTES, self._needed[rows.cluster]
-        new = np.flatnonzero(needed <= self._room // size)
-        new = new[np.argsort(needed[new], kind="stable")][: max(self._left, 0) // size]
-        # A loop that changed such an object in place would change all later batches.
+        new = np.flatnonzero(needed <= self._budget // size)
+        new = new[np.argsort(needed[new], kind="stable")][: max(self._free, 0) // size]
+        # A loop that changed a cached list or array in place would change all later batches.
         if not len(new) or any(map(_may_hold_mutable_objects, read.values())):
             return
         blocks, held = _picked(read, new), self.held
-        self._left -= len(new) * (row_bytes(blocks) + _INDEX_BYTES)
+        self._free -= len(new) * (row_bytes(blocks) + _INDEX_BYTES)
         places = np.append(self._places, np.arange(len(new)) + len(held))
         positions = np.append(self._rows, rows.rows[new])
         order = np.argsort(positions)
         self._rows, self._places = positions[order], places[order]
-        if held.parts and (len(held) - held.edges[-2]) * size * _MOST_PARTS < self._room:
+        if held.parts and (len(held) - held.edges[-2]) * size * _MOST_PARTS < self._budget:
             blocks = _joined([held.parts[-1], blocks])
             held = HeldRows(held.parts[:-1], held.edges[:-1])
         self.held = held.plus(blocks, len(places) - len(held))
@@ -106,7 +107,7 @@ def _may_hold_mutable_objects(block: Block) -> bool:
 
 
 def row_bytes(blocks: NamedBlocks) -> int:
-    """Return the mean size of a row, which for sparse rows and objects only reading can tell."""
+    """Return the mean size of a row. For sparse rows and objects it is known only once read."""
     return max(sum(map(_row_bytes, blocks.values())), 1)
 
 

@@ -1,9 +1,8 @@
-"""Reads many batches at a time: one such stretch ahead of the loop, unless the loop only waits."""
+"""Reads a stretch of many consecutive batches at once, and cuts it into those batches."""
 
 from __future__ import annotations
 
 import math
-import time
 from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import closing
@@ -26,132 +25,110 @@ from dask_sampling.sources.source import ArraySource
 #: A batch's arrays and tables by name, and its rows.
 Batch = tuple[dict[Any, Any], Rows]
 
-# A short first stretch lets the loop start soon, and tells the size of a row.
+# A short first stretch lets the loop start soon, and shows how large a row is.
 _FIRST_BATCHES = 2
+# A stretch is at most this many times as long as the one before it.
 _GROWTH = 16
 _MOST_ROWS = 1 << 18
-# Kept rows and new ones are put together in this many pieces of a stretch.
-_PIECES = 32
+# Joining cached rows with new ones copies them, so it is done for 1/64 of the budget at a time.
+_JOINED_FRACTION = 64
 
 
 @dataclass(frozen=True)
 class _Stretch:
-    """The rows of consecutive batches, where each is in ``held``, and how many were read."""
+    """The rows of consecutive batches, and their values."""
 
     drawn: Rows
     #: Where each batch ends among the rows.
     ends: Ints
     held: HeldRows
+    #: Where each row is in ``held``.
     places: Ints
+    #: How many distinct rows had to be read, as they were not in the cache.
     n_read: int
-    seconds: float
-
-
-class _Pace:
-    """Sizes the stretches. Two share the room, or one has it all and is read while the loop waits.
-
-    The second is faster where a longer stretch decodes few more chunks, and the loop is quick.
-    """
-
-    def __init__(self, arrays: Members, run: Run, room: int) -> None:
-        members, self._size, self._room = arrays.by_name.values(), run.batch_size, room // 2
-        self._n_chunks = _n_chunks(max(members, key=_expected_bytes)) if members else math.inf
-        #: How many new rows fit in half the room.
-        self.fitting = max(self._room // max(sum(map(_expected_bytes, members)), 1), self._size)
-        self._rows_a_read, self._most = 1.0, _MOST_ROWS
-        if not run.is_drawn or any(each.content.dtype.hasobject for each in members):
-            self._most = _FIRST_BATCHES * self._size
-        self._chunk_seconds = self._row_seconds = 0.0
-
-    def next(self, *, is_alone: bool) -> tuple[int, int]:
-        """Return how many batches the next stretch aims for, and how many new rows it may have."""
-        fitting = self.fitting * (2 if is_alone else 1)
-        return self._batches_of(min(int(fitting * self._rows_a_read), self._most)), fitting
-
-    def follow_reading(self, stretch: _Stretch) -> None:
-        if stretch.n_read:
-            self.fitting = max(self._room // row_bytes(stretch.held.parts[-1]), self._size)
-            self._chunk_seconds = stretch.seconds / self._touched(stretch.n_read)
-        # Rows that repeat or are kept take no room, so a stretch may be that much longer.
-        self._rows_a_read = len(stretch.places) / max(stretch.n_read, 1)
-        grown = len(stretch.places) * _GROWTH
-        # With more rows than there are chunks, a short stretch would cost as much as a full one.
-        self._most = _MOST_ROWS if grown > self._n_chunks else grown
-
-    def follow_loop(self, stretch: _Stretch, seconds: float) -> None:
-        self._row_seconds = seconds / len(stretch.places)
-
-    @property
-    def is_quicker_alone(self) -> bool:
-        short, long = (min(n * self.fitting, self._most / self._rows_a_read) for n in (1, 2))
-        saved = self._touched(short) - self._touched(long) * short / long
-        looping = short * self._rows_a_read * self._row_seconds
-        return saved > self._touched(short) / 8 and saved * self._chunk_seconds > looping
-
-    def _touched(self, rows: float) -> float:
-        chunks = self._n_chunks
-        return rows if chunks == math.inf else -chunks * math.expm1(-rows / chunks)
-
-    def _batches_of(self, rows: int) -> int:
-        return max(min(rows, _MOST_ROWS) // self._size, 1)
 
 
 def read_batches(members: Members, run: Run) -> Generator[Batch, None, None]:
-    """Yield the batches of a run."""
-    arrays, room, size = _arrays(members), block_bytes(), run.batch_size
-    keep, pace, left = RowCache(run.sizes, run.laps, room), _Pace(arrays, run, room), run.numbers
+    """Yield the batches of a run.
+
+    Two stretches share the memory budget, so that one is read while the loop uses the other. But
+    where a stretch decodes most chunks whatever its length, one takes the whole budget, and is read
+    while the loop waits.
+    """
+    arrays, budget, size = _arrays(members), block_bytes(), run.batch_size
+    cache, n_chunks, left = RowCache(run.sizes, run.laps, budget), _n_chunks(arrays), run.numbers
+    rows_in_budget = budget // max(sum(map(_expected_bytes, arrays.by_name.values())), 1)
+    has_objects = any(each.content.dtype.hasobject for each in arrays.by_name.values())
     with closing(Background()) as background:
 
-        def start(*, is_alone: bool = False) -> Future[_Stretch]:
-            count, fitting = pace.next(is_alone=is_alone)
-            return _start(background, arrays, keep, *run.rows_of(left[:count]), fitting)
+        def start(n_rows: int, most_read: int) -> Future[_Stretch]:
+            count = max(min(n_rows, _MOST_ROWS) // size, 1)
+            rows = run.rows_of(left[:count])
+            return _start(background, arrays, cache, *rows, max(most_read, size))
 
-        ahead = None
+        most_read, reading = rows_in_budget // 2, None
+        # The rows of a Selection may have been drawn to share chunks, so they are read together.
+        starts_full = run.is_drawn and not has_objects
+        n_rows = most_read if starts_full else min(most_read, _FIRST_BATCHES * size)
         while left:
-            stretch = background.result(ahead or start(is_alone=pace.is_quicker_alone))
+            stretch = background.result(reading or start(n_rows, most_read))
             left = left[len(stretch.ends) :]
-            pace.follow_reading(stretch)
-            ahead = start() if left and not pace.is_quicker_alone else None
-            began = time.perf_counter()
-            yield from _cut(members, stretch, max(pace.fitting // size // _PIECES, 1))
-            pace.follow_loop(stretch, time.perf_counter() - began)
-            del stretch  # before the next one takes its room
+            if stretch.n_read:
+                rows_in_budget = budget // row_bytes(stretch.held.parts[-1])
+            reads_ahead = not n_chunks < rows_in_budget < 2 * _MOST_ROWS
+            most_read = rows_in_budget // 2 if reads_ahead else rows_in_budget
+            n_rows = _next_length(stretch, most_read, n_chunks)
+            reading = start(n_rows, most_read) if left and reads_ahead else None
+            yield from _cut(members, stretch, max(rows_in_budget // _JOINED_FRACTION // size, 1))
+            del stretch  # Frees its memory before the next one is read.
+
+
+def _next_length(last: _Stretch, most_read: int, n_chunks: float) -> int:
+    """Return how many rows the stretch after ``last`` should have."""
+    # Rows that repeat or are cached take no more memory, so a stretch may be that much longer.
+    full = most_read * len(last.places) // max(last.n_read, 1)
+    grown = len(last.places) * _GROWTH
+    # With more rows than there are chunks, a short stretch would cost as much as a full one.
+    return full if grown > n_chunks else min(full, grown)
 
 
 def _start(
-    background: Background, arrays: Members, keep: RowCache, drawn: Rows, ends: Ints, fitting: int
+    background: Background,
+    arrays: Members,
+    cache: RowCache,
+    drawn: Rows,
+    ends: Ints,
+    most_read: int,
 ) -> Future[_Stretch]:
-    """Begin to read the longest run of batches that needs no more than ``fitting`` new rows."""
-    began = time.perf_counter()
+    """Begin to read as many of these batches as need no more than ``most_read`` new rows."""
     distinct, first, inverse = np.unique(drawn.rows, return_index=True, return_inverse=True)
-    places = keep.find(distinct)
+    places = cache.find(distinct)
     is_new = places < 0
-    if is_new.sum() > fitting:
-        ends = ends[ends <= np.partition(first[is_new], fitting)[fitting]]
+    if is_new.sum() > most_read:
+        ends = ends[ends <= np.partition(first[is_new], most_read)[most_read]]
         stop = ends[-1]
         drawn, inverse = _within(drawn, slice(stop)), inverse[:stop]
         is_new &= first < stop
     new = drawn[first[is_new]]
-    places[is_new] = np.arange(len(new.rows)) + len(keep.held)
+    places[is_new] = np.arange(len(new.rows)) + len(cache.held)
     with live_scheduler():
         lazy = arrays.take(new.rows, first=True) if len(new.rows) else {}
 
     def stretch(values: Sequence[Any]) -> _Stretch:
         read = dict(zip(lazy, values, strict=True))
-        held = keep.held.plus(read, len(new.rows))
-        keep.offer(new, read)
-        return _Stretch(
-            drawn, ends, held, places[inverse], len(new.rows), time.perf_counter() - began
-        )
+        held = cache.held.plus(read, len(new.rows))
+        cache.offer(new, read)
+        return _Stretch(drawn, ends, held, places[inverse], len(new.rows))
 
     return background.start(list(lazy.values()), stretch)
 
 
-def _cut(members: Members, stretch: _Stretch, together: int) -> Iterator[Batch]:
+def _cut(members: Members, stretch: _Stretch, at_once: int) -> Iterator[Batch]:
+    """Yield the batches of a stretch, gathering the rows of ``at_once`` of them at a time."""
     edges = [0, *stretch.ends.tolist()]
-    for first in range(0, len(stretch.ends), together):
-        own = edges[first : first + together + 1]
-        blocks, places = stretch.held.together(stretch.places[own[0] : own[-1]])
+    for first in range(0, len(stretch.ends), at_once):
+        own = edges[first : first + at_once + 1]
+        blocks, places = stretch.held.gather(stretch.places[own[0] : own[-1]])
         for start, stop in pairwise(own):
             drawn = _within(stretch.drawn, slice(start, stop))
             values = {
@@ -173,7 +150,7 @@ def _arrays(members: Members) -> Members:
 
 
 def dense_row_bytes(members: Members) -> int:
-    """Return the size of a row of the dense arrays. That of a sparse one is only a guess."""
+    """Return the size of a row of the dense arrays. Sparse rows have no known size."""
     return sum(
         _expected_bytes(each)
         for each in _arrays(members).by_name.values()
@@ -186,7 +163,10 @@ def _expected_bytes(member: Member) -> int:
     return source.nbytes(tuple(1 if at in member.axes else n for at, n in enumerate(source.shape)))
 
 
-def _n_chunks(member: Member) -> float:
-    """Return how many chunks the rows lie in, if those are decoded whole."""
+def _n_chunks(arrays: Members) -> float:
+    """Count the chunks along the largest array's rows. Infinity means that rows are read singly."""
+    if not arrays.by_name:
+        return math.inf
+    member = max(arrays.by_name.values(), key=_expected_bytes)
     unit = unit_along(member.content, member.axes)
     return math.prod(member.sampled.shape) / math.prod(unit) if unit else math.inf

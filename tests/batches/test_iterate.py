@@ -3,7 +3,6 @@ import multiprocessing
 import sys
 import threading
 import time
-from types import SimpleNamespace
 
 import dask
 import dask.array as da
@@ -26,7 +25,6 @@ from dask_sampling import (
     range_array,
     window_view,
 )
-from dask_sampling.batches import stretches as stretching
 from dask_sampling.interop.mappings import Members
 from tests.arrays import assert_same, positional, windows_of
 
@@ -156,23 +154,14 @@ def test_reading_ahead_stays_within_the_chunk_size(stretches, kind):
     assert 20 < max(stretches) <= 100
 
 
-@pytest.mark.parametrize(("slow", "longest"), [("reading", 100), ("loop", 50)])
-def test_a_stretch_has_all_the_room_only_if_the_loop_would_wait(
-    stretches, monkeypatch, slow, longest
+@pytest.mark.parametrize(("chunk_rows", "longest"), [(300, 100), (2, 50)])
+def test_a_stretch_has_the_whole_budget_only_if_it_decodes_most_chunks(
+    stretches, chunk_rows, longest
 ):
-    now = [0.0]
-    monkeypatch.setattr(stretching, "time", SimpleNamespace(perf_counter=lambda: now[0]))
-
-    def read(block):
-        now[0] += slow == "reading"
-        return block
-
-    values, found = positional((600, 1000), "f8"), []
-    data = da.from_array(values, chunks=(300, 1000)).map_blocks(read, meta=values[:0])
+    values = positional((600, 1000), "f8")
+    data = da.from_array(values, chunks=(chunk_rows, 1000)).map_blocks(lambda x: x, meta=values[:0])
     with dask.config.set({"array.chunk-size": 800_000}):
-        for rows, _ in iter_batches(data, ROWS % 2, 10, n_batches=40, rng=0):
-            now[0] += slow == "loop"
-            found.append(rows)
+        found = [rows for rows, _ in iter_batches(data, ROWS % 2, 10, n_batches=40, rng=0)]
     assert max(stretches) == longest
     assert_same(np.array(found), values[positions(ROWS % 2, n_batches=40)])
 
