@@ -16,7 +16,7 @@ from dask_sampling.convert.elements import Unconvertible, numpy_dtype
 from dask_sampling.formats import anndata
 from dask_sampling.formats.hdf5.files import H5PY_FAILURES
 
-# These describe dimensions, which become dimension names.
+# These attributes only describe dimensions, which the store records as dimension names.
 _BOOKKEEPING = {
     "DIMENSION_LIST",
     "REFERENCE_LIST",
@@ -25,13 +25,13 @@ _BOOKKEEPING = {
     "_nc3_strict",
 }
 _OF_SCALES = {"CLASS", "NAME"}
-#: What marks a missing value. xarray takes it from the store in forms of its own.
+#: The attribute that marks missing values. xarray expects it in a special form in each format.
 FILL = "_FillValue"
 
 
 @dataclass
 class Attributes:
-    """One object's attributes, and by name why some were skipped or how they were changed."""
+    """One object's attributes. ``skipped`` and ``changed`` give the reason for each such name."""
 
     values: dict[str, Any] = field(default_factory=dict)
     skipped: dict[str, str] = field(default_factory=dict)
@@ -41,7 +41,7 @@ class Attributes:
 def read_attributes(
     item: h5py.HLObject, *, netcdf: bool, path_of: Callable[[h5py.HLObject], str]
 ) -> Attributes:
-    """Read them all. ``path_of`` tells where the object behind a reference is."""
+    """Read an object's attributes. ``path_of`` gives the path of a referenced object."""
     found, attrs = Attributes(), item.attrs
     names = list(attrs)
     is_scale = "CLASS" in names and isinstance(item, h5py.Dataset) and item.is_scale
@@ -49,18 +49,18 @@ def read_attributes(
     for stored_name in names:
         if stored_name in hidden:
             continue
-        speller = _Speller(item, path_of, keeps_nan=netcdf and stored_name != FILL)
-        name = speller.text(stored_name)
+        encoder = _JsonEncoder(item, path_of, keeps_nan=netcdf and stored_name != FILL)
+        name = encoder.text(stored_name)
         try:
             value = _value(attrs, stored_name)
-            found.values[name] = speller.spell(_as_netcdf(value) if netcdf else value)
+            found.values[name] = encoder.encode(_as_netcdf(value) if netcdf else value)
         except Unconvertible as error:
             found.skipped[name] = str(error)
             continue
         if anndata.is_link_to_categories(name) and isinstance(value, h5py.Reference) and value:
             found.values[name] = posixpath.relpath(found.values[name], path_of(item.parent))
-        if speller.changes:
-            found.changed[name] = "; ".join(speller.changes)
+        if encoder.changes:
+            found.changed[name] = "; ".join(encoder.changes)
     return found
 
 
@@ -68,7 +68,7 @@ def _value(attrs: h5py.AttributeManager, name: str) -> Any:
     try:
         return attrs[name]
     except H5PY_FAILURES as error:
-        # h5py lacks some types, and cannot convert opaque ones that have a tag. The rest is damage.
+        # h5py cannot read some types, such as tagged opaque ones. Any other failure means damage.
         if numpy_dtype(attrs.get_id(name)).base.kind == "V" or isinstance(error, TypeError):
             raise Unconvertible(f"h5py cannot read its type: {error}") from error
         raise
@@ -81,8 +81,8 @@ def _as_netcdf(value: Any) -> Any:
     return value[0] if isinstance(value, np.ndarray) and value.shape == (1,) else value
 
 
-class _Speller:
-    """Spells one attribute, and remembers what JSON could not take as it was."""
+class _JsonEncoder:
+    """Turns one attribute's value into JSON, and records each change that this needs."""
 
     def __init__(
         self, owner: h5py.HLObject, path_of: Callable[[h5py.HLObject], str], *, keeps_nan: bool
@@ -90,7 +90,7 @@ class _Speller:
         self._owner, self._path_of, self._keeps_nan = owner, path_of, keeps_nan
         self.changes: dict[str, None] = {}
 
-    def spell(self, value: Any) -> Any:
+    def encode(self, value: Any) -> Any:
         if isinstance(value, str | bytes):
             return self.text(value)
         if isinstance(value, h5py.Empty):
@@ -98,9 +98,9 @@ class _Speller:
         if isinstance(value, h5py.Reference):
             return self._reference(value)
         if isinstance(value, np.ndarray) and value.dtype.kind not in "biu":
-            return [self.spell(item) for item in value]
+            return [self.encode(item) for item in value]
         if value.dtype.names:
-            return {name: self.spell(value[name]) for name in value.dtype.names}
+            return {name: self.encode(value[name]) for name in value.dtype.names}
         return self._scalar(value)
 
     def text(self, value: str | bytes) -> str:
@@ -124,7 +124,7 @@ class _Speller:
             if self._keeps_nan:
                 return float(value)
             self._note("JSON has no NaN or infinity, so they are stored as text")
-            return spell_float(float(value))
+            return float_as_json(float(value))
         if kind == "c":
             self._note("a complex number is stored as [real, imaginary]")
             return [self._scalar(value.real), self._scalar(value.imag)]
@@ -147,16 +147,16 @@ class _Speller:
         self.changes[change] = None
 
 
-def strict(value: Any) -> Any:
+def without_nan(value: Any) -> Any:
     """Return JSON with its NaN and infinities as text, for the readers that refuse them."""
     if isinstance(value, dict):
-        return {key: strict(item) for key, item in value.items()}
+        return {key: without_nan(item) for key, item in value.items()}
     if isinstance(value, list):
-        return list(map(strict, value))
-    return spell_float(value) if isinstance(value, float) else value
+        return list(map(without_nan, value))
+    return float_as_json(value) if isinstance(value, float) else value
 
 
-def spell_float(value: float) -> float | str:
+def float_as_json(value: float) -> float | str:
     """Return a float as Zarr writes one in its metadata."""
     if math.isfinite(value):
         return value

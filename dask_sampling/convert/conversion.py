@@ -1,4 +1,4 @@
-"""The steps of a conversion: take stock of a file, design its copy, run it and publish it."""
+"""Runs a conversion: lists a file's contents, designs each array, copies it, writes metadata."""
 
 from __future__ import annotations
 
@@ -20,8 +20,8 @@ from dask.callbacks import Callback
 from dask.task_spec import Task
 
 from dask_sampling.convert import elements, plan
-from dask_sampling.convert.attributes import strict
-from dask_sampling.convert.design import ConversionOptions, Design, design, strings_to_measure
+from dask_sampling.convert.attributes import without_nan
+from dask_sampling.convert.design import ArrayDesign, ConversionOptions, design, strings_to_measure
 from dask_sampling.convert.inventory import FoundArray, Inventory, Origin, take_inventory
 from dask_sampling.convert.report import ConversionReport, CopiedArray
 from dask_sampling.convert.tasks import (
@@ -29,7 +29,7 @@ from dask_sampling.convert.tasks import (
     CopiedPart,
     MeasuredPart,
     copy_parts,
-    in_tasks,
+    group_into_tasks,
     measure_parts,
 )
 from dask_sampling.convert.workspace import FORMAT_VERSION, begin, publish
@@ -49,10 +49,10 @@ from dask_sampling.write.zarr_metadata import (
 _STAMP = {"dask_sampling": {"format_version": FORMAT_VERSION, "must_understand": False}}
 Result = TypeVar("Result")
 Key = tuple[str, int]
-# A scheduler gets the tasks in graphs of this size, so that its memory is bounded too.
+# Tasks are submitted in graphs of this size, to bound the scheduler's memory.
 _TASKS_IN_GRAPH = 4096
-# Less work than this is over before a bar could be read.
-_SHOWN_FROM_BYTES = 64 << 20
+# A smaller job gets no progress bar, as it would end before anyone could read one.
+_PROGRESS_FROM_BYTES = 64 << 20
 
 
 def convert(
@@ -64,7 +64,7 @@ def convert(
     skip_unsupported: bool,
 ) -> ConversionReport:
     started = time.perf_counter()
-    # The usual file systems of these two take "X" and "x" for one name.
+    # The usual file systems of macOS and Windows ignore case in names.
     fold_case = not target.location.remote and sys.platform in ("darwin", "win32")
     with origin.open() as top:
         found = take_inventory(top, zarr_format=options.zarr_format, fold_case=fold_case)
@@ -77,7 +77,7 @@ def convert(
     documents = _documents(found, designs, options.zarr_format)
 
     workspace = begin(target, _fingerprint(f"{origin} {files}", documents))
-    tasks = list(in_tasks(part for each in designs for part in _copied_parts(each)))
+    tasks = list(group_into_tasks(part for each in designs for part in _copied_parts(each)))
     written = run_tasks("hdf5-to-zarr", partial(copy_parts, workspace, verify), tasks)
     files.require_unchanged()
     publish(target, workspace, documents)
@@ -100,7 +100,7 @@ def convert(
     )
 
 
-def _design_arrays(found: Inventory, options: ConversionOptions) -> list[Design]:
+def _design_arrays(found: Inventory, options: ConversionOptions) -> list[ArrayDesign]:
     shapes = {array.path: array.contents.values.shape for array in found.arrays}
     options.chunks.check_applies(shapes)
     options.shards.check_applies(shapes)
@@ -108,7 +108,9 @@ def _design_arrays(found: Inventory, options: ConversionOptions) -> list[Design]
         array.path: elements.measure(array.contents.fill, strings_to_measure(array))
         for array in found.arrays
     }
-    tasks = list(in_tasks(part for array in found.arrays for part in _measured_parts(array)))
+    tasks = list(
+        group_into_tasks(part for array in found.arrays for part in _measured_parts(array))
+    )
     for task in run_tasks("measure-strings", measure_parts, tasks):
         for path, more in task:
             measures[path] = elements.merged(measures[path], more)
@@ -117,12 +119,14 @@ def _design_arrays(found: Inventory, options: ConversionOptions) -> list[Design]
     ]
 
 
-def _documents(found: Inventory, designs: Sequence[Design], zarr_format: int) -> dict[str, bytes]:
+def _documents(
+    found: Inventory, designs: Sequence[ArrayDesign], zarr_format: int
+) -> dict[str, bytes]:
     groups = {path: group_documents(zarr_format, own) for path, own in found.groups.items()}
     nodes = consolidated(groups | {each.array.path: each.documents for each in designs}, _STAMP)
     if found.netcdf and zarr_format == 3:
         # TensorStore refuses an array whose own document has a NaN. xarray reads the root's copy.
-        nodes |= {each.array.path: strict(nodes[each.array.path]) for each in designs}
+        nodes |= {each.array.path: without_nan(nodes[each.array.path]) for each in designs}
     return store_documents(nodes, allow_nan=found.netcdf)
 
 
@@ -137,7 +141,7 @@ def _measured_parts(array: FoundArray) -> Iterator[MeasuredPart]:
         yield MeasuredPart(array.path, values, tile.box, itemsize, fields)
 
 
-def _copied_parts(each: Design) -> Iterator[CopiedPart]:
+def _copied_parts(each: ArrayDesign) -> Iterator[CopiedPart]:
     values, form = each.array.contents.values, each.form
     tile_shape = plan.tile_shape(form.chunking, each.itemsize, values.block, block_bytes())
     tiles = plan.tiles(form.chunking, tile_shape, each.objects)
@@ -146,11 +150,11 @@ def _copied_parts(each: Design) -> Iterator[CopiedPart]:
 
 
 def _fingerprint(source: str, documents: Mapping[str, bytes]) -> str:
-    """Name a conversion by its source's version and by what it will store."""
+    """Return a hash of the source's version and the metadata. Resuming needs the same hash."""
     return hashlib.sha256(ascii((source, documents)).encode()).hexdigest()[:32]
 
 
-def _described(each: Design, stored_bytes: int) -> CopiedArray:
+def _described(each: ArrayDesign, stored_bytes: int) -> CopiedArray:
     chunking, dtype = each.form.chunking, each.form.dtype
     name = {"T": "string", "O": "bytes"}.get(dtype.kind, str(dtype))
     nbytes = math.prod(chunking.shape) * dtype.itemsize
@@ -169,12 +173,12 @@ def run_tasks(
     name: str, work: Callable[[Sequence[AnyPart]], Result], tasks: Sequence[Sequence[AnyPart]]
 ) -> list[Result]:
     """Return ``work(parts)`` for each task. After an error or Ctrl-C, no further task starts."""
-    # Never the keys of an earlier call, whose results a cluster may still hold.
+    # The keys must be new, as a cluster may still hold the results of an earlier call.
     label = f"{name}-{uuid.uuid4().hex}"
     weights = [sum(part.nbytes for part in parts) for parts in tasks]
     results: list[Result] = []
     total = sum(weights)
-    is_long = total >= _SHOWN_FROM_BYTES
+    is_long = total >= _PROGRESS_FROM_BYTES
     with progress(name, total, in_bytes=True) if is_long else nullcontext(no_progress) as advance:
         for first in range(0, len(tasks), _TASKS_IN_GRAPH):
             graph = {
@@ -192,7 +196,7 @@ def _compute(graph: Mapping[Key, Task], finished: Callable[[Key], None]) -> list
         return _on_cluster(client, graph, finished)
 
     def after_task(key: Any, *state: object) -> None:
-        # Callbacks also hear of what other threads compute.
+        # dask also calls this for graphs that other threads compute.
         if key in graph:
             finished(key)
 

@@ -1,4 +1,4 @@
-"""Learns from an open dataset what its copy needs, and reads its values in bounded memory."""
+"""Describes an HDF5 dataset for copying, and reads its values in bounded memory."""
 
 from __future__ import annotations
 
@@ -24,8 +24,8 @@ from dask_sampling.sources.stored import StoredSource
 from dask_sampling.write.zarr_metadata import Chunking
 
 _READ_BYTES = 16 << 20
-# So small a dataset is read at once, which costs less than describing it to a task.
-_AT_HAND_BYTES = 4 << 10
+# A dataset of up to this size is read at once, which costs less than reopening it in a task.
+_TINY_BYTES = 4 << 10
 # What netCDF reads past the end of a variable that was written without fill values.
 _NETCDF_FILLS = {
     "i1": -127,
@@ -43,19 +43,19 @@ _NETCDF_FILLS = {
 
 @dataclass(frozen=True)
 class Gaps:
-    """Which chunks were written, and the item of the others, for a reader that must skip those."""
+    """For a dataset whose unwritten chunks cannot be read: the written ones, and the fill value."""
 
     written: frozenset[Shape]
     fill: np.ndarray
 
-    def hold(self, box: Box, chunks: Shape) -> bool:
+    def is_unwritten(self, box: Box, chunks: Shape) -> bool:
         cell = tuple(part.start // chunk for part, chunk in zip(box, chunks, strict=True))
         return cell not in self.written
 
 
 @dataclass(frozen=True)
 class Padding:
-    """The shape to which a dataset is extended, and the item that lies beyond its own."""
+    """The shape to which a dataset is extended, and the value of the added items."""
 
     shape: Shape
     fill: np.ndarray
@@ -63,25 +63,25 @@ class Padding:
 
 @dataclass(frozen=True)
 class DatasetValues:
-    """The values of one array to be. Those of a tiny dataset are at hand."""
+    """The values of one array of the target. Those of a tiny dataset are already in memory."""
 
     source: ArraySource | np.ndarray
-    #: The way to a field of a compound type. A field that is an array adds its axes.
+    #: The names that lead to a field of a compound type. A field that is an array adds its axes.
     fields: tuple[str, ...] = ()
     gaps: Gaps | None = None
     padding: Padding | None = None
 
     @property
     def dtype(self) -> np.dtype:
-        return self._sample().dtype
+        return self._no_items().dtype
 
     @property
     def shape(self) -> Shape:
-        return (*(self.padding or self.source).shape, *self._sample().shape[1:])
+        return (*(self.padding or self.source).shape, *self._no_items().shape[1:])
 
     @property
     def block(self) -> Shape:
-        """The box that is decoded for the sake of any one value in it."""
+        """The shape of the block that must be decoded to read any one value in it."""
         source = self.source
         if isinstance(source, np.ndarray):
             return (1,) * len(self.shape)
@@ -91,13 +91,13 @@ class DatasetValues:
         return replace(self, fields=(*self.fields, name))
 
     def pick(self, items: np.ndarray) -> np.ndarray:
-        """Return this field of whole items."""
+        """Return this array's field from the dataset's records."""
         for name in self.fields:
             items = items[name]
         return items
 
     def for_boxes(self, boxes: Sequence[Box]) -> list[DatasetValues]:
-        """Return what the reader of each box carries: a remote index is looked up here, once."""
+        """Return a reader for each box. A remote chunk index is read here, and not in each task."""
         source = self.source
         if not (isinstance(source, StoredSource) and source.address.location.remote):
             return [self] * len(boxes)
@@ -133,13 +133,13 @@ class DatasetValues:
             return self.pick(source.read_box(outer))[inner]
         out = np.empty(box_shape(box), self.dtype)
         for part in parts:
-            if self.gaps and self.gaps.hold(part, source.chunks):
+            if self.gaps and self.gaps.is_unwritten(part, source.chunks):
                 out[within(part, outer)] = self.gaps.fill
             else:
                 out[within(part, outer)] = self.pick(source.read_box(part))[inner]
         return out
 
-    def _sample(self) -> np.ndarray:
+    def _no_items(self) -> np.ndarray:
         return self.pick(np.empty(0, self.source.dtype))
 
 
@@ -156,7 +156,7 @@ class Contents:
     chunks: Shape | None
     #: What h5py reads where nothing was written.
     fill: np.ndarray
-    #: The places of the chunks that were written, one a row, or ``None`` to read everything.
+    #: The grid position of each written chunk, one in each row, or ``None`` to read everything.
     written: Ints | None
 
     def objects_written(self, chunking: Chunking) -> Ints | None:
@@ -195,7 +195,7 @@ def read_contents(node: Hdf5Node, shape: Shape) -> Contents:
     # HDF5 cannot make a string's fill value in a file that is open only for reading.
     may_have_gaps = dtype.hasobject and fill is not blank
     if not (dataset.shape and dataset.size) or (_is_tiny(dataset, creation) and not may_have_gaps):
-        values, written = DatasetValues(_at_hand(dataset)), None
+        values, written = DatasetValues(_read_whole(dataset)), None
     else:
         values = DatasetValues(_source(node, creation))
         written = None if fill is None else _written(dataset, len(values.shape))
@@ -203,18 +203,18 @@ def read_contents(node: Hdf5Node, shape: Shape) -> Contents:
             values = replace(values, gaps=Gaps(frozenset(map(tuple, written.tolist())), fill))
     fill = blank if fill is None else fill
     if dataset.shape and shape != dataset.shape:
-        beyond = _beyond_the_end(creation, fill)
+        beyond = _padding_value(creation, fill)
         values = replace(values, padding=Padding((*shape, *dtype.shape), beyond))
         written = written if elements.identical(beyond, fill) else None
     return Contents(values, chunks, fill, written)
 
 
 def _is_tiny(dataset: h5py.Dataset, creation: h5py.h5p.PropDCID) -> bool:
-    is_small = dataset.size * item_bytes(dataset.dtype) <= _AT_HAND_BYTES
-    return is_small and _has_filters(creation) and not _lies_elsewhere(creation)
+    is_small = dataset.size * item_bytes(dataset.dtype) <= _TINY_BYTES
+    return is_small and _has_filters(creation) and not _is_in_other_files(creation)
 
 
-def _at_hand(dataset: h5py.Dataset) -> np.ndarray:
+def _read_whole(dataset: h5py.Dataset) -> np.ndarray:
     dtype = dataset.dtype
     shape = (0,) if dataset.shape is None else dataset.shape
     values = np.empty((*shape, *dtype.shape), dtype.base)
@@ -224,7 +224,7 @@ def _at_hand(dataset: h5py.Dataset) -> np.ndarray:
 
 
 def _source(node: Hdf5Node, creation: h5py.h5p.PropDCID) -> ArraySource:
-    if _lies_elsewhere(creation):
+    if _is_in_other_files(creation):
         _require_other_files(node)
     try:
         return node.leaf()
@@ -234,7 +234,7 @@ def _source(node: Hdf5Node, creation: h5py.h5p.PropDCID) -> ArraySource:
         raise Unconvertible(str(error)) from error
 
 
-def _lies_elsewhere(creation: h5py.h5p.PropDCID) -> bool:
+def _is_in_other_files(creation: h5py.h5p.PropDCID) -> bool:
     return bool(creation.get_layout() == h5py.h5d.VIRTUAL or creation.get_external_count())
 
 
@@ -244,7 +244,7 @@ def _has_filters(creation: h5py.h5p.PropDCID) -> bool:
     return all(map(h5py.h5z.filter_avail, numbers))
 
 
-def _beyond_the_end(creation: h5py.h5p.PropDCID, fill: np.ndarray) -> np.ndarray:
+def _padding_value(creation: h5py.h5p.PropDCID, fill: np.ndarray) -> np.ndarray:
     default = _NETCDF_FILLS.get(fill.dtype.str[1:])
     if default is None or creation.get_fill_time() != h5py.h5d.FILL_TIME_NEVER:
         return fill
@@ -254,7 +254,7 @@ def _beyond_the_end(creation: h5py.h5p.PropDCID, fill: np.ndarray) -> np.ndarray
 def _fill(
     dataset: h5py.Dataset, creation: h5py.h5p.PropDCID, blank: np.ndarray
 ) -> np.ndarray | None:
-    """Return the fill value, or ``None`` if only reading can tell it."""
+    """Return the fill value, or ``None`` if h5py cannot report it."""
     if creation.fill_value_defined() != h5py.h5d.FILL_VALUE_USER_DEFINED:
         return blank
     # With fill time "never", reads give zeros whatever the fill value says.
@@ -275,7 +275,7 @@ def _written(dataset: h5py.Dataset, ndim: int) -> Ints | None:
         return None if elsewhere or dataset.id.get_storage_size() else nothing
     grid, count = grid_shape(dataset.shape, dataset.chunks), dataset.id.get_num_chunks()
     unlimited = [axis for axis, length in enumerate(dataset.maxshape) if length is None]
-    # HDF5 lists wrong places when the one unlimited axis is not the first.
+    # HDF5 reports wrong chunk positions when the one unlimited axis is not the first.
     if count >= math.prod(grid) or (len(unlimited) == 1 and unlimited != [0]):
         return None if count else nothing
     try:

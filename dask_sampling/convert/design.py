@@ -66,7 +66,7 @@ class Override:
         return cls(name, None if given is None else _size(name, given), {})
 
     def check_applies(self, shapes: Mapping[str, Shape]) -> None:
-        """Refuse an override that no array would follow."""
+        """Refuse an override that applies to no array."""
         for path, size in self.by_path.items():
             if path not in shapes:
                 raise UnknownNameError(
@@ -172,7 +172,7 @@ def _size(name: str, given: Any) -> int | Shape:
 def share_out(
     given: Mapping[str, Any] | None, source: Location, target: Location
 ) -> tuple[Location, Location]:
-    """Return both ends, each with its share of ``storage_options``."""
+    """Return the source and the target, each with the ``storage_options`` that are meant for it."""
     if not isinstance(given, Mapping | None):
         raise ArgumentTypeError(f"storage_options must be a dict, not a {type(given).__name__}.")
     options = dict(given or {})
@@ -226,7 +226,7 @@ def _numcodecs_form(item: Any) -> Json:
 
 
 def _checked(config: Json) -> Json:
-    """Return the configuration with its defaults spelled out, once it has been seen to work."""
+    """Try the codec, and return its configuration with the defaults filled in."""
     if config["id"] not in _LOSSLESS or config.get("location") == "start":
         raise ValueError(config["id"])
     codec = numcodecs.get_codec(config)
@@ -235,13 +235,15 @@ def _checked(config: Json) -> Json:
 
 
 @dataclass(frozen=True)
-class Design:
+class ArrayDesign:
+    """How one array will be stored."""
+
     array: FoundArray
     form: ArrayFormat
     #: About how much memory an item takes.
     itemsize: int
     documents: Json
-    #: The objects to write, one a row, or ``None`` for all.
+    #: The grid position of each chunk or shard to write, one in each row, or ``None`` for all.
     objects: Ints | None
     changed: list[Note]
 
@@ -256,18 +258,18 @@ def strings_to_measure(array: FoundArray) -> list[str | None]:
 
 def design(
     array: FoundArray, measures: elements.Measures, options: ConversionOptions, *, netcdf: bool
-) -> Design:
+) -> ArrayDesign:
     contents, values = array.contents, array.contents.values
     dtype = elements.stored_dtype(values.dtype, measures)
-    itemsize = elements.item_weight(dtype, measures)
+    itemsize = elements.bytes_in_memory(dtype, measures)
     chunking = options.chunking(array.path, values.shape, dtype, itemsize, contents.chunks)
     unwritten = elements.converted(contents.fill, dtype)
     blank = elements.converted(elements.blank(values.dtype), dtype)
     mask = _mask(array.attributes.get(FILL), dtype)
     fill: np.ndarray | None = _plain_nan(unwritten)
-    # xarray reads format 2's fill value as "missing", so it is set only where that is meant.
-    unmeant = netcdf or dtype.kind == "V" or elements.identical(unwritten, blank)
-    if options.zarr_format == 2 and (unmeant or mask is not None):
+    # xarray reads format 2's fill value as "missing", so it is set only where it means that.
+    is_not_a_mask = netcdf or dtype.kind == "V" or elements.identical(unwritten, blank)
+    if options.zarr_format == 2 and (is_not_a_mask or mask is not None):
         fill = mask
     absent = blank if fill is None and _reads_as_blank(dtype) else fill
     objects = None
@@ -278,18 +280,18 @@ def design(
     changes += _changes_of_type(measures)
     notes = [Note(array.origin, change) for change in changes]
     documents = array_documents(form, attributes, array.dimensions)
-    return Design(array, form, itemsize, documents, objects, notes)
+    return ArrayDesign(array, form, itemsize, documents, objects, notes)
 
 
 def _reads_as_blank(dtype: np.dtype) -> bool:
-    """Tell whether zarr gives zeros for no fill value. It gives NaT, and "0" in a text field."""
+    """Tell whether zarr reads a null fill value as zeros. Times get NaT, and text fields "0"."""
     if dtype.names:
         return all(dtype[name].kind in "biufc" for name in dtype.names)
     return dtype.kind not in "mM"
 
 
 def _mask(attribute: Any, dtype: np.dtype) -> np.ndarray | None:
-    """Return the ``_FillValue`` attribute as an item of the array, if it is one."""
+    """Return the ``_FillValue`` attribute in the array's dtype, or ``None`` if it does not fit."""
     if dtype.kind in "ST":
         return _text_mask(attribute, dtype) if isinstance(attribute, str) else None
     if dtype.kind not in "biufc" or attribute is None:
@@ -307,7 +309,7 @@ def _mask(attribute: Any, dtype: np.dtype) -> np.ndarray | None:
 def _text_mask(text: str, dtype: np.dtype) -> np.ndarray | None:
     if dtype.kind == "T":
         return np.array(text, object)
-    # An attribute's bytes were read in the first of these encodings that took them.
+    # The attribute's bytes were decoded as UTF-8, or else as Latin-1.
     for encoding in ("utf-8", "latin-1"):
         with suppress(UnicodeEncodeError):
             if len(encoded := text.encode(encoding)) <= dtype.itemsize:
@@ -316,7 +318,7 @@ def _text_mask(text: str, dtype: np.dtype) -> np.ndarray | None:
 
 
 def _plain_nan(fill: np.ndarray) -> np.ndarray:
-    """Return the item as it comes back from JSON, which has a word for only one NaN."""
+    """Replace any NaN by the standard one, as the metadata cannot record a NaN's bits."""
     fill = fill.copy()
     if fill.dtype.kind in "fc":
         parts = fill.reshape(1).view(fill.real.dtype)
@@ -332,7 +334,7 @@ def _attributes(
         if mask is not None and form.dtype.kind not in "ST":
             attributes[FILL] = _xarray_fill(mask)
         elif mask is not None and form.dtype.kind == "T":
-            # xarray refuses a _FillValue of text in format 3, but masks by this one as well.
+            # xarray refuses a _FillValue of text in format 3, but also masks by missing_value.
             fill, others = attributes.pop(FILL), attributes.get(_MISSING, [])
             marks = [fill, *(mark for mark in np.ravel(others).tolist() if mark != fill)]
             attributes[_MISSING] = marks if len(marks) > 1 else fill

@@ -12,17 +12,17 @@ from dask_sampling.plan.answers import item_bytes
 from dask_sampling.write.zarr_chunks import as_words
 from dask_sampling.write.zarr_metadata import TEXT
 
-#: What measuring found, by field; ``None`` stands for an array that has no fields.
+#: The sizes of the strings in each field. The key is ``None`` for an array that has no fields.
 Measures = Mapping[str | None, "StringSizes"]
 
 
 class Unconvertible(Exception):
-    """An object to skip: it is sound, but has no form in Zarr, or lacks a file or a filter."""
+    """An object is undamaged, but Zarr cannot hold it, or a file or filter for it is missing."""
 
 
 @dataclass(frozen=True)
 class StringSizes:
-    """What must be known of some byte strings to choose their type and their chunks."""
+    """The facts about some byte strings that decide their stored type and their chunks."""
 
     count: int
     nbytes: int
@@ -94,7 +94,7 @@ def merged(one: Measures, other: Measures) -> Measures:
     return {name: one[name] | other[name] for name in one}
 
 
-def item_weight(stored: np.dtype, measures: Measures) -> int:
+def bytes_in_memory(stored: np.dtype, measures: Measures) -> int:
     """Return about how much memory an item takes."""
     strings = measures.get(None)
     return item_bytes(in_memory(stored)) + (strings.nbytes // strings.count if strings else 0)
@@ -120,7 +120,7 @@ def in_memory(stored: np.dtype) -> np.dtype:
 
 
 def converted(values: np.ndarray, stored: np.dtype) -> np.ndarray:
-    """Return values that h5py read as they are to be stored."""
+    """Convert values that h5py read to the stored type."""
     if stored.names and values.dtype.hasobject:
         out = np.empty(values.shape, stored)
         for name in stored.names:

@@ -124,7 +124,7 @@ class SourceFiles:
         return list(self.versions)
 
     def require_unchanged(self) -> None:
-        """Tasks follow a file that changes, so their results could mix two versions of it."""
+        """Refuse a file that has changed, as the tasks may have read two versions of it."""
         for location, version in self.versions.items():
             if _version(location) != version:
                 raise StorageError(
@@ -144,7 +144,7 @@ def _version(location: Location) -> Version:
 
 @dataclass(frozen=True)
 class FoundArray:
-    """An array to be. ``path`` is its place in the target, ``origin`` that in the source."""
+    """An array to copy. ``path`` is its path in the target, and ``origin`` in the source."""
 
     path: str
     origin: str
@@ -167,7 +167,7 @@ class Inventory:
 
 
 def take_inventory(top: Hdf5Node, *, zarr_format: int, fold_case: bool) -> Inventory:
-    """List a group, or one dataset. ``fold_case`` tells that the target ignores case in names."""
+    """List a group, or one dataset. ``fold_case`` is for a target that ignores case."""
     walk = _FileWalk(top, zarr_format, fold_case)
     if not top.is_array:
         walk.group(top)
@@ -277,6 +277,7 @@ class _FileWalk:
         return child
 
     def _admit(self, group: Hdf5Node, ancestors: set[Hashable]) -> Hashable:
+        """Return a group's identity, unless links lead to it in a cycle or too often."""
         key = identity(group.item)
         if key in ancestors:
             raise Unconvertible("it is a link to a group that contains it")
@@ -286,17 +287,18 @@ class _FileWalk:
         return key
 
     def _attributes(self, node: Hdf5Node, group: Hdf5Node | None) -> Json:
-        """Read an object's attributes. Any names in them are of the members of ``group``."""
+        """Read an object's attributes. Names in them refer to the members of ``group``."""
         read = read_attributes(node.item, netcdf=self.found.netcdf, path_of=self._path_of)
         for name, reason in read.skipped.items():
             self.found.skipped.append(Note(f"/{node.path}@{name}", reason))
         for name, change in read.changed.items():
             self._change(f"/{node.path}@{name}", change)
-        return read.values if group is None else self._names.mended(read.values, group)
+        return read.values if group is None else self._names.with_stored_names(read.values, group)
 
     def _path_of(self, item: h5py.HLObject) -> str:
-        """Return an object's path in the store, if it is there. HDF5 searches the file for it."""
+        """Return an object's path in the store, or in the file if it is not being copied."""
         key = identity(item)
+        # Paths are cached, as HDF5 searches the whole file for the name of a referenced object.
         if key not in self._paths:
             name, top = item.name, posixpath.join("/", self._top.path, "")
             if not isinstance(name, str):
@@ -310,7 +312,7 @@ class _FileWalk:
 
 
 def _require_bare_type(group: h5py.Group, name: str) -> None:
-    """Refuse a member that is neither a group nor a dataset, unless nothing is lost with it."""
+    """Refuse a member that is no group or dataset, unless it is a type without attributes."""
     link = group.get(name, getlink=True)
     if isinstance(link, h5py.HardLink) or _leads_to_object(group, name):
         # Unlike get, indexing raises for a damaged header.

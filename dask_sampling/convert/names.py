@@ -1,4 +1,4 @@
-"""Gives a file's objects their names in the store, and mends the attributes that list names."""
+"""Gives a file's objects their names in the store, and updates attributes that list names."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ _LISTS_OF_VARIABLES = (
 
 
 class StoredNames:
-    """Paths count from the top of the copy. ``fold_case`` tells that the target ignores case."""
+    """Paths are relative to the copied group. ``fold_case`` is for a target that ignores case."""
 
     def __init__(self, top: Hdf5Node, *, netcdf: bool, fold_case: bool) -> None:
         self._top, self._netcdf, self._fold_case = top, netcdf, fold_case
@@ -53,7 +53,7 @@ class StoredNames:
         return self._members[group.path]
 
     def path(self, path: str, group: Hdf5Node | None = None) -> str:
-        """Return a path below a group as it is in the store. What leads nowhere stays as it is."""
+        """Translate a path below a group to the store. A path that does not exist is unchanged."""
         group = group or self._top
         name, slash, rest = path.partition("/")
         members = self.members(group)
@@ -62,8 +62,8 @@ class StoredNames:
         child = group.child(name) if rest else None
         return f"{stored}{slash}{self.path(rest, child) if isinstance(child, Hdf5Node) else rest}"
 
-    def mended(self, attributes: Json, group: Hdf5Node) -> Json:
-        """Return the attributes of a group, or of an array in it, with members by stored names."""
+    def with_stored_names(self, attributes: Json, group: Hdf5Node) -> Json:
+        """Return attributes in which the names of the group's members are the stored ones."""
 
         def member(name: Any) -> Any:
             if isinstance(name, list):
@@ -73,11 +73,11 @@ class StoredNames:
         def variables(text: str) -> str:
             return re.sub(r"[^ :/]+", lambda word: self.path(word[0], group), text)
 
-        mended = {key: member(attributes[key]) for key in _LISTS_OF_MEMBERS if key in attributes}
+        renamed = {key: member(attributes[key]) for key in _LISTS_OF_MEMBERS if key in attributes}
         for key in _LISTS_OF_VARIABLES:
             if isinstance(attributes.get(key), str):
-                mended[key] = variables(attributes[key])
-        return attributes | mended
+                renamed[key] = variables(attributes[key])
+        return attributes | renamed
 
 
 def was_escaped(name: str, stored: str) -> bool:
@@ -93,7 +93,7 @@ def _as_netcdf_shows(group: h5py.Group, names: list[str]) -> dict[str, str]:
 def _is_placeholder(group: h5py.Group, name: str) -> bool:
     try:
         return is_bare_dimension(group[name])
-    except H5PY_FAILURES:  # Copying the member reports this.
+    except H5PY_FAILURES:  # The failure is reported when the member is copied.
         return False
 
 
@@ -109,7 +109,7 @@ def safe_names(names: Iterable[str], *, fold_case: bool) -> dict[str, str]:
 
 
 def _escaped(name: str) -> str:
-    # Format 3 reserves a leading "__", but zarr takes it, and xarray and anndata need theirs kept.
+    # Format 3 reserves a leading "__", but zarr accepts it, and xarray and anndata use such names.
     text = "".join(_percent(char) if _is_unsafe(char) else char for char in name)
     if text.casefold() in _RESERVED or not text.strip("."):
         text = text.replace(".", _percent("."))
@@ -120,7 +120,7 @@ def _escaped(name: str) -> str:
 
 
 def _is_unsafe(char: str) -> bool:
-    # Zarr reads a backslash as a slash. A byte that is no UTF-8 is a surrogate here.
+    # Zarr reads a backslash as a slash. A byte that is not valid UTF-8 is a surrogate here.
     return char in "/\\" or unicodedata.category(char) in ("Cc", "Cs")
 
 

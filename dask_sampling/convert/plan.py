@@ -1,6 +1,7 @@
 """Chooses an array's chunks and shards, and cuts its copy into tiles. It does no I/O.
 
-A tile is what is in memory at once: whole stored objects, so that no two tasks write the same one.
+A stored object is a shard, or a chunk where there are no shards. A tile is the box that a task has
+in memory at once. It holds whole objects, so that no two tasks write the same one.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ from dask_sampling.write.zarr_metadata import Chunking
 
 #: A sampled row costs one inner chunk. Smaller ones compress worse, and save little more time.
 INNER_CHUNK_BYTES = 16 << 10
-#: A chunk that is a file of its own.
+#: The size of a chunk that is not in a shard, and so is a file of its own.
 FILE_CHUNK_BYTES = 512 << 10
 SHARD_BYTES = 32 << 20
 #: A task with less to do than this spends too much of its time on starting.
@@ -29,7 +30,7 @@ _TOLERATED_WASTE = 1.125
 
 @dataclass(frozen=True)
 class Tile:
-    """A box of whole objects, and the places in the grid of those that are to be written."""
+    """A box of whole objects, and the grid positions of those that are to be written."""
 
     box: Box
     #: ``None`` stands for every object in the box.
@@ -87,9 +88,9 @@ def clipped(shape: Shape, chunks: Shape, shards: Shape | None) -> Chunking:
 
 
 def tile_shape(chunking: Chunking, itemsize: int, source_chunks: Shape, budget: int) -> Shape:
-    """Return a multiple of the unit that is within ``budget`` bytes, or else is one unit.
+    """Return the shape of a tile: whole objects within ``budget`` bytes, or else one object.
 
-    It grows first towards whole source chunks, as each tile decodes all that it touches.
+    It grows first towards whole source chunks, as a tile decodes every chunk that it touches.
     """
     unit, available = chunking.unit, grid_shape(chunking.shape, chunking.unit)
     unit_bytes = itemsize * math.prod(unit)
@@ -118,18 +119,18 @@ def tile_shape(chunking: Chunking, itemsize: int, source_chunks: Shape, budget: 
 
 
 def tiles(chunking: Chunking, tile: Shape, objects: Ints | None = None) -> list[Tile]:
-    """Return the tiles that hold these objects, one a row; by default, all of them."""
+    """Return the tiles that hold the objects at these grid positions, or by default all tiles."""
     if objects is None:
         return [Tile(box) for box in pieces(whole(chunking.shape), tile)]
     by_tile: dict[Shape, list[Shape]] = {}
     owners = objects // grid_shape(tile, chunking.unit)
     for owner, cell in zip(owners.tolist(), objects.tolist(), strict=True):
         by_tile.setdefault(tuple(owner), []).append(tuple(cell))
-    return [Tile(_hull(chunking, cells), tuple(cells)) for cells in by_tile.values()]
+    return [Tile(_bounding_box(chunking, cells), tuple(cells)) for cells in by_tile.values()]
 
 
 def objects_touched(chunking: Chunking, source_chunks: Shape, cells: Ints) -> Ints:
-    """Return the objects that overlap these chunks of the source, one a row."""
+    """Return the grid positions of the objects that overlap the source's chunks at ``cells``."""
     for axis, (source, unit) in enumerate(zip(source_chunks, chunking.unit, strict=True)):
         first = cells[:, axis] * source // unit
         last = (np.minimum((cells[:, axis] + 1) * source, chunking.shape[axis]) - 1) // unit
@@ -139,7 +140,7 @@ def objects_touched(chunking: Chunking, source_chunks: Shape, cells: Ints) -> In
     return cells
 
 
-def _hull(chunking: Chunking, cells: list[Shape]) -> Box:
+def _bounding_box(chunking: Chunking, cells: list[Shape]) -> Box:
     low = chunking.box_of(tuple(map(min, zip(*cells, strict=True))))
     high = chunking.box_of(tuple(map(max, zip(*cells, strict=True))))
     return tuple(slice(first.start, last.stop) for first, last in zip(low, high, strict=True))

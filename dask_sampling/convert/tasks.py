@@ -16,7 +16,7 @@ import numpy as np
 
 from dask_sampling.convert import elements, plan
 from dask_sampling.convert.datasets import DatasetValues
-from dask_sampling.convert.workspace import TextSizes, Workspace
+from dask_sampling.convert.workspace import ObjectSizes, Workspace
 from dask_sampling.errors import StorageError
 from dask_sampling.formats.zarr.array import ZarrSource
 from dask_sampling.plan.answers import item_bytes
@@ -31,6 +31,7 @@ from dask_sampling.write.zarr_metadata import TEXT, ArrayFormat
 _MOST_PARTS_IN_TASK = 64
 _STRINGS_AT_ONCE = 4096
 _READ_BYTES = 8 << 20
+# A box of up to this many chunks is verified by zarr alone.
 _CHUNKS_FOR_ZARR = 4
 
 
@@ -61,7 +62,7 @@ class CopiedPart(ArrayPart):
 
 @dataclass(frozen=True)
 class Written:
-    """The stored bytes of one task by array, and whether an earlier call had written them."""
+    """How many bytes a task stored for each array, and whether an earlier call had stored them."""
 
     stored_bytes: Counter[str]
     resumed: bool
@@ -70,8 +71,8 @@ class Written:
 AnyPart = TypeVar("AnyPart", bound=ArrayPart)
 
 
-def in_tasks(parts: Iterable[AnyPart]) -> Iterator[list[AnyPart]]:
-    """Give a large part a task of its own, and let small ones share."""
+def group_into_tasks(parts: Iterable[AnyPart]) -> Iterator[list[AnyPart]]:
+    """Group parts into tasks. A large part is a task of its own, and small ones share a task."""
     task: list[AnyPart] = []
     nbytes = 0
     for part in parts:
@@ -89,21 +90,21 @@ def measure_parts(parts: Sequence[MeasuredPart]) -> list[tuple[str, elements.Mea
 
 
 def _measures(part: MeasuredPart) -> Iterator[elements.Measures]:
-    # Few at a time, as nothing yet tells how long the strings are.
+    # Read few strings at a time, as their lengths are not known yet.
     for box in bounded_reads(part.box, part.values.block, _STRINGS_AT_ONCE):
         yield elements.measure(part.values.read(box), part.fields)
 
 
 def copy_parts(workspace: Workspace, verify: bool, parts: Sequence[CopiedPart]) -> Written:
-    """Write the parts' objects, unless a receipt shows that they are there, and leave a receipt."""
+    """Write the parts and a receipt for them, unless an earlier call has done so."""
     workspace.require_open()
     boxes = [(part.path, box_shape(part.box), [at.start for at in part.box]) for part in parts]
     receipt = hashlib.sha256(json.dumps(boxes).encode()).hexdigest()[:32]
-    sizes = workspace.redeem(receipt)
+    sizes = workspace.read_receipt(receipt)
     resumed = sizes is not None and (not verify or all(_is_intact(workspace, p) for p in parts))
     if sizes is None or not resumed:
         sizes = _copy(workspace, parts, verify)
-        workspace.leave_receipt(receipt, sizes)
+        workspace.write_receipt(receipt, sizes)
     return Written(Counter({path: sum(own.values()) for path, own in sizes.items()}), resumed)
 
 
@@ -111,9 +112,9 @@ def _read(part: CopiedPart) -> np.ndarray:
     return elements.converted(part.values.read(part.box), part.form.dtype)
 
 
-def _copy(workspace: Workspace, parts: Sequence[CopiedPart], verify: bool) -> TextSizes:
+def _copy(workspace: Workspace, parts: Sequence[CopiedPart], verify: bool) -> ObjectSizes:
     """Write the parts. The objects of small arrays are written, and read back, all together."""
-    sizes: TextSizes = {part.path: {} for part in parts}
+    sizes: ObjectSizes = {part.path: {} for part in parts}
     held: dict[str, bytes] = {}
     small: list[tuple[CopiedPart, np.ndarray]] = []
     for part in parts:
@@ -147,9 +148,10 @@ def _is_intact(workspace: Workspace, part: CopiedPart) -> bool:
 
 
 def _verify_small(store: Location, copies: Sequence[tuple[CopiedPart, np.ndarray]]) -> None:
-    """Verify arrays of one chunk each. Opening one takes far longer than decoding it.
+    """Verify arrays of one chunk each.
 
-    So zarr reads the first of each kind, and any that does not plainly decode to its values.
+    Opening an array with zarr takes far longer than decoding its chunk. So zarr reads only the
+    first array of each kind, and any whose chunk does not decode to the expected values here.
     """
     with connect(store) as reader:
         keys = [key_in(part.path, part.form.key((0,) * values.ndim)) for part, values in copies]
@@ -182,10 +184,10 @@ def _decodes_to(content: bytes | None, form: ArrayFormat, values: np.ndarray) ->
 def verify_box(store: Location, path: str, form: ArrayFormat, box: Box, values: np.ndarray) -> None:
     """Raise ``StorageError`` unless the store gives these values for a box of an array.
 
-    It reads by code that shares nothing with the writer.
+    The code that reads them shares nothing with the writer.
     """
     with connect(store) as reader:
-        # The array has no metadata in the store yet, so the marker stands in for it.
+        # The array's metadata is not stored yet, so the marker file gives the store's version.
         stored = ZarrSource.of(reader, path, MARKER, form.document)
 
         def compare(part: Box, found: np.ndarray) -> None:
@@ -201,7 +203,7 @@ def verify_box(store: Location, path: str, form: ArrayFormat, box: Box, values: 
 
         chunks, by_zarr = form.chunking.chunks, box
         count = math.prod(grid_shape(values.shape, chunks))
-        # zarr is too slow for many small chunks. It still reads one, to show that it accepts them.
+        # zarr is too slow for many small chunks, so our reader checks those, and zarr the last one.
         if count > _CHUNKS_FOR_ZARR or values.nbytes > _READ_BYTES:
             by_zarr = tuple(slice(span.stop - 1, span.stop) for span in box)
             for part in bounded_reads(box, chunks, _READ_BYTES // item_bytes(values.dtype)):

@@ -1,8 +1,10 @@
 """A store while it is being written, with the marker and receipts that let a later call resume.
 
+The marker is a file that says which conversion is under way. A receipt lists what one task wrote.
+
 Chunks go straight to their final keys, and the metadata comes last. Until then nothing opens, so a
-new store needs no rename. Every step of replacing an old one can be repeated, so a call that finds
-that half done finishes it.
+new store needs no rename. Every step of replacing an old store can be repeated, so a later call can
+finish a replacement that was interrupted.
 """
 
 from __future__ import annotations
@@ -24,11 +26,11 @@ from dask_sampling.write.destination import (
 from dask_sampling.write.folders import folder_at
 from dask_sampling.write.zarr_metadata import in_turns
 
-#: Raise it when what a store holds changes so that a reader must tell the difference.
+#: Raise it when stores change in a way that a reader must know about.
 FORMAT_VERSION = 1
 _REPLACED = f"{UNFINISHED}/replaced"
 #: The size of each object that a task wrote, by the array's path and then by key.
-TextSizes = dict[str, dict[str, int]]
+ObjectSizes = dict[str, dict[str, int]]
 
 
 def _marker_of(fingerprint: str) -> bytes:
@@ -48,7 +50,7 @@ class Workspace:
         return f"{UNFINISHED}/{self.fingerprint}"
 
     def require_open(self) -> None:
-        """A worker with a disk of its own would otherwise write chunks that nobody ever sees."""
+        """Check for the marker, or a worker might write chunks to a disk that only it can see."""
         with connect(self.location) as reader:
             (marker,) = reader.read_whole([MARKER])
         if marker != _marker_of(self.fingerprint):
@@ -62,17 +64,17 @@ class Workspace:
         if contents:
             folder_at(self.location).write(contents, self.scratch)
 
-    def leave_receipt(self, name: str, sizes: TextSizes) -> None:
+    def write_receipt(self, name: str, sizes: ObjectSizes) -> None:
         self.write({f"{self.scratch}/{name}.json": json.dumps(sizes).encode()})
 
-    def redeem(self, name: str) -> TextSizes | None:
+    def read_receipt(self, name: str) -> ObjectSizes | None:
         """Return an earlier call's receipt, if all of its objects are still there at full size."""
         if not self.resuming:
             return None
         with connect(self.location) as reader:
             (receipt,) = reader.read_whole([f"{self.scratch}/{name}.json"])
             try:
-                sizes: TextSizes = json.loads(receipt or b"")
+                sizes: ObjectSizes = json.loads(receipt or b"")
             except ValueError:
                 return None
             expected = {key: size for own in sizes.values() for key, size in own.items()}
@@ -116,7 +118,7 @@ def begin(target: Destination, fingerprint: str) -> Workspace:
 
 
 def publish(target: Destination, workspace: Workspace, documents: Mapping[str, bytes]) -> None:
-    """Write the metadata, take the old store's place if there is one, and tidy up."""
+    """Write the metadata, replace the old store if there is one, and delete the receipts."""
     workspace.require_open()
     built = folder_at(workspace.location)
     # After a power cut, no metadata may be on the disk without the chunks that it describes.
@@ -130,7 +132,7 @@ def publish(target: Destination, workspace: Workspace, documents: Mapping[str, b
         empty_store(left_over)
         folder_at(left_over).delete("")
     folder = folder_at(target.location)
-    # While the marker is there, a later call finishes the tidying.
+    # The marker goes last, so that a later call can finish an interrupted clean-up.
     for key in (_REPLACED, workspace.scratch, UNFINISHED):
         folder.delete(key)
     folder.sync([])
@@ -165,14 +167,14 @@ def _replacement(target: Destination) -> Location | None:
         with connect(target.beside) as reader:
             return target.beside if reader.versions([MARKER])[0] else None
     except StorageError:
-        # Credentials may reach no further than the target itself.
+        # The credentials may allow access to the target alone.
         if target.overwrite:
             raise
         return None
 
 
 def _replace(target: Destination, new: Location) -> None:
-    # Locally the old store moves into the new one's unfinished folder, and goes with that.
+    # A local old store is moved into the new one's unfinished folder, and is deleted with it.
     if not new.remote:
         folder_at(new).delete(_REPLACED)
     target.swap_in(new, aside=f"{new.url}/{_REPLACED}")

@@ -19,11 +19,11 @@ _REQUESTS_AT_ONCE = 16
 
 
 class FolderError(StorageError):
-    """The file system refused a step. Its own error is the cause."""
+    """The file system refused an operation. ``__cause__`` is the original error."""
 
 
 class Folder(ABC):
-    """Keys name the objects below ``location``. A failure to list is never taken for emptiness."""
+    """Keys name the objects below ``location``. A failed listing raises, and is never empty."""
 
     def __init__(self, location: Location) -> None:
         self.location = location
@@ -56,17 +56,17 @@ class Folder(ABC):
         """Delete everything, apart from the entry named ``but``."""
 
     def sync(self, keys: Iterable[str]) -> None:  # noqa: B027
-        """Wait until these objects would outlast a power cut. A server sees to that itself."""
+        """Flush these objects to disk. Remote storage needs no such step."""
 
 
 def sync_to_disk(top: str, files: Iterable[str]) -> None:
-    """Flush files, and the folders that name them, up to the one that holds ``top``."""
+    """Flush files and their parent folders, up to the parent of ``top``."""
     paths = {top, os.path.dirname(top)}
     for path in files:
         while path not in paths:
             paths.add(path)
             path = os.path.dirname(path)
-    # A journalling file system commits the flushes that wait together as one.
+    # Flush in parallel, as a journalling file system then commits many files at once.
     with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
         list(pool.map(_flush, paths))
 
@@ -230,7 +230,7 @@ class RemoteFolder(Folder):
         self._each(keys, "deleted", remove)
 
     def _make(self, key: str) -> None:
-        # Object stores, which are the asynchronous ones, have no folders, and would make a bucket.
+        # The asynchronous file systems are object stores, where makedirs would create a bucket.
         if not self._fs.async_impl:
             self._fs.makedirs(self._path(key), exist_ok=True)
 

@@ -1,4 +1,4 @@
-"""The containers of saved samples. Each stores named arrays, in dtypes that it can hold.
+"""Writes the named arrays of a saved sample to ``.npz``, HDF5 or Zarr.
 
 Text is stored as text, and nothing is pickled.
 """
@@ -47,20 +47,20 @@ class Sink(ABC):
 
     @abstractmethod
     def holder(self, dtype: np.dtype, *, is_field: bool) -> np.dtype | None:
-        """Return the dtype that stores ``dtype``, or ``None`` if it takes text of a fixed width."""
+        """Return the dtype that stores ``dtype``, or ``None`` if that is fixed-width text."""
 
     def describe(self, name: str, attributes: Mapping[str, Any]) -> None:  # noqa: B027
         """Give attributes to an array or to a group, which is made if need be."""
 
     def finish(self) -> None:  # noqa: B027
-        """Write what has been held back."""
+        """Write whatever is still in memory."""
 
     def close(self) -> None:  # noqa: B027
         """Release the file, finished or not."""
 
 
 def _in_order(put: Callable[[Any, np.ndarray], None]) -> Append:
-    """Give each block to ``put`` with the slice of rows that is next, or a scalar with ``...``."""
+    """Return a function that passes each block to ``put``, with the rows that it should fill."""
     start = 0
 
     def append(values: np.ndarray) -> None:
@@ -122,7 +122,7 @@ class Hdf5Sink(Sink):
     def __init__(self, path: Path) -> None:
         import h5py
 
-        # After a failed write, HDF5 may crash on closing its own driver, but not a file object.
+        # After a failed write, HDF5 may crash on closing a file that it opened itself.
         self._stream = path.open("w+b")
         self._h5py, self.file = h5py, h5py.File(self._stream, "w")
 
@@ -306,8 +306,8 @@ def as_stored(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
             records[name] = as_stored(values[name], dtype[name].base)
         return records
     if dtype.kind in "Mm":
-        return values.view(dtype)  # h5py knows times by a mark on the dtype.
-    # HDF5's own items of variable length, which need not be UTF-8 or text, go back as they came.
+        return values.view(dtype)  # h5py recognises times by the dtype's metadata.
+    # Variable-length items that came from HDF5 are written unchanged, even if they are not text.
     item_type = dtype.metadata.get("vlen") if dtype.metadata else None
     if values.dtype.kind not in "OTU" or isinstance(item_type, np.dtype):
         return values if item_type is None else values.view(dtype)

@@ -113,7 +113,7 @@ def _not_all_fill(chunks: np.ndarray, fill: np.ndarray) -> Ints:
     if chunks.dtype.hasobject:
         return np.flatnonzero((chunks != fill).any(axis=1))
     words, pattern = as_words(chunks), as_words(fill)
-    # Most chunks give themselves away by their first item.
+    # Most chunks already differ in their first item, which spares comparing the rest.
     differs = (words[:, 0] != pattern).any(axis=1)
     for index in np.flatnonzero(~differs).tolist():
         differs[index] = (words[index] != pattern).any()
@@ -130,7 +130,7 @@ def _shard_index(encoded: Sequence[Any], slots: Any, slot_count: int) -> bytes:
 
 
 def as_words(values: np.ndarray) -> np.ndarray:
-    """View values as unsigned integers, with each item's along one more axis."""
+    """View each item's bytes as unsigned integers, along a new last axis."""
     width = next(size for size in (8, 4, 2, 1) if values.dtype.itemsize % size == 0)
     return values[..., None].view(f"u{width}")
 

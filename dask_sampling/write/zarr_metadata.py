@@ -25,7 +25,7 @@ Json = dict[str, Any]
 #: A group or an array opens once one of these is at its root.
 ROOT_DOCUMENTS = ("zarr.json", ".zarray", ".zgroup")
 DOCUMENTS = (*ROOT_DOCUMENTS, ".zattrs", ".zmetadata")
-#: The stored dtype of text of any length. ``object`` is that of bytes. In memory both are objects.
+#: Text of any length is stored as this dtype, and bytes as ``object``. In memory both are objects.
 TEXT = np.dtypes.StringDType()
 _BLOSC = {"id": "blosc", "cname": "zstd", "clevel": 1, "shuffle": 1, "blocksize": 0}
 #: The numcodecs configurations that each name stands for.
@@ -37,7 +37,7 @@ COMPRESSORS: dict[str, list[Json]] = {
     "gzip": [{"id": "gzip", "level": 5}],
     "none": [],
 }
-#: Format 3's words for Blosc's shuffles, in the order of numcodecs' numbers.
+#: Format 3's names for Blosc's shuffles, in the order of numcodecs' numbers.
 SHUFFLES = ("noshuffle", "shuffle", "bitshuffle")
 _BLOSC_LONGEST_ITEM = 255
 
@@ -70,7 +70,7 @@ class ArrayFormat:
     zarr_format: int
     chunking: Chunking
     dtype: np.dtype
-    #: The item of absent chunks. Format 2 may have none, and zarr then reads zeros.
+    #: The value of absent chunks. Format 2 may have none, and zarr then reads zeros.
     fill: np.ndarray | None
     compressors: tuple[Json, ...]
 
@@ -209,7 +209,7 @@ def _summarised(nodes: Mapping[str, Json], stamp: Json) -> Json:
 def in_turns(keys: Iterable[str]) -> list[list[str]]:
     """Return a store's keys in batches to write one after another, or to delete in reverse.
 
-    No node then opens without its chunks, its attributes and its members. The root comes last.
+    In this order, no group or array opens before its chunks, attributes and members are there.
     """
     batches: dict[tuple[bool, int, bool], list[str]] = {}
     for key in keys:
@@ -235,7 +235,7 @@ def _for_items(config: Json, itemsize: int) -> Json:
     if config["id"] != "blosc":
         return dict(config)
     typesize = itemsize if itemsize <= _BLOSC_LONGEST_ITEM else 1
-    # Format 3 has no word for numcodecs' automatic shuffle.
+    # Format 3 has no name for numcodecs' automatic shuffle.
     automatic = 2 if typesize == 1 else 1
     shuffle = automatic if config["shuffle"] == -1 else config["shuffle"]
     return config | {"typesize": typesize, "shuffle": shuffle}

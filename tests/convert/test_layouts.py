@@ -214,7 +214,7 @@ def test_progress_shows_on_a_terminal_only(
     stderr = io.StringIO()
     stderr.isatty = lambda: terminal
     monkeypatch.setattr(sys, "stderr", stderr)
-    monkeypatch.setattr(conversion, "_SHOWN_FROM_BYTES", 1)
+    monkeypatch.setattr(conversion, "_PROGRESS_FROM_BYTES", 1)
     monkeypatch.setattr(conversion, "_TASKS_IN_GRAPH", 4)
     monkeypatch.setenv("TERM", "xterm")
     hdf5_to_zarr(source, target, **SMALL)
