@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from dask_sampling.api.batches import iter_batches
     from dask_sampling.api.convert import hdf5_to_zarr
     from dask_sampling.api.draw import Strata, balanced_indices, balanced_split
+    from dask_sampling.api.explain import explain
     from dask_sampling.api.labels import read_labels
     from dask_sampling.api.open import open_array, open_frames, range_array
     from dask_sampling.api.save import save_sample
@@ -16,7 +17,6 @@ if TYPE_CHECKING:
     from dask_sampling.api.windows import window_view
     from dask_sampling.choose.selection import Selection
     from dask_sampling.errors import SamplingError
-    from dask_sampling.graph.explain import explain
     from dask_sampling.plan.report import ReadPlan
     from dask_sampling.sources.custom import Source
 
@@ -55,7 +55,7 @@ _MODULES = {
     "balanced_indices": "api.draw",
     "balanced_split": "api.draw",
     "balanced_take": "api.take",
-    "explain": "graph.explain",
+    "explain": "api.explain",
     "hdf5_to_zarr": "api.convert",
     "iter_batches": "api.batches",
     "open_array": "api.open",

@@ -13,11 +13,11 @@ import h5py
 import numpy as np
 
 from dask_sampling.api.draw import balanced_indices
+from dask_sampling.api.explain import explain
 from dask_sampling.api.labels import read_labels
 from dask_sampling.api.open import open_array
 from dask_sampling.api.take import take
 from dask_sampling.display import Advance, Summary, format_bytes, progress
-from dask_sampling.graph.explain import explain
 
 _COLUMNS = 50
 _SHARES = {"huge": 0.8, "large": 0.15, "medium": 0.045, "small": 0.0048, "rare": 0.0002}

@@ -12,6 +12,7 @@ import numpy as np
 
 from dask_sampling.align.indices import checked_axis
 from dask_sampling.api.draw import balanced_indices
+from dask_sampling.api.explain import explain
 from dask_sampling.api.take import take
 from dask_sampling.choose.names import label_text
 from dask_sampling.cli.inputs import Inputs
@@ -19,7 +20,6 @@ from dask_sampling.display import Summary, format_bytes, progress
 from dask_sampling.errors import SamplingError, printable
 from dask_sampling.formats.anndata import sparse_format
 from dask_sampling.formats.node import Node
-from dask_sampling.graph.explain import explain
 from dask_sampling.graph.origins import dimensions_of
 from dask_sampling.graph.sharing import saves_much, unit_along
 from dask_sampling.labels.blocks import tally_of

@@ -9,13 +9,13 @@ import click
 
 from dask_sampling.align.indices import checked_axis
 from dask_sampling.api.draw import balanced_indices
+from dask_sampling.api.explain import explain
 from dask_sampling.choose.names import labels_typed_as
 from dask_sampling.choose.selection import Selection
 from dask_sampling.cli.inputs import Inputs
 from dask_sampling.cli.messages import say
 from dask_sampling.display import progress
 from dask_sampling.errors import ArgumentError
-from dask_sampling.graph.explain import explain
 from dask_sampling.graph.sharing import unit_along
 from dask_sampling.labels.blocks import tally_of
 from dask_sampling.sources.source import ArraySource

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dask_sampling.choose.chunks import SharedChunks
-from dask_sampling.choose.selection import Selection
+from dask_sampling.choose.selection import Selection, cluster_numbers
 from dask_sampling.errors import ArgumentError
 from dask_sampling.graph.recognise import source_of
 from dask_sampling.plan.request import Request, Shape
@@ -77,7 +77,7 @@ def sharing_hint(source: ArraySource, request: Request, selection: Selection) ->
     grid = SharedChunks(lengths, tuple(map(min, unit, lengths)))
     flat = np.ravel_multi_index([request.starts[axis] for axis in request.axes], lengths)
     rows, first = np.unique(flat, return_index=True)
-    chunk, cluster = grid.chunk_of(rows), selection._cluster[first]
+    chunk, cluster = grid.chunk_of(rows), cluster_numbers(selection)[first]
     if selection.sizes.sum() < _LEAST_ELIGIBLE * math.prod(lengths) or _clumped(chunk, cluster):
         return None
     # With sharing, each cluster's own rows are as spread out as before.

@@ -106,7 +106,7 @@ def test_options_reach_the_draw(run, data, labels, options, draw):
 
 def test_very_many_labels_are_streamed_to_the_same_sample(run, data, labels, monkeypatch):
     monkeypatch.setattr("dask_sampling.opening.labels._MOST_LABELS_HELD", 100)
-    monkeypatch.delattr("dask_sampling.opening.labels.read_columns")
+    monkeypatch.delattr("dask_sampling.cli.inputs.read_columns")
     run(f"{SAMPLE} --exclude -1 -o out.npz")
     assert_same(load("out.npz")["indices"], balanced_indices(labels, 50, exclude=-1, rng=3).indices)
 

@@ -11,7 +11,7 @@ import scipy.sparse
 import xarray as xr
 import zarr
 
-from dask_sampling import SamplingError, explain, open_array, take, take_points
+from dask_sampling import SamplingError, explain, open_array, read_labels, take, take_points
 from tests.arrays import assert_same, positional
 from tests.matrices import assert_same_matrix, sparse_values
 
@@ -168,11 +168,11 @@ def test_genes_that_cannot_line_up_are_refused(first, second):
 
 
 @pytest.mark.parametrize("renamed", ["ABCDE", "abXde"])
-def test_genes_that_may_have_been_renamed_are_joined_with_a_warning(renamed):
+def test_genes_of_other_names_are_refused(renamed):
     write("1.h5", h5ad)
     write("2.h5", h5ad, renamed)
-    with pytest.warns(UserWarning, match="differ in their genes"):
-        assert_same_matrix(take("?.h5", [7, 16]).compute(), COUNTS[[7, 7]])
+    with pytest.raises(SamplingError, match="differ in their genes"):
+        open_array("?.h5")
 
 
 def save_cube(path, store, *, y=(0.1, 0.2), band=("r", "g"), dims=None, units="K", **packing):
@@ -190,8 +190,8 @@ def save_cube(path, store, *, y=(0.1, 0.2), band=("r", "g"), dims=None, units="K
 
 
 @pytest.mark.parametrize("store", ["netcdf", 2, 3])
-def test_files_that_disagree_keep_their_stored_values_and_warn_once(store):
-    first = save_cube("0", store)
+def test_files_that_disagree_are_refused(store):
+    save_cube("0", store)
     differences = {
         "scale_factor 0.5, but .* 0.25": {"scale_factor": 0.25},
         "add_offset unset": {"add_offset": 3.0},
@@ -201,11 +201,9 @@ def test_files_that_disagree_keep_their_stored_values_and_warn_once(store):
         "_FillValue -1": {"_FillValue": -9},
     }
     for number, (words, change) in enumerate(differences.items(), 1):
-        other = save_cube(str(number), store, **change)
-        with pytest.warns(UserWarning, match=words) as seen:
-            joined = open_array(["0", str(number), str(number)], "t")
-        assert len(seen) == 1
-        assert_same(joined.compute(), np.concatenate([first, other, other]))
+        save_cube(str(number), store, **change)
+        with pytest.raises(SamplingError, match=words):
+            open_array(["0", "0", str(number)], "t")
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
@@ -216,17 +214,27 @@ def test_files_that_agree_are_joined_in_silence(store):
     assert_same(open_array("?", "t").compute(), np.concatenate([first, other]))
 
 
-def test_swapped_dimensions_and_other_enumerations_are_pointed_out():
+def test_swapped_dimensions_and_other_enumerations_are_refused():
     save_cube("0", "netcdf", band=(1, 2))
     save_cube("1", "netcdf", band=(1, 2), dims=("time", "band", "y"))
-    with pytest.warns(UserWarning) as seen:  # noqa: PT030
+    with pytest.raises(SamplingError, match="dimension 1 'y'"):
         open_array("?", "t")
-    assert "dimension 1 'y'" in str(seen[0].message)
     for name, codes in (("a.h5", {"oak": 0, "fir": 1}), ("b.h5", {"fir": 0, "oak": 1})):
         with h5py.File(name, "w") as file:
             file["kind"] = np.array([0, 1], h5py.enum_dtype(codes))
-    with pytest.warns(UserWarning, match="enumeration"):
-        open_array("?.h5")
+    for read in (open_array, read_labels):
+        with pytest.raises(SamplingError, match="enumeration"):
+            read("?.h5")
+
+
+def test_codes_of_other_categories_are_refused_and_their_labels_are_joined():
+    for name, kinds in (("1.h5ad", ["B", "T"]), ("2.h5ad", ["NK", "T"])):
+        obs = {"kind": pd.Categorical(kinds)}
+        anndata.AnnData(np.eye(2), obs).write_h5ad(name)
+    for read in (open_array, read_labels):
+        with pytest.raises(SamplingError, match="categories 'B', 'T'"):
+            read("?.h5ad", "obs/kind/codes")
+    assert read_labels("?.h5ad", "kind").tolist() == ["B", "T", "NK", "T"]
 
 
 @pytest.mark.parametrize("layout", [{}, {"chunks": (30,), "compression": "gzip"}])

@@ -5,7 +5,7 @@ import pytest
 import zarr
 from click.testing import CliRunner
 
-from dask_sampling import SamplingError, balanced_indices, read_labels
+from dask_sampling import SamplingError, balanced_indices, read_labels, subset
 from dask_sampling.cli.main import cli
 from tests.arrays import assert_same
 
@@ -101,3 +101,17 @@ def test_a_column_of_a_dask_frame_draws_as_it_does_in_memory(folder, labels):
     )
     assert_same(found.indices, expected.indices)
     assert found.labels.tolist() == expected.labels.tolist()
+
+
+def test_a_glob_over_a_hive_folder_keeps_its_partition_columns(tmp_path):
+    table = pd.DataFrame({"year": [2023, 2024, 2024], "n": [0, 1, 2]})
+    table.to_parquet(tmp_path / "t", partition_cols=["year"])
+    assert read_labels(tmp_path / "t/*/*.parquet", "year").tolist() == [2023, 2024, 2024]
+
+
+def test_a_folder_in_the_order_of_pandas_is_not_paired_with_that_of_dask(tmp_path):
+    for part in range(12):
+        pd.DataFrame({"kind": [part] * 2}).to_parquet(tmp_path / f"part.{part}.parquet")
+    chosen = balanced_indices(read_labels(tmp_path, "kind"), clusters=[2])
+    with pytest.raises(SamplingError, match="different values of 'kind'"):
+        subset({"t": pd.read_parquet(tmp_path)}, chosen)
