@@ -31,8 +31,10 @@ _SELDOM_WATCHING = {
 }
 
 
-def pytest_collection_finish():
-    # Every full collection would otherwise walk all the libraries and tests that were imported.
+@pytest.fixture(scope="module", autouse=True)
+def _short_garbage_collections():
+    # Every full collection would otherwise walk all the libraries, and what earlier tests keep.
+    gc.collect()
     gc.freeze()
 
 
