@@ -16,12 +16,13 @@ from tests.memory import allocating_under
 VALUES = positional((400, 20_000))
 
 
-@pytest.fixture(params=["npy", "zarr"])
-def darr(request, tmp_path):
+@pytest.fixture(scope="module", params=["npy", "zarr"])
+def darr(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("compute")
     if request.param == "npy":
-        np.save(tmp_path / "x.npy", VALUES)
-        return open_array(tmp_path / "x.npy")
-    return open_array(zarr.create_array(tmp_path / "x", data=VALUES, chunks=(1, 20_000)))
+        np.save(folder / "x.npy", VALUES)
+        return open_array(folder / "x.npy")
+    return open_array(zarr.create_array(folder / "x", data=VALUES, chunks=(1, 20_000)))
 
 
 def test_an_ascending_sample_of_many_blocks_is_never_held_twice(darr):
