@@ -13,7 +13,7 @@ TORCH ?= $(if $(filter .venv,$(VENV)),torch==2.13.0 torchdata==0.11.0 lightning=
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-newest test-lowest test-oldest-xarray lint docs bench bench-quick notebooks
-.PHONY: wheel-check seaweedfs upgrade
+.PHONY: test-sanitized wheel-check seaweedfs upgrade
 
 demo: $(VENV)/.package
 	$(BIN)/dask-sampling demo
@@ -60,10 +60,14 @@ notebooks: $(VENV)/.development
 	PATH="$(abspath $(BIN)):$$PATH" TMPDIR=/tmp jupyter execute --inplace notebooks/*.ipynb
 	perl -pi -e 's{(/private)?/tmp/tmp\w+/}{}g' notebooks/*.ipynb
 
-# The wheel is built from the sdist, so this checks both.
+# The wheel is built from the sdist. The sdist is then installed as if there were no compiler.
 wheel-check: | $(BIN)/uv
 	$(BIN)/uv build --quiet --clear --python $(BIN)/python
-	.ci/check-install $(BIN)/uv $(BIN)/python dist/*.whl
+	.ci/check-install $(BIN)/uv $(BIN)/python dist/*.whl with
+	CC=no-such-compiler .ci/check-install $(BIN)/uv $(BIN)/python dist/*.tar.gz without
+
+test-sanitized: $(VENV)/.development
+	.ci/check-sanitized $(BIN)/python
 
 # The S3 server of the tests, which skip without it.
 seaweedfs:
@@ -79,11 +83,11 @@ $(BIN)/uv:
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet uv
 
-$(VENV)/.package: pyproject.toml | $(BIN)/uv
+$(VENV)/.package: pyproject.toml dask_sampling/choose/_loops.c | $(BIN)/uv
 	$(INSTALL) --editable .
 	touch $@
 
-$(VENV)/.development: pyproject.toml | $(BIN)/uv
+$(VENV)/.development: pyproject.toml dask_sampling/choose/_loops.c | $(BIN)/uv
 	$(INSTALL) $(DEVELOPMENT)
 	touch $@
 

@@ -3,45 +3,21 @@
 from __future__ import annotations
 
 import contextvars
-import multiprocessing
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
-from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import dask
 import dask.array as da
 import dask.threaded
 from dask.base import get_scheduler
-from dask.local import get_sync
-from dask.system import CPU_COUNT
 
 from dask_sampling.errors import ArgumentError
+from dask_sampling.graph.threads import live_scheduler, new_pool
 
 Result = TypeVar("Result")
-
-_IMPORTED_IN = os.getpid()
-
-
-@contextmanager
-def live_scheduler() -> Iterator[None]:
-    """Compute on new threads in a forked process, whose inherited pools and clients would hang."""
-    is_child = multiprocessing.parent_process() is not None
-    is_forked = os.getpid() != _IMPORTED_IN or (
-        is_child and multiprocessing.get_start_method() == "fork"
-    )
-    if not is_forked or get_scheduler() is get_sync:
-        yield
-        return
-    with _new_pool() as pool, dask.config.set(scheduler="threads", pool=pool):
-        yield
-
-
-def _new_pool() -> ThreadPoolExecutor:
-    n_threads = dask.config.get("num_workers", None) or CPU_COUNT
-    return ThreadPoolExecutor(n_threads, "dask-sampling-batches")
 
 
 class Background:
@@ -53,7 +29,7 @@ class Background:
         self._context, self._process = contextvars.copy_context(), os.getpid()
         self._thread = ThreadPoolExecutor(1, "dask-sampling-batches")
         # Unlike dask's shared pool, our own can be shut down in the middle of a graph.
-        self._pool = _new_pool()
+        self._pool = new_pool()
         self._closed = threading.Event()
 
     def start(

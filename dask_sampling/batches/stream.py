@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 
 from dask_sampling.align.indices import whole_number
 from dask_sampling.align.rule import Pairing
-from dask_sampling.batches.background import live_scheduler
 from dask_sampling.batches.containers import BatchFormat, converter
 from dask_sampling.batches.schedule import Endless, OnePass, Ranks, Run
 from dask_sampling.batches.stretches import dense_row_bytes, read_batches
@@ -24,6 +23,7 @@ from dask_sampling.choose.turns import FARTHEST
 from dask_sampling.errors import ArgumentError, ArgumentTypeError
 from dask_sampling.graph.origins import dimensions_of
 from dask_sampling.graph.recognise import source_of
+from dask_sampling.graph.threads import live_scheduler
 from dask_sampling.interop.mappings import Member, Members
 from dask_sampling.labels.placement import place_labels
 from dask_sampling.labels.population import Labelled

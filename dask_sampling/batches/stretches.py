@@ -12,12 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from dask_sampling.batches.background import Background, live_scheduler
+from dask_sampling.batches.background import Background
 from dask_sampling.batches.cache import HeldRows, RowCache, row_bytes
 from dask_sampling.batches.schedule import Run
 from dask_sampling.choose.draw import Rows
 from dask_sampling.graph.dask_compat import block_bytes
 from dask_sampling.graph.sharing import unit_along
+from dask_sampling.graph.threads import live_scheduler
 from dask_sampling.interop.mappings import Member, Members
 from dask_sampling.plan.request import Ints
 from dask_sampling.sources.source import ArraySource

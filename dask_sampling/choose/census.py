@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain
 from typing import Any, Protocol, TypeVar
 
@@ -12,7 +13,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dask_sampling.align.dimensions import Dimensions
-from dask_sampling.choose.coding import encode, is_missing, positions_in
+from dask_sampling.choose import compiled
+from dask_sampling.choose.coding import (
+    Coded,
+    distances_from,
+    encode,
+    integer_range,
+    is_missing,
+    positions_in,
+)
 from dask_sampling.choose.names import LabelLookup, listed
 from dask_sampling.errors import Argument, ArgumentError, ArgumentTypeError, Message, warn
 
@@ -26,29 +35,70 @@ _BIN_THEM = "Pass each row's cluster, or bin the values first (numpy.digitize, p
 
 @dataclass(frozen=True)
 class LabelBlock:
-    """The labels in one ``region`` of an array of ``shape``, as flat codes into ``values``.
+    """The labels in one ``region`` of an array of ``shape``, in C order.
 
-    Two codes lie past the values: ``len(values)`` for a missing label, and the next for a row
-    that ``where`` leaves out. In ``unmasked_codes`` such a row still has its label.
+    A label's code is its integer less ``low``: a position in ``values``, or ``len(values)`` for a
+    missing label. ``where`` marks the eligible rows, unless all are.
     """
 
     values: NDArray[Any]
-    codes: NDArray[Any]
-    unmasked_codes: NDArray[Any]
+    integers: NDArray[Any]
+    low: int
+    where: NDArray[np.bool_] | None
     region: tuple[slice, ...]
     shape: tuple[int, ...]
 
-    def rows(self) -> range | NDArray[np.int64]:
-        """Return the rows' flat positions in the whole array."""
+    @classmethod
+    def of(
+        cls, labels: Any, where: Any, region: tuple[slice, ...], shape: tuple[int, ...]
+    ) -> LabelBlock:
+        """Code an array of labels, unless it is `Coded` or its integers can serve as they are."""
+        where = None if where is None else where.ravel()
+        if (
+            type(labels) in (np.ndarray, np.memmap)
+            and (values := integer_range(labels)) is not None
+        ):
+            return cls(values, np.asarray(labels).ravel(), int(values[0]), where, region, shape)
+        coded = labels if isinstance(labels, Coded) else encode(labels)
+        return cls(coded.values, coded.codes.ravel(), 0, where, region, shape)
+
+    @cached_property
+    def unmasked_codes(self) -> NDArray[Any]:
+        return distances_from(self.low, self.integers)
+
+    @cached_property
+    def codes(self) -> NDArray[Any]:
+        """The codes, with ``len(values) + 1`` for each row that is not eligible."""
+        if self.where is None:
+            return self.unmasked_codes
+        left_out = len(self.values) + 1
+        codes = self.unmasked_codes.astype(np.min_scalar_type(left_out))
+        np.putmask(codes, ~self.where, left_out)
+        return codes
+
+    def for_loops(self) -> tuple[Any, ...]:
+        """Return the labels as the compiled loops take them."""
+        integers = self.integers
+        return integers, integers.itemsize, self.low % 2**64, len(self.values), self.where
+
+    def line_starts(self) -> NDArray[np.int64]:
+        """Cut the block into equal runs of consecutive rows, and return the first row of each."""
         first = int(np.ravel_multi_index([part.start for part in self.region], self.shape))
         last = int(np.ravel_multi_index([part.stop - 1 for part in self.region], self.shape))
-        if last - first + 1 == self.codes.size:
-            return range(first, last + 1)
-        rows = np.zeros((), np.int64)
-        for axis, part in enumerate(self.region):
+        if last - first + 1 == self.integers.size:
+            return np.array([first], np.int64)
+        starts = np.array(self.region[-1].start, np.int64)
+        for axis, part in enumerate(self.region[:-1]):
             stride = math.prod(self.shape[axis + 1 :])
-            rows = np.add.outer(rows, np.arange(part.start, part.stop) * stride)
-        return rows.ravel()
+            starts = np.add.outer(starts, np.arange(part.start, part.stop) * stride)
+        return starts.ravel()
+
+    def rows(self) -> range | NDArray[np.int64]:
+        """Return the rows' flat positions in the whole array."""
+        starts = self.line_starts()
+        if len(starts) == 1:
+            return range(starts[0], starts[0] + self.integers.size)
+        return np.add.outer(starts, np.arange(self.integers.size // len(starts))).ravel()
 
     def cluster_of_code(self, clusters: NDArray[Any]) -> NDArray[np.intp]:
         """Return each code's position in ``clusters``, or ``len(clusters)`` where it has none."""
@@ -191,10 +241,7 @@ def _are_fills(values: NDArray[Any], fills: tuple[Any, ...]) -> NDArray[np.bool_
 
 def _tally(block: LabelBlock) -> Tally:
     width = len(block.values)
-    counts = np.zeros(width + 2, np.int64)
-    step = max(_SLAB, 8 * width)  # bincount widens its input, which is quickest within the cache.
-    for start in range(0, block.codes.size, step):
-        counts += np.bincount(block.codes[start : start + step], minlength=width + 2)
+    counts, is_left_out = count_codes(block)
     used = np.flatnonzero(counts[:width])
     values, sizes = block.values[used], counts[used]
     absent = is_missing(values)
@@ -206,19 +253,29 @@ def _tally(block: LabelBlock) -> Tally:
     ):
         raise ArgumentError(
             f"The labels look continuous: {len(values):,} distinct values among "
-            f"{block.codes.size:,} rows. {_BIN_THEM}"
+            f"{block.integers.size:,} rows. {_BIN_THEM}"
         )
     missing = int(counts[width] + sizes[absent].sum())
-    return Tally(values, sizes[~absent], missing, _left_out(block, counts))
+    left_out = block.values[is_left_out]
+    return Tally(values, sizes[~absent], missing, left_out[~is_missing(left_out)])
 
 
-def _left_out(block: LabelBlock, counts: NDArray[np.int64]) -> NDArray[Any]:
-    """Return the block's labels that only rows outside ``where`` have."""
-    uncounted, occurs = counts[:-2] == 0, np.zeros(len(counts), bool)
+def count_codes(block: LabelBlock) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
+    """Count each code's eligible rows, and mark the values that only other rows have."""
+    width = len(block.values)
+    if compiled.loops:
+        counts, others = np.frombuffer(compiled.loops.count(block.for_loops()), np.int64).reshape(
+            2, -1
+        )
+        return counts, (counts[:width] == 0) & (others[:width] > 0)
+    codes, counts = block.codes, np.zeros(width + 2, np.int64)
+    step = max(_SLAB, 8 * width)  # bincount widens its input, which is quickest within the cache.
+    for start in range(0, codes.size, step):
+        counts += np.bincount(codes[start : start + step], minlength=width + 2)
+    uncounted, occurs = counts[:width] == 0, np.zeros(width + 1, bool)
     if counts[-1] and uncounted.any():
         occurs[block.unmasked_codes] = True
-    values = block.values[uncounted & occurs[:-2]]
-    return np.asarray(values[~is_missing(values)])
+    return counts[:-1], uncounted & occurs[:width]
 
 
 def _distinct(parts: list[NDArray[Any]]) -> NDArray[Any]:

@@ -79,16 +79,27 @@ def _sorted(labels: NDArray[Any]) -> Coded:
 
 
 def _encode_integers(labels: NDArray[Any]) -> Coded:
-    low, high = int(labels.min()), int(labels.max())
-    room = labels.size + 256
-    if low >= 0 and high < room:
-        codes = labels.view(np.int64) if labels.itemsize == 8 else labels
-        return Coded(np.arange(high + 1).astype(labels.dtype), codes)
-    if high - low >= room:
+    if (values := integer_range(labels)) is None:
         return _encode_bytes(labels)
-    wide = np.uint64 if labels.dtype.kind == "u" else np.int64
-    values = np.arange(high - low + 1, dtype=wide) + wide(low)
-    return Coded(values.astype(labels.dtype), np.subtract(labels, wide(low)).view(np.int64))
+    return Coded(values, distances_from(int(values[0]), labels))
+
+
+def integer_range(labels: NDArray[Any]) -> NDArray[Any] | None:
+    """Return consecutive integers among which are all the labels, unless those lie far apart."""
+    if labels.dtype.kind not in "iu" or not (labels.size and labels.dtype.isnative):
+        return None
+    low, high, most = int(labels.min()), int(labels.max()), labels.size + 256
+    low = 0 if low >= 0 and high < min(most, 2 * (high - low) + 256) else low
+    if high - low >= most:
+        return None
+    return np.asarray(np.arange(high - low + 1).astype(labels.dtype) + labels.dtype.type(low))
+
+
+def distances_from(low: int, integers: NDArray[Any]) -> NDArray[Any]:
+    """Return ``integers - low``, none of which is negative, in a type that can index an array."""
+    if low:  # The difference may wrap round, and is then right as an unsigned number.
+        integers = (integers - integers.dtype.type(low)).view(f"u{integers.itemsize}")
+    return integers.view(np.int64) if integers.itemsize == 8 else integers
 
 
 def _encode_bytes(labels: NDArray[Any]) -> Coded:

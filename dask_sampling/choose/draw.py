@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from dask_sampling.choose import compiled
 from dask_sampling.choose.census import LabelBlock, LabelBlocks
 from dask_sampling.choose.priority import (
     DRAW,
@@ -123,8 +124,16 @@ def _sieve_block(
     clusters: NDArray[Any], key: NDArray[np.uint64], limits: NDArray[np.uint64], block: LabelBlock
 ) -> Rows:
     cluster = block.cluster_of_code(clusters)
-    found = sieve_rows(block.rows(), block.codes, key, np.append(limits, np.uint64(0))[cluster])
+    found = sieve_codes(block, key, np.append(limits, np.uint64(0))[cluster])
     return Rows(found.rows, cluster[found.cluster])
+
+
+def sieve_codes(block: LabelBlock, key: NDArray[np.uint64], limits: NDArray[np.uint64]) -> Rows:
+    """Return the eligible rows whose priority is within their code's limit, with their codes."""
+    if not compiled.loops:
+        return sieve_rows(block.rows(), block.codes, key, limits)
+    found = compiled.loops.sieve(block.for_loops(), block.line_starts(), int(key[0]), limits[:-1])
+    return Rows(*np.frombuffer(found, np.int64).reshape(-1, 2).T)
 
 
 def _with_margin(counts: NDArray[np.int64]) -> NDArray[np.float64]:
@@ -217,8 +226,8 @@ def _locate_masked(clusters: NDArray[Any], block: LabelBlock) -> list[_Piece]:
     k, table = len(clusters), block.cluster_of_code(clusters)
     table = np.where(table < k, table, 2 * k).astype(np.min_scalar_type(2 * k))
     positions = table.take(block.unmasked_codes)
-    if block.codes is not block.unmasked_codes:
-        positions += ((block.codes > len(block.values)) & (positions < k)) * table.dtype.type(k)
+    if block.where is not None:
+        positions += (~block.where & (positions < k)) * table.dtype.type(k)
     return [(block.region, positions)]
 
 

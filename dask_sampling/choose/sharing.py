@@ -27,6 +27,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from dask_sampling.choose import compiled
 from dask_sampling.choose.census import LabelBlock, LabelBlocks
 from dask_sampling.choose.chunks import SharedChunks
 from dask_sampling.choose.draw import ClusterIndex, Rows, Sieve, limits_of, ranks
@@ -46,7 +47,8 @@ def sieve_shared_blocks(blocks: LabelBlocks, clusters: NDArray[Any], shared: Sha
 
     def sieve(seed: int, shares: NDArray[np.float64]) -> Rows:
         waiting = _WaitingTimes.of(shared, seed, shares)
-        return blocks.fold(partial(_in_block, waiting, clusters), _Arrivals.join).in_order()
+        found = blocks.fold(partial(_in_block, waiting, clusters), _Leaders.join)
+        return waiting.in_order(found)
 
     return sieve
 
@@ -65,7 +67,7 @@ def sieve_shared_index(
             )
         batches = np.split(wanted, np.flatnonzero(np.diff(reached // _BATCH)) + 1)
         found = [_in_index(waiting, eligible, left_out, some) for some in batches]
-        return _Arrivals.join(found).in_order()
+        return waiting.in_order(_Leaders.join(found))
 
     return sieve
 
@@ -84,22 +86,25 @@ class _Candidates:
 
 
 @dataclass(frozen=True)
-class _Arrivals:
-    """Eligible rows that came by their cut-off. Those of one cell are in order."""
+class _Leaders:
+    """The first rows of some cells, by cell and then priority: at least all that arrive in time."""
 
     rows: NDArray[Any]
     cluster: NDArray[Any]
     chunk: NDArray[Any]
-    time: NDArray[np.float64]
+    eligible: NDArray[Any]
+    cell_size: NDArray[Any]
 
     @classmethod
-    def join(cls, parts: list[_Arrivals]) -> _Arrivals:
+    def join(cls, parts: list[_Leaders]) -> _Leaders:
         columns = ([getattr(part, field.name) for part in parts] for field in fields(cls))
         return cls(*(np.concatenate([np.empty(0, np.int64), *column]) for column in columns))
 
-    def in_order(self) -> Rows:
-        order = np.lexsort((self.chunk, self.time, self.cluster))
-        return Rows(self.rows[order], self.cluster[order])
+
+def _cell_edges(cluster: NDArray[Any], chunk: NDArray[Any]) -> NDArray[np.intp]:
+    is_edge = np.ones(len(chunk) + 1, bool)
+    is_edge[1:-1] = (chunk[1:] != chunk[:-1]) | (cluster[1:] != cluster[:-1])
+    return np.flatnonzero(is_edge)
 
 
 @dataclass(frozen=True)
@@ -135,22 +140,32 @@ class _WaitingTimes:
             return self.every_first_wait.take(chunks)
         return self.waits(chunks, np.arange(1))[:, 0]
 
-    def arrivals(self, found: _Candidates) -> _Arrivals:
-        """Compute the arrival times of the candidates, whose rows must be grouped by cell."""
+    def leaders(self, found: _Candidates) -> _Leaders:
+        """Keep those of the candidates that arrive in time. Their rows must be grouped by cell."""
         rows, cluster, chunk = found.rows, found.cluster, found.chunk
-        is_edge = np.ones(len(rows) + 1, bool)
-        is_edge[1:-1] = (chunk[1:] != chunk[:-1]) | (cluster[1:] != cluster[:-1])
-        edges = np.flatnonzero(is_edge)
+        edges = _cell_edges(cluster, chunk)
         starts, sizes = edges[:-1], np.diff(edges)
         cutoffs = self.cutoffs.take(cluster.take(starts))
         early = np.flatnonzero(self.first_waits(chunk.take(starts)) / sizes <= cutoffs)
         starts, sizes = starts[early], sizes[early]
 
-        counts, times = self._times(chunk[starts], sizes, cutoffs[early])
+        counts, _ = self._times(chunk[starts], sizes, cutoffs[early])
         at = np.repeat(starts - (np.cumsum(sizes) - sizes), sizes) + np.arange(sizes.sum())
         first = found[at[_lowest(priorities(self.row_key, rows[at]), sizes, counts)]]
-        kept = first.eligible
-        return _Arrivals(first.rows[kept], first.cluster[kept], first.chunk[kept], times[kept])
+        return _Leaders(
+            first.rows, first.cluster, first.chunk, first.eligible, sizes.repeat(counts)
+        )
+
+    def in_order(self, found: _Leaders) -> Rows:
+        """Return the eligible rows that arrive by their cut-off, by cluster and then by time."""
+        edges = _cell_edges(found.cluster, found.chunk)
+        starts = edges[:-1]
+        cutoffs = self.cutoffs[found.cluster[starts]]
+        counts, times = self._times(found.chunk[starts], found.cell_size[starts], cutoffs)
+        at = starts.repeat(counts) + ranks(counts)
+        at, times = at[kept := found.eligible[at] != 0], times[kept]
+        at = at[np.lexsort((found.chunk[at], times, found.cluster[at]))]
+        return Rows(found.rows[at], found.cluster[at])
 
     def _times(
         self, chunks: NDArray[Any], sizes: NDArray[Any], cutoffs: NDArray[np.float64]
@@ -187,7 +202,7 @@ def _lowest(
 
 def _in_index(
     waiting: _WaitingTimes, eligible: ClusterIndex, left_out: ClusterIndex, wanted: NDArray[Any]
-) -> _Arrivals:
+) -> _Leaders:
     rows, cluster = eligible.gather(wanted)
     n_eligible, has_others = len(rows), left_out.sizes[wanted].any()
     if has_others:
@@ -203,26 +218,61 @@ def _in_index(
     if has_others or len(waiting.shared.shape) > 1:
         cell = found.cluster * np.int64(waiting.shared.count) + found.chunk
         found = found[np.argsort(cell, kind="stable")]
-    return waiting.arrivals(found)
+    return waiting.leaders(found)
 
 
-def _in_block(waiting: _WaitingTimes, clusters: NDArray[Any], block: LabelBlock) -> _Arrivals:
+def _in_block(waiting: _WaitingTimes, clusters: NDArray[Any], block: LabelBlock) -> _Leaders:
     tiles, cluster_of_code = (
         _ChunksOfBlock.of(block, waiting.shared),
         block.cluster_of_code(clusters),
     )
-    codes, chunks = tiles.arrange(block.unmasked_codes), waiting.shared.chunk_of(tiles.corners)
+    chunks = waiting.shared.chunk_of(tiles.corners)
+    if not compiled.loops:
+        return waiting.leaders(_candidates(waiting, block, tiles, chunks, cluster_of_code))
+    if np.bincount(cluster_of_code)[: len(clusters)].max(initial=0) > 1:
+        # The loop makes a cell of each code, but a dictionary may list one label twice.
+        block = replace(
+            block, values=clusters, integers=cluster_of_code[block.unmasked_codes], low=0
+        )
+        cluster_of_code = block.cluster_of_code(clusters)
+    where = block.where
+    if len(block.shape) > 1:
+        where = None if where is None else tiles.arrange(where).ravel()
+        block = replace(block, integers=tiles.arrange(block.unmasked_codes).ravel(), low=0)
+    keys, cutoffs = (
+        (int(waiting.chunk_key[0]), int(waiting.row_key[0])),
+        waiting.cutoffs[cluster_of_code[:-1]],
+    )
+    labels = replace(block, where=None).for_loops()  # A cell holds all its rows, eligible or not.
+    found = compiled.loops.sieve_shared(
+        labels, chunks, tiles.corners, tiles.offsets, *keys, cutoffs
+    )
+    _, at, codes, sizes = np.frombuffer(found, np.int64).reshape(-1, 4).T
+    tile, place = np.divmod(at, len(tiles.offsets))
+    eligible = np.ones(len(at), bool) if where is None else where[at]
+    rows = tiles.corners[tile] + tiles.offsets[place]
+    return _Leaders(rows, cluster_of_code[codes], chunks[tile], eligible, sizes)
+
+
+def _candidates(
+    waiting: _WaitingTimes,
+    block: LabelBlock,
+    tiles: _ChunksOfBlock,
+    chunks: NDArray[Any],
+    cluster_of_code: NDArray[np.intp],
+) -> _Candidates:
+    codes = tiles.arrange(block.unmasked_codes)
     at = _screen(codes, cluster_of_code, waiting.cutoffs, waiting.first_waits(chunks))
     # Narrow integers sort by radix, and a stable sort leaves each cluster's rows chunk by chunk.
-    cluster = cluster_of_code.astype(np.min_scalar_type(len(clusters))).take(codes.take(at))
+    cluster = cluster_of_code.astype(np.min_scalar_type(len(waiting.cutoffs))).take(codes.take(at))
     order = np.argsort(cluster, kind="stable")
     at, cluster = at[order], cluster[order]
     tile = at // codes.shape[1]
     rows = tiles.corners[tile] + tiles.offsets[at - tile * codes.shape[1]]
-    eligible = np.ones(len(at), bool)
-    if block.codes is not block.unmasked_codes:
-        eligible = tiles.arrange(block.codes).take(at) < len(block.values)
-    return waiting.arrivals(_Candidates(rows, cluster, chunks[tile], eligible))
+    eligible = (
+        np.ones(len(at), bool) if block.where is None else tiles.arrange(block.where).take(at) != 0
+    )
+    return _Candidates(rows, cluster, chunks[tile], eligible)
 
 
 def _screen(

@@ -10,6 +10,7 @@ from typing import Any
 
 import click
 
+from dask_sampling.choose.compiled import loops
 from dask_sampling.cli.messages import reporting, say
 
 _TRUTH = {"true": True, "false": False}
@@ -104,7 +105,11 @@ _storage = click.option(
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(package_name="dask-sampling", prog_name="dask-sampling")
+@click.version_option(
+    package_name="dask-sampling",
+    prog_name="dask-sampling",
+    message=f"%(prog)s, version %(version)s, {'with' if loops else 'without'} its compiled loops",
+)
 def cli() -> None:
     """Cluster-balanced samples from arrays too big for memory."""
 

@@ -15,10 +15,13 @@ from operator import call
 from typing import Any
 
 import dask
+import dask.threaded
 import numpy as np
-from dask.base import is_dask_collection
+from dask.base import get_scheduler, is_dask_collection
+from dask.callbacks import Callback
 from dask.core import flatten
 from dask.delayed import Delayed
+from dask.local import get_sync
 from dask.task_spec import DataNode, Task, TaskRef
 
 from dask_sampling.choose.census import (
@@ -29,11 +32,24 @@ from dask_sampling.choose.census import (
     count_labels,
     merge_in_a_tree,
 )
-from dask_sampling.choose.coding import Coded, encode
+from dask_sampling.choose.coding import Coded
+from dask_sampling.graph.dask_compat import is_dask_array
+from dask_sampling.graph.general import computed_parts
+from dask_sampling.graph.recognise import source_of
+from dask_sampling.graph.threads import shared_among_threads
 from dask_sampling.labels.containers import fills_of, sliceable
-from dask_sampling.labels.filters import ALL_ELIGIBLE, NO_FILTERS, Eligible, Filters, both
+from dask_sampling.labels.filters import (
+    ALL_ELIGIBLE,
+    NO_FILTERS,
+    Eligible,
+    Filters,
+    MaskOfRows,
+    both,
+)
+from dask_sampling.libraries import is_instance
 from dask_sampling.plan.boxes import clipped_to, pieces, times, whole, whole_chunks, within
-from dask_sampling.plan.request import Box, Shape, box_shape, grid_shape
+from dask_sampling.plan.request import Box, Request, Shape, box_shape, grid_shape
+from dask_sampling.sources.source import ArraySource, Pins, read
 
 BLOCK_ROWS = 1 << 20
 _BLOCK_BYTES = 1 << 25
@@ -57,7 +73,48 @@ def tally_of(labels: Any) -> Tally:
 def blocks_of(array: Any, eligible: Eligible = ALL_ELIGIBLE) -> AnyBlocks:
     """Return the blocks of a sliceable array, under masks of the same shape."""
     shape = tuple(map(int, array.shape))
+    if (source := _source_to_read(array, eligible)) is not None:
+        array = StoredLabels(Pins([source]), source)
     return (OnWorkers if is_dask_collection(array) else InProcess)(array, eligible, shape)
+
+
+def _is_stored_array(array: Any) -> bool:
+    return is_instance(array, "h5py", "Dataset") or is_instance(array, "zarr", "Array")
+
+
+def _source_to_read(array: Any, eligible: Eligible) -> ArraySource | None:
+    """Return the source of a stored array, if this process should read it in small blocks."""
+    if not _is_stored_array(array):
+        # A callback, such as a progress bar, expects the tasks of the caller's array.
+        is_local = get_scheduler() in (None, dask.threaded.get, get_sync) and not Callback.active
+        if not (is_dask_array(array) and is_local and eligible.lazy is None):
+            return None
+    source = source_of(array)
+    is_plain = not (computed_parts(source) or source.sparse or source.annotations)
+    return source if is_plain and all(leaf.locations() for leaf in source.leaves()) else None
+
+
+@dataclass(frozen=True)
+class StoredLabels:
+    """One version of stored labels. Unlike h5py, a source decodes on several threads at once."""
+
+    pins: Pins
+    source: ArraySource
+
+    @property
+    def shape(self) -> Shape:
+        return self.source.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.source.dtype
+
+    @property
+    def chunks(self) -> Shape:
+        return self.source.block_unit()
+
+    def __getitem__(self, region: Box) -> Any:
+        return read(self.source, Request.of_box(region), self.pins)[0, ...]
 
 
 @dataclass(frozen=True)
@@ -74,20 +131,39 @@ class InProcess:
     def fold(
         self, work: Callable[[LabelBlock], Result], merge: Callable[[list[Result]], Result]
     ) -> Result:
-        blocks = self._kept if math.prod(self.shape) <= _MOST_KEPT else self._read()
-        return merge_in_a_tree(map(work, blocks), merge)
+        tile, results = tile_shape(self.labels, self.unit), []
+        kept = self._kept if math.prod(self.shape) <= _MOST_KEPT else None
 
-    @cached_property
-    def _kept(self) -> list[LabelBlock]:
-        return list(self._read())
-
-    def _read(self) -> Iterator[LabelBlock]:
-        tile = tile_shape(self.labels, self.unit)
-        for outer, computed in self._computed_masks(tile):
-            for region in pieces(outer, tile):
+        def scan(outer: Box, computed: Any, regions: Iterator[Box]) -> Result:
+            def block(region: Box) -> LabelBlock:
+                corner = tuple(part.start for part in region)
+                if kept is not None and corner in kept:
+                    return kept[corner]
                 part = None if computed is None else computed[within(region, outer)]
                 mask = both(part, self.eligible.read(region))
-                yield make_block(self.labels[region], mask, region, self.shape)
+                made = make_block(self.labels[region], mask, region, self.shape)
+                return made if kept is None else kept.setdefault(corner, made)
+
+            return merge_in_a_tree(map(work, map(block, regions)), merge)
+
+        for outer, computed in self._computed_masks(tile):
+            job, regions = partial(scan, outer, computed), pieces(outer, tile)
+            results += (
+                shared_among_threads(job, regions) if self._gains_from_threads else [job(regions)]
+            )
+        return merge_in_a_tree(results, merge)
+
+    @cached_property
+    def _kept(self) -> dict[Shape, LabelBlock]:
+        return {}
+
+    @property
+    def _gains_from_threads(self) -> bool:
+        """Python objects are coded under the GIL, and an unknown array may not be thread-safe."""
+        arrays = [self.labels, *(term.mask for term in self.eligible.at_hand)]
+        known = np.ndarray | Coded | StoredLabels | MaskOfRows
+        is_safe = all(isinstance(a, known) or _is_stored_array(a) for a in arrays)
+        return is_safe and getattr(self.labels, "dtype", np.dtype(int)).kind not in "OT"
 
     def _computed_masks(self, tile: tuple[int, ...]) -> Iterator[tuple[Box, Any]]:
         mask = self.eligible.lazy
@@ -135,13 +211,8 @@ def chunk_regions(chunks: Sequence[Sequence[int]]) -> Iterator[Box]:
 
 def make_block(labels: Any, where: Any, region: Box, shape: tuple[int, ...]) -> LabelBlock:
     """Code the labels that were read from ``region``, and mark the rows that are not eligible."""
-    coded = labels if isinstance(labels, Coded) else encode(np.asanyarray(labels))
-    codes = unmasked = coded.codes.ravel()
-    if where is not None:
-        left_out = len(coded.values) + 1
-        codes = codes.astype(np.min_scalar_type(left_out))
-        np.putmask(codes, ~where.ravel(), left_out)
-    return LabelBlock(coded.values, codes, unmasked, region, shape)
+    labels = labels if isinstance(labels, Coded) else np.asanyarray(labels)
+    return LabelBlock.of(labels, where, region, shape)
 
 
 @dataclass(frozen=True)

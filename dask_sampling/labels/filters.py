@@ -187,11 +187,11 @@ def _sliceable(masks: tuple[Any, ...], shape: Shape, argument: str) -> Any:
     """Return one mask, or the union of selections, as a sliceable mask of the labels' shape."""
     if not isinstance(masks[0], Selection):
         return aligned(masks[0], shape, argument)
-    return _MaskOfRows(np.sort(np.concatenate([each.indices for each in masks])), shape)
+    return MaskOfRows(np.sort(np.concatenate([each.indices for each in masks])), shape)
 
 
 @dataclass(frozen=True)
-class _MaskOfRows:
+class MaskOfRows:
     """A mask that is true at ascending flat ``rows``. Only the part that is sliced is made."""
 
     rows: NDArray[np.int64]

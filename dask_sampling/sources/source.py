@@ -296,10 +296,10 @@ def follow(recipe: Recipe | int, answers: Sequence[Block]) -> Block:
     return recipe.combine(*(follow(each, answers) for each in recipe.inputs))
 
 
-def read(source: ArraySource, request: Request) -> Block:
+def read(source: ArraySource, request: Request, pins: Pins | None = None) -> Block:
     """Answer any request on any source, here and now. A sample spreads these steps over tasks."""
     asks: list[Ask] = []
-    recipe = expand(source, request, asks)
+    recipe = expand(source, request, asks, pins=pins)
     return follow(recipe, [_read_sorted(ask.source, ask.request, _ATTEMPTS) for ask in asks])
 
 
