@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+import datetime
 import math
+import re
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
+from decimal import Decimal
 from enum import Enum, auto
 from functools import cached_property
 from typing import Any
@@ -12,6 +17,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dask_sampling.plan.request import Ints
+
+_SEPARATOR = re.compile("[-_.:]")
 
 
 class Numbering(Enum):
@@ -22,11 +29,11 @@ class Numbering(Enum):
     SHUFFLED = auto()
 
     @classmethod
-    def of(cls, values: Any, starts: tuple[int, ...] = (0,)) -> Numbering:
-        """Judge all the names of an axis. A count may begin at any of ``starts``."""
-        if not (are_integers(values) and len(values)):
+    def of(cls, values: Any) -> Numbering:
+        """Judge all the names of an axis. pandas counts from 0, and R from 1."""
+        if not (_are_integers(values) and len(values)) or getattr(values, "hasnans", False):
             return cls.NONE
-        if (low := int(values.min())) not in starts or values.max() != low + len(values) - 1:
+        if (low := int(values.min())) not in (0, 1) or values.max() != low + len(values) - 1:
             return cls.NONE
         if getattr(values, "step", None) == 1:
             return cls.IN_ORDER
@@ -48,7 +55,12 @@ class Names:
 
     @cached_property
     def numbering(self) -> Numbering:
-        return self.whole or Numbering.of(self.values)
+        if self.whole is not None:
+            return self.whole
+        numbering = Numbering.of(self.values)
+        # An index from 1 is also what is left of the default one without its first row.
+        is_shifted = numbering is Numbering.IN_ORDER and self.values[0] != 0
+        return Numbering.NONE if is_shifted else numbering
 
     @property
     def only_count(self) -> bool:
@@ -77,23 +89,62 @@ class Difference:
     is_reversed: bool = False
 
 
-def are_integers(values: Any) -> bool:
-    return isinstance(values.dtype, np.dtype) and values.dtype.kind in "iu"
+def _are_integers(values: Any) -> bool:
+    return values.dtype.kind in "iu"
 
 
-def difference(ours: Names, theirs: Names, *, allow_suffix: bool = False) -> Difference | None:
+def are_related(ours: Names, theirs: Names) -> bool:
+    """Tell whether two indexes must agree. Row numbers and names need not."""
+    numberings = {ours.numbering, theirs.numbering}
+    if Numbering.SHUFFLED in numberings:
+        return True
+    if Numbering.IN_ORDER in numberings or not (len(ours.values) and len(theirs.values)):
+        return False
+    if _are_integers(ours.values) != _are_integers(theirs.values):
+        return _are_ids_as_text(theirs if _are_integers(ours.values) else ours)
+    # A file keeps only the first level of a MultiIndex as its names.
+    return isinstance(ours.values[0], tuple) == isinstance(theirs.values[0], tuple)
+
+
+def _are_ids_as_text(names: Names) -> bool:
+    """anndata makes text of an integer index, and numbers the cells if it is given none."""
+    if not all(isinstance(name, str) and name.isdecimal() for name in names.values):
+        return False
+    positions = range(len(names.values)) if names.at is None else names.at.tolist()
+    return any(
+        int(name) != position for name, position in zip(names.values, positions, strict=True)
+    )
+
+
+def difference(ours: Names, theirs: Names, *, allow_affix: bool = False) -> Difference | None:
     """Compare the names of the positions that both know.
 
-    ``allow_suffix`` accepts ``"c7-1"`` for ``"c7"``, which is how anndata makes names unique.
+    ``allow_affix`` accepts ``"c7-1"`` or ``"s1_c7"`` for ``"c7"``, as tools make names unique so.
     """
+    return _first_difference(ours, theirs, _is_one_cell if allow_affix else _is_one_name)
+
+
+def difference_in_column(ours: Names, theirs: Names) -> Difference | None:
+    """Compare two copies of a column, which may have been stored in other types."""
+    are_columns = np.ndim(ours.values) == np.ndim(theirs.values) == 1
+    return (
+        _first_difference(ours, theirs, _is_one_value, are_coordinates=False)
+        if are_columns
+        else None
+    )
+
+
+def _first_difference(
+    ours: Names, theirs: Names, is_same: Callable[[Any, Any], bool], *, are_coordinates: bool = True
+) -> Difference | None:
     a = ours.kept(theirs.at)
     b = theirs.kept(a.at)
     if a.values is b.values or (hasattr(a.values, "equals") and _are_equal(a.values, b.values)):
         return None
-    tolerance = min(_hundredth_of_a_cell(each.values) for each in (ours, theirs))
+    tolerance = min(_hundredth_of_a_cell(each.values) for each in (ours, theirs)) * are_coordinates
     mine, its = np.asarray(a.values), np.asarray(b.values)
     for place in np.flatnonzero(_unequal(mine, its, tolerance)):
-        if not (allow_suffix and _differ_by_suffix(mine[place], its[place])):
+        if not is_same(mine[place], its[place]):
             is_reversed = a.at is None and not _unequal(mine, its[::-1], tolerance).any()
             position = place if a.at is None else a.at[place]
             return Difference(int(position), mine[place], its[place], is_reversed)
@@ -119,57 +170,66 @@ def _hundredth_of_a_cell(values: Any) -> float:
 
 
 def _unequal(ours: NDArray[Any], theirs: NDArray[Any], tolerance: float) -> NDArray[np.bool_]:
+    """Mark the places that need a closer look."""
     if ours.dtype.kind == theirs.dtype.kind == "f":
         return np.asarray(~np.isclose(ours, theirs, rtol=0, atol=tolerance, equal_nan=True))
-    if (
-        are_integers(ours) != are_integers(theirs)
-        and "f" not in ours.dtype.kind + theirs.dtype.kind
-    ):
-        ours, theirs = ours.astype(str), theirs.astype(str)  # anndata holds row numbers as text.
     try:
-        return np.asarray((ours != theirs) & ((ours == ours) | (theirs == theirs)), bool)
+        return np.asarray(ours != theirs, bool)
     except TypeError:  # pandas' NA is neither equal nor unequal, and nor are two calendars.
         return np.array([repr(a) != repr(b) for a, b in zip(ours, theirs, strict=True)], bool)
 
 
-def _differ_by_suffix(*names: object) -> bool:
-    short, long = sorted(map(str, names), key=len)
-    return long.startswith((f"{short}-", f"{short}_"))
+def _is_one_name(one: Any, other: Any) -> bool:
+    """Compare two names that may be stored in different types, such as a date and its text."""
+    if _is_missing(one) or _is_missing(other):
+        return _is_missing(one) and _is_missing(other)
+    if isinstance(one, tuple) and isinstance(other, tuple):
+        return len(one) == len(other) and all(map(_is_one_name, one, other))
+    with suppress(TypeError, ValueError, ArithmeticError):
+        if any(isinstance(each, datetime.date | np.datetime64) for each in (one, other)):
+            return bool(_instant(one) == _instant(other))
+        if isinstance(one, str) != isinstance(other, str):
+            return str(one) == str(other) or Decimal(str(one)).compare(Decimal(str(other))) == 0
+    return False
 
 
-def difference_in_column(ours: Names, theirs: Names) -> Difference | None:
-    """Compare two copies of a column, which may have been stored in other types.
-
-    Readers differ in what they take for a missing value, so only present values are compared.
-    """
-    a = ours.kept(theirs.at)
-    mine, its = np.asarray(a.values), np.asarray(theirs.kept(a.at).values)
-    if mine.ndim != 1 or its.ndim != 1 or (mine.dtype.kind in "Mm") != (its.dtype.kind in "Mm"):
-        return None
-    for place in np.flatnonzero(_unequal(mine, its, 0)):
-        if not _are_one_value(mine[place], its[place]):
-            position = place if a.at is None else a.at[place]
-            return Difference(int(position), mine[place], its[place])
-    return None
+def _is_missing(value: Any) -> bool:
+    return not isinstance(value, str) and str(value) in ("None", "nan", "<NA>", "NaT")
 
 
-def _are_one_value(*values: Any) -> bool:
-    texts = {
-        str(each.decode(errors="replace") if isinstance(each, bytes) else each) for each in values
-    }
-    if len({text.strip().casefold() for text in texts}) == 1 or texts & {
-        "None",
-        "nan",
-        "<NA>",
-        "NaT",
-    }:
+def _instant(value: Any) -> np.datetime64:
+    time = datetime.datetime.fromisoformat(value) if isinstance(value, str) else value
+    if getattr(time, "tzinfo", None):
+        time = time.astimezone(datetime.UTC).replace(tzinfo=None)
+    return np.datetime64(time, "us")
+
+
+def _is_one_cell(one: Any, other: Any) -> bool:
+    if not (isinstance(one, str) and isinstance(other, str)):
+        return _is_one_name(one, other)
+    return plain_name(one) in spellings(other) or plain_name(other) in spellings(one)
+
+
+def plain_name(name: object) -> str:
+    """Spell every separator alike. R, for one, turns each into a dot."""
+    return _SEPARATOR.sub("-", str(name))
+
+
+def spellings(name: object) -> set[str]:
+    """Return a name, and what it may have been before it got a prefix or a suffix."""
+    plain = plain_name(name)
+    cuts = [at for at, char in enumerate(plain) if char == "-"]
+    return {plain, *(plain[:at] for at in cuts), *(plain[at + 1 :] for at in cuts)}
+
+
+def _is_one_value(*values: Any) -> bool:
+    """Readers differ in what they take for missing, so only values that both have are compared."""
+    texts = [each.decode(errors="replace") if isinstance(each, bytes) else each for each in values]
+    if any(map(_is_missing, texts)) or _is_one_name(*texts):
         return True
-    try:
-        a, b = map(float, values)
-    except (TypeError, ValueError):
-        return False
-    is_whole = a.is_integer() and b.is_integer()
-    return a == b if is_whole else math.isclose(a, b, rel_tol=1e-6)
+    if all(isinstance(each, float | np.floating) for each in texts):
+        return math.isclose(values[0], values[1], rel_tol=1e-6) and any(each % 1 for each in values)
+    return len({str(each).strip().casefold() for each in texts}) == 1
 
 
 def places_of(wanted: NDArray[Any], found: NDArray[Any]) -> Ints:

@@ -16,7 +16,6 @@ class RowTable:
 
     #: The columns that must agree with the other side's, where the two cannot compare names.
     checked_columns: tuple[Hashable, ...] = ()
-    may_have_names = False
 
     def names(self, rows: Ints) -> Names | None:
         return None
@@ -25,12 +24,12 @@ class RowTable:
         return None
 
     def token(self, rows: Ints) -> str | None:
-        """Say where the names are stored. Two tables with one token need not be compared."""
+        """Say where the names are, if there are any. Tables with one token have the same."""
         return None
 
-    def is_named_like(self, other: Names) -> bool:
-        """Tell whether `names` are of the same things. They may be only a guess."""
-        return True
+    def is_guessed_wrong(self, other: Names) -> bool:
+        """Tell whether `names` were only a guess, and are of other things than these names."""
+        return False
 
     def remembered_at(self, rows: Ints | None) -> RowTable | None:
         """Return what a draw from labels with this table keeps of it."""
@@ -44,8 +43,8 @@ class FrameRows(RowTable):
     frame: Any
     index: Any = None
 
-    def __post_init__(self) -> None:
-        self.may_have_names = self.index is not None
+    def token(self, rows: Ints) -> str | None:
+        return None if self.index is None else f"index {id(self.index)}"
 
     def names(self, rows: Ints) -> Names | None:
         return None if self.index is None else Names(self.index.take(rows), rows, Numbering.NONE)

@@ -7,9 +7,11 @@ compared once the rows have been drawn, and only at those rows.
 from __future__ import annotations
 
 import importlib
+import itertools
 import re
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from itertools import combinations
 from typing import Any
 
@@ -19,8 +21,7 @@ from dask_sampling.align.dimensions import Dimension, Dimensions, corners
 from dask_sampling.align.names import (
     Difference,
     Names,
-    Numbering,
-    are_integers,
+    are_related,
     difference,
     difference_in_column,
 )
@@ -37,6 +38,29 @@ class Side:
 
     role: str
     dimensions: Dimensions
+
+
+@dataclass(frozen=True, eq=False)
+class _Axis:
+    side: Side
+    dimension: Dimension
+
+    @property
+    def table(self) -> RowTable | None:
+        return self.dimension.table
+
+    def has_names(self, rows: Ints) -> bool:
+        return self.dimension.tells_rows_apart or bool(self.table and self.table.token(rows))
+
+    def names(self, rows: Ints) -> Names | None:
+        if (coords := self.dimension.coords) is not None:
+            return coords.kept(rows)
+        return self.table.names(rows) if self.table else None
+
+    def is_guessed_wrong(self, other: Names) -> bool:
+        return self.dimension.coords is None and bool(
+            self.table and self.table.is_guessed_wrong(other)
+        )
 
 
 @dataclass(frozen=True)
@@ -71,30 +95,15 @@ class Pairing:
         return Pairing((*self.sides, new)) if is_needed else self
 
     def check_rows(self, rows: Ints) -> None:
-        """Compare the names that have to be read, at some flat positions."""
-        for at, axes in self._unread() if len(rows) else ():
-            _compare_tables(axes, self.sides[0].dimensions.squeezed().positions(rows, at))
-
-    def _unread(self) -> Iterator[tuple[int, list[tuple[Side, Dimension]]]]:
-        """Yield each axis that has something left to compare, with the sides that speak of it."""
-        for at, own in enumerate(
-            zip(*(s.dimensions.squeezed().axes for s in self.sides), strict=True)
-        ):
-            pairs = zip(self.sides, own, strict=True)
-            axes = [(side, axis) for side, axis in pairs if axis.table or axis.tells_rows_apart]
-            has_names = any(axis.table and axis.table.may_have_names for _, axis in axes)
-            has_columns = any(axis.table and axis.table.checked_columns for _, axis in axes)
-            # A pandas table with a default index has columns to offer, but nothing to ask.
-            asking = sum(
-                axis.tells_rows_apart or bool(axis.table and axis.table.may_have_names)
-                for _, axis in axes
-            )
-            if (has_names and asking > 1) or (has_columns and len(axes) > 1):
-                yield at, axes
-
-    def to_check(self) -> Pairing:
-        """Return the pairing, or an empty one if `check_rows` has nothing left to compare."""
-        return self if any(self._unread()) else Pairing()
+        """Compare what has to be read, at some flat positions."""
+        squeezed = [side.dimensions.squeezed() for side in self.sides]
+        for at in range(len(squeezed[0].axes) if len(rows) and len(squeezed) > 1 else 0):
+            axes = [
+                _Axis(side, each.axes[at]) for side, each in zip(self.sides, squeezed, strict=True)
+            ]
+            axes = [each for each in axes if each.table or each.dimension.tells_rows_apart]
+            if len(axes) > 1 and any(each.table for each in axes):
+                _compare_tables(axes, squeezed[0].positions(rows, at))
 
     def merged(self) -> Dimensions:
         """Describe the first thing. Where it says nothing of an axis, another may."""
@@ -145,7 +154,7 @@ def _compare(one: Side, other: Side) -> None:
         raise _refusal(one, other, problem, "Reproject one, as with rio.reproject_match")
     for a, b in pairs:
         if a.coords and b.coords:
-            _compare_names(one, a, other, b, allow_suffix=False)
+            _compare_names(_Axis(one, a), a.coords, _Axis(other, b), b.coords)
     for name in ours.grids.keys() & theirs.grids.keys():
         grid, its = ours.grids[name], theirs.grids[name]
         if {*grid.dims} == {*its.dims} <= {*ours.dims} and not _is_one_grid(grid, its):
@@ -154,59 +163,50 @@ def _compare(one: Side, other: Side) -> None:
 
 
 def _compare_names(
-    one: Side, a: Dimension, other: Side, b: Dimension, *, allow_suffix: bool
-) -> None:
-    assert a.coords is not None
-    assert b.coords is not None
-    are_dimensions = a.name is not None and b.name is not None
-    numberings = {a.coords.numbering, b.coords.numbering}
-    # Row numbers need not be about the same thing as other names, but show a shuffled table.
-    are_unrelated = Numbering.IN_ORDER in numberings or (
-        are_integers(a.coords.values) != are_integers(b.coords.values)
-    )
-    if are_unrelated and not are_dimensions and Numbering.SHUFFLED not in numberings:
-        return
-    if found := difference(a.coords, b.coords, allow_suffix=allow_suffix):
-        how = "opposite" if found.is_reversed else "different"
-        if are_dimensions:
-            problem, remedy = f"{how} {a.name!r} coordinates", "Line them up with reindex_like"
-        else:
-            problem, remedy = f"{how} row names", "Put them in one order, as with reindex(names)"
-        raise _refusal(one, other, f"{problem}: {_shown(found, one, other)}", remedy)
+    a: _Axis, ours: Names, b: _Axis, theirs: Names, *, allow_affix: bool = False
+) -> bool:
+    """Raise if two lists of names differ. Return whether they are names of the same things."""
+    are_dimensions = a.dimension.name is not None and b.dimension.name is not None
+    if not (are_dimensions or are_related(ours, theirs)):
+        return False
+    if (found := difference(ours, theirs, allow_affix=allow_affix and not are_dimensions)) is None:
+        return True
+    if a.is_guessed_wrong(theirs) or b.is_guessed_wrong(ours):
+        return False
+    how = "opposite" if found.is_reversed else "different"
+    if are_dimensions:
+        problem, remedy = (
+            f"{how} {a.dimension.name!r} coordinates",
+            "Line them up with reindex_like",
+        )
+    else:
+        problem, remedy = f"{how} row names", "Put them in one order, as with reindex(names)"
+    raise _refusal(a.side, b.side, f"{problem}: {_shown(found, a.side, b.side)}", remedy)
 
 
-def _compare_tables(axes: Sequence[tuple[Side, Dimension]], rows: Ints) -> None:
-    """Compare the names of some rows on one axis, or columns where a side has no names."""
-    tokens = {axis.table and axis.table.token(rows) for _, axis in axes}
-    if len(tokens) == 1 and None not in tokens:
-        return
-    read = [(side, _with_names(axis, rows)) for side, axis in axes]
-    named = [(side, axis) for side, axis in read if axis.tells_rows_apart]
-    compared = set()
-    for (one, a), (other, b) in combinations(named, 2):
-        if _is_named_like(a, b) and _is_named_like(b, a):
-            _compare_names(one, a, other, b, allow_suffix=True)
-            if (
-                a.coords
-                and b.coords
-                and are_integers(a.coords.values) == are_integers(b.coords.values)
-            ):
-                compared |= {(one, other), (other, one)}
-    for one, a in read:
-        for title in a.table.checked_columns if a.table else ():
-            for other, b in read:
-                if a.table and b.table and other is not one and (one, other) not in compared:
-                    _compare_column(title, one, a.table, other, b.table, rows)
+def _compare_tables(axes: Sequence[_Axis], rows: Ints) -> None:
+    """Compare the names of some rows on one axis, or else a column that two sides have."""
+    # A label file may have to be parsed, so it comes last, and only if another side has names.
+    *others, last = sorted(axes, key=lambda axis: bool(axis.table and axis.table.checked_columns))
+    named = [axis for axis in others if axis.has_names(rows)]
+    named += [last] if named and last.has_names(rows) else []
+    names_of, agreed = cache(lambda axis: axis.names(rows)), set[frozenset[_Axis]]()
+    for a, b in combinations([axis for axis in axes if axis in named], 2):
+        if _are_one_table(a, b, rows) or (
+            names_of(a)
+            and names_of(b)
+            and _compare_names(a, names_of(a), b, names_of(b), allow_affix=True)
+        ):
+            agreed.add(frozenset((a, b)))
+    for a in axes:
+        for title, b in itertools.product(a.table.checked_columns if a.table else (), axes):
+            if a.table and b.table and a is not b and frozenset((a, b)) not in agreed:
+                _compare_column(title, a.side, a.table, b.side, b.table, rows)
 
 
-def _with_names(axis: Dimension, rows: Ints) -> Dimension:
-    if axis.coords is not None:
-        return replace(axis, coords=axis.coords.kept(rows))
-    return replace(axis, coords=axis.table.names(rows) if axis.table else None)
-
-
-def _is_named_like(axis: Dimension, other: Dimension) -> bool:
-    return axis.table is None or other.coords is None or axis.table.is_named_like(other.coords)
+def _are_one_table(a: _Axis, b: _Axis, rows: Ints) -> bool:
+    tokens = {axis.table and axis.table.token(rows) for axis in (a, b)}
+    return len(tokens) == 1 and None not in tokens
 
 
 def _compare_column(
@@ -270,17 +270,18 @@ def require_sampled_names(
         name = axis.name if axis.name in indexes else None
         if indexes.get(name) is None or (name is None and len(labels.axes) > 1):
             continue
-        theirs, known = Names(indexes[name]), _with_names(axis, np.unique(positions))
+        theirs = Names(indexes[name])
         if name is None and theirs.only_count:
             continue
-        names, sample = known.coords, Dimension(len(rows), name, theirs)
-        if names and known.tells_rows_apart and _is_named_like(known, sample):
+        drawn = _Axis(Side("the sample", Dimensions(())), replace(axis, name=name))
+        given = _Axis(Side(role, Dimensions((), bare="{}.to_numpy()")), Dimension(len(rows), name))
+        names = drawn.names(np.unique(positions))
+        if names and not (names.only_count and axis.name is None):
             ours = names.values.take(np.searchsorted(np.asarray(names.at), positions))
-        elif are_integers(theirs.values) and np.array_equal(
+        elif theirs.values.dtype.kind in "iu" and np.array_equal(
             np.sort(theirs.values), np.sort(positions)
         ):
-            ours = positions
+            ours = positions  # The labels have no names, but the index is that of these rows.
         else:
             ours = np.arange(len(rows))
-        drawn = Dimensions((replace(sample, coords=Names(ours)),))
-        Pairing.of("the sample", drawn).plus(role, Dimensions((sample,), bare="{}.to_numpy()"))
+        _compare_names(drawn, Names(ours), given, theirs, allow_affix=True)

@@ -61,8 +61,8 @@ def read_labels(
     """
     if column is None or isinstance(column, str) or not np.iterable(column):
         (found,) = read_columns(source, [_checked(column)], storage_options, encoding)
-        if found.values.ndim == 1:
-            remember_rows(found.values, found.rows)
+        if len(found.values) == len(found.rows):
+            remember_rows(found.values, [found.rows, *found.others])
         return found.values
     keys = list(map(_checked, column))
     if not keys or None in keys:
@@ -78,7 +78,7 @@ def read_labels(
     require_same_rows(columns)
     frame = pandas.concat(series, axis=1)
     if len(columns[0].rows) == len(frame):
-        remember_rows(frame, columns[0].rows)
+        remember_rows(frame, [columns[0].rows])
     return frame
 
 

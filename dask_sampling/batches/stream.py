@@ -75,7 +75,7 @@ class Batches:
                 size,
                 format,
                 _is_mapping(darr),
-                labelled.pairing.to_check(),
+                labelled.pairing,
             )
 
     def count(self, ranks: Ranks) -> int:

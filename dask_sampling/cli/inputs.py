@@ -138,22 +138,24 @@ class Inputs:
 
 
 def _remembering(labels: Any, rows: LabelRows) -> Any:
-    if labels.ndim == 1:
-        remember_rows(labels, rows, bare="a label file without row names or this column")
+    if labels.shape == (len(rows),):
+        remember_rows(labels, [rows], bare="a label file without row names or this column")
     return labels
 
 
 def _matched_by_name(labels: FileLabels, data: Dimension) -> Labels:
     """Put the labels in the order of the data's rows, if both name the same rows."""
     ours, theirs = np.arange(len(labels.rows)), np.arange(data.length)
-    token = labels.rows.token(ours)
-    if data.table is None or token is None or token == data.table.token(theirs):
+    token = data.table and data.table.token(theirs)
+    if data.table is None or token is None or labels.rows.token(ours) in (None, token):
         return labels.values
     wanted = data.table.names(theirs)
     found = wanted and labels.rows.names(ours)
     if not (wanted and found) or len(wanted.values) < data.length or len(found.values) < len(ours):
         return labels.values
-    names, own = (np.asarray(each.values).astype(str) for each in (wanted, found))
+    if np.array_equal(wanted.values, found.values):
+        return labels.values
+    names, own = (np.array([*map(str, each.values.tolist())], object) for each in (wanted, found))
     places = places_of(names, own)
     is_ambiguous = len(set(own.tolist())) < len(own) or len(set(names.tolist())) < len(names)
     if (

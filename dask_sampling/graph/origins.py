@@ -92,6 +92,13 @@ class RowsBehind(StoredRows):
             yield TablePiece(table, each.rows, each.asked)
 
 
+class LabelsBehind(RowsBehind):
+    """The same for stored labels, which a ``Selection`` keeps."""
+
+    def remembered_at(self, rows: Ints | None) -> RowTable:
+        return self
+
+
 def dimensions_of(darr: Any, source: ArraySource) -> Dimensions:
     """Return what an array says of its axes, or else what the files behind it say."""
     kept: Dimensions | None = None if is_data_array(darr) else source.dimensions

@@ -192,7 +192,7 @@ class _Reader:
         if names and path in layout.TABLE_OF_GENES.values():
             parts.genes[path] = names.pinned()
         if is_per_cell and not table and layout.is_known(node) and holds_array(node):
-            parts.matrices[path] = source_of_node(node).pinned()
+            self._add_array(path, source_of_node(node).pinned())
         elif self._only_matrices:
             return
         elif table and is_per_cell:
@@ -211,10 +211,16 @@ class _Reader:
                     parts.per_gene[path] = value
 
     def _add_array(self, path: str, source: ArraySource) -> None:
-        if layout.axes_of(path)[0] == OBS:
-            self.parts.matrices[path] = source
+        parts = self.parts
+        if layout.axes_of(path)[0] != OBS:
+            parts.per_gene[path] = source.read_box(whole(source.shape))
+        elif source.dtype.kind in "OSTU" and path.startswith("obsm/") and not self._only_matrices:
+            # Each format stores text in its own way, so it is decoded before files are joined.
+            parts.require_fit(path, source.shape)
+            parts.per_cell[path] = Column(path, source).read
+            parts.files += source.locations()
         else:
-            self.parts.per_gene[path] = source.read_box(whole(source.shape))
+            parts.matrices[path] = source
 
     def _table(self, path: str, table: StoredTable) -> TakeRows:
         names, columns = table.row_names(), dict[str, TakeRows]()

@@ -33,11 +33,8 @@ from dask_sampling.choose.census import (
     merge_in_a_tree,
 )
 from dask_sampling.choose.coding import Coded
-from dask_sampling.graph.dask_compat import is_dask_array
-from dask_sampling.graph.general import computed_parts
-from dask_sampling.graph.recognise import source_of
 from dask_sampling.graph.threads import shared_among_threads
-from dask_sampling.labels.containers import fills_of, sliceable
+from dask_sampling.labels.containers import fills_of, is_stored_array, sliceable, stored_source_of
 from dask_sampling.labels.filters import (
     ALL_ELIGIBLE,
     NO_FILTERS,
@@ -46,7 +43,6 @@ from dask_sampling.labels.filters import (
     MaskOfRows,
     both,
 )
-from dask_sampling.libraries import is_instance
 from dask_sampling.plan.boxes import clipped_to, pieces, times, whole, whole_chunks, within
 from dask_sampling.plan.request import Box, Request, Shape, box_shape, grid_shape
 from dask_sampling.sources.source import ArraySource, Pins, read
@@ -78,20 +74,14 @@ def blocks_of(array: Any, eligible: Eligible = ALL_ELIGIBLE) -> AnyBlocks:
     return (OnWorkers if is_dask_collection(array) else InProcess)(array, eligible, shape)
 
 
-def _is_stored_array(array: Any) -> bool:
-    return is_instance(array, "h5py", "Dataset") or is_instance(array, "zarr", "Array")
-
-
 def _source_to_read(array: Any, eligible: Eligible) -> ArraySource | None:
     """Return the source of a stored array, if this process should read it in small blocks."""
-    if not _is_stored_array(array):
+    if is_dask_collection(array):
         # A callback, such as a progress bar, expects the tasks of the caller's array.
         is_local = get_scheduler() in (None, dask.threaded.get, get_sync) and not Callback.active
-        if not (is_dask_array(array) and is_local and eligible.lazy is None):
+        if not is_local or eligible.lazy is not None:
             return None
-    source = source_of(array)
-    is_plain = not (computed_parts(source) or source.sparse or source.annotations)
-    return source if is_plain and all(leaf.locations() for leaf in source.leaves()) else None
+    return stored_source_of(array)
 
 
 @dataclass(frozen=True)
@@ -162,7 +152,7 @@ class InProcess:
         """Python objects are coded under the GIL, and an unknown array may not be thread-safe."""
         arrays = [self.labels, *(term.mask for term in self.eligible.at_hand)]
         known = np.ndarray | Coded | StoredLabels | MaskOfRows
-        is_safe = all(isinstance(a, known) or _is_stored_array(a) for a in arrays)
+        is_safe = all(isinstance(a, known) or is_stored_array(a) for a in arrays)
         return is_safe and getattr(self.labels, "dtype", np.dtype(int)).kind not in "OT"
 
     def _computed_masks(self, tile: tuple[int, ...]) -> Iterator[tuple[Box, Any]]:

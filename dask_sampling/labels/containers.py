@@ -14,10 +14,12 @@ from dask_sampling.align.dimensions import Dimensions
 from dask_sampling.align.rule import Pairing
 from dask_sampling.errors import ArgumentError, ArgumentTypeError, import_extra
 from dask_sampling.graph.dask_compat import is_dask_array
+from dask_sampling.graph.general import computed_parts
 from dask_sampling.graph.origins import meaning_behind
 from dask_sampling.graph.recognise import source_of
 from dask_sampling.libraries import is_data_array, is_instance, is_pandas
 from dask_sampling.plan.limits import MOST_LABELS
+from dask_sampling.sources.source import ArraySource
 from dask_sampling.tables.frames import coded_arrow, coded_pandas
 from dask_sampling.tables.meaning import fill_values, meaning_in
 
@@ -74,6 +76,24 @@ def aligned(other: Any, shape: tuple[int, ...], argument: str) -> Any:
         )
     squeezed = array[tuple(0 if length == 1 else slice(None) for length in found)]
     return squeezed[tuple(None if length == 1 else slice(None) for length in shape)]
+
+
+def is_stored_array(array: Any) -> bool:
+    return is_instance(array, "h5py", "Dataset") or is_instance(array, "zarr", "Array")
+
+
+def stored_source_of(labels: Any) -> ArraySource | None:
+    """Return the source of labels that are an array in a file, just as it is stored there."""
+    if not (is_stored_array(labels) or is_dask_array(labels)):
+        return None
+    source = source_of(sliceable(labels, "labels"))
+    is_plain = not (computed_parts(source) or source.sparse or source.annotations)
+    leaves = source.leaves() if is_plain else ()
+    return (
+        source
+        if is_plain and all(not leaf.in_process() and leaf.locations() for leaf in leaves)
+        else None
+    )
 
 
 def fills_of(labels: Any) -> tuple[Any, ...]:

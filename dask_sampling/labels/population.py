@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from dask_sampling.align.dimensions import Dimensions, axes_by_name, is_labelled
+from dask_sampling.align.dimensions import Dimension, Dimensions, axes_by_name, is_labelled
 from dask_sampling.align.rule import Pairing
 from dask_sampling.choose.census import Census, LabelBlocks, count_labels, take_census
 from dask_sampling.choose.chunks import SharedChunks
@@ -26,9 +26,10 @@ from dask_sampling.choose.selection import Selection, drawn_from, transposed
 from dask_sampling.choose.sharing import sieve_shared_blocks, sieve_shared_index
 from dask_sampling.choose.split import SplitPart, split_groups, split_rows
 from dask_sampling.errors import ArgumentError, ArgumentTypeError, warn
+from dask_sampling.graph.origins import LabelsBehind
 from dask_sampling.graph.sharing import shared_chunks
 from dask_sampling.labels.blocks import AnyBlocks, blocks_of, open_blocks
-from dask_sampling.labels.containers import aligned, as_meant, fills_of, shape_of
+from dask_sampling.labels.containers import aligned, as_meant, fills_of, shape_of, stored_source_of
 from dask_sampling.labels.filters import Filters
 from dask_sampling.libraries import is_data_array
 from dask_sampling.opening.remembered import remembered_rows
@@ -160,6 +161,9 @@ def dimensions_of_labels(labels: Any, argument: str = "labels") -> Dimensions:
         return labels.census.dimensions
     if (remembered := remembered_rows(labels)) is not None:
         return remembered
+    if (source := stored_source_of(labels)) is not None:
+        axes = (Dimension(n, table=LabelsBehind(source, at)) for at, n in enumerate(source.shape))
+        return Dimensions(tuple(axes), bare="np.asarray({})")
     return Dimensions.of(labels, () if is_labelled(labels) else shape_of(labels, argument))
 
 

@@ -115,7 +115,7 @@ class TableBehind(Table):
     """The table that an array's file has for one of its axes. The file is opened when asked."""
 
     def __init__(self, source: ArraySource, axis: int) -> None:
-        self._source, self._axis, self.name = source, axis, "The array's table"
+        self._source, self._axis, self.name = source, axis, f"axis {axis} of {source.token()}"
 
     def titles(self) -> list[str]:
         with node_behind(self._source) as opened:

@@ -83,6 +83,7 @@ def node_behind(source: ArraySource) -> Iterator[tuple[Node, Node] | None]:
             if isinstance(stored, StoredSource):
                 path = stored.address.dataset
                 root = stack.enter_context(open_tree(stored.address.location))
-                node = root.child(posixpath.dirname(path) if source.sparse else path)
+                path = posixpath.dirname(path) if source.sparse else path
+                node = root.child(path) if path else root
                 found = (node, root) if node else None
         yield found

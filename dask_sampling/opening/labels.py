@@ -21,7 +21,7 @@ from dask_sampling.formats.node import Node
 from dask_sampling.formats.registry import UnknownFormat
 from dask_sampling.libraries import is_anndata, is_instance
 from dask_sampling.opening.arrays import open_source
-from dask_sampling.opening.columns import FoundColumn, find_column
+from dask_sampling.opening.columns import FoundColumn, TableBehind, find_column
 from dask_sampling.opening.inputs import entries, name_of, opened
 from dask_sampling.sources.source import ArraySource
 from dask_sampling.storage.connect import connect
@@ -47,6 +47,8 @@ class FileLabels:
     title: str
     values: Labels
     rows: LabelRows
+    #: What the first file says of the other axes, if the labels are a raster.
+    others: Sequence[LabelRows]
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,8 @@ class _FileColumn:
     file: str
     column: Column
     table: Table
+    others: Sequence[Table] = ()
+    locations: Sequence[Location] = ()
 
 
 def read_columns(
@@ -74,8 +78,10 @@ def read_columns(
 def _joined(parts: Sequence[_FileColumn]) -> FileLabels:
     columns, title = [part.column for part in parts], parts[0].column.title
     values = read_joined(columns, [part.file for part in parts])
-    rows = LabelRows([part.table for part in parts], list(map(len, columns)), title)
-    return FileLabels(title, values, rows)
+    files = [location for part in parts for location in part.locations]
+    rows = LabelRows([part.table for part in parts], list(map(len, columns)), title, files)
+    others = zip(parts[0].others, values.shape[1:], strict=False)
+    return FileLabels(title, values, rows, [LabelRows([table], [n], "") for table, n in others])
 
 
 def require_same_rows(columns: Sequence[FileLabels]) -> None:
@@ -203,23 +209,25 @@ def _read_member(
             found = [find_column(item, key) for key in keys]
         else:
             found = [FoundColumn(part_of_array(open_source(item), name, key)) for key in keys]
-        return [
-            [
-                _FileColumn(name, _loaded(each.column, encoding), _detached(each, name))
-                for each in found
-            ]
-        ]
+        return [[_of_file(each, name, encoding) for each in found]]
 
 
 def _of_table(table: Table, keys: Sequence[ColumnKey]) -> list[_FileColumn]:
     return [_FileColumn(table.name, column, table) for column in table.columns(keys)]
 
 
-def _loaded(column: Column, encoding: str | None) -> Column:
-    values = column.read()
+def _of_file(found: FoundColumn, file: str, encoding: str | None) -> _FileColumn:
+    column, values = found.column, found.column.read()
     # Only bytes that are not UTF-8 are left to decode.
     held = Column.held(column.name, decoded(values, encoding) if encoding else values, column.title)
-    return replace(held, meaning=column.meaning)
+    others = [TableBehind(column.values, axis) for axis in range(1, values.ndim) if column.is_plain]
+    return _FileColumn(
+        file,
+        replace(held, meaning=column.meaning),
+        _detached(found, file),
+        others,
+        column.locations(),
+    )
 
 
 def _detached(found: FoundColumn, file: str) -> Table:
@@ -227,6 +235,8 @@ def _detached(found: FoundColumn, file: str) -> Table:
     column, names = found.column, found.table and found.table.row_names()
     # A decoder may need the open file, and a caller's own handle may be closed at any time.
     is_lasting = not any(leaf.in_process() for each in column.sources() for leaf in each.leaves())
+    if found.table is None and column.is_plain and is_lasting:
+        return TableBehind(column.values, 0)
     columns = {column.title: column.pinned()} if is_lasting and not column.decode else {}
     fits = is_lasting and names and len(names) == len(column)
     return OpenedTable(

@@ -5,7 +5,9 @@ The result stays a plain array or ``DataFrame``, so what it remembers is kept he
 
 from __future__ import annotations
 
+import itertools
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -19,9 +21,11 @@ _MOST_COMPARED = 1 << 16
 _REMEMBERED: dict[int, tuple[Any, Dimensions]] = {}
 
 
-def remember_rows(labels: Any, table: RowTable, bare: str = "{}.copy()") -> None:
-    """``bare`` tells a caller how to get labels that remember nothing."""
-    dimensions = Dimensions((Dimension(len(labels), table=table),), bare=bare)
+def remember_rows(labels: Any, tables: Sequence[RowTable], bare: str = "{}.copy()") -> None:
+    """Keep a table for each of the first axes. ``bare`` says how to get labels without them."""
+    shape = (len(labels),) if is_pandas(labels) else labels.shape
+    axes = (Dimension(n, table=table) for n, table in itertools.zip_longest(shape, tables))
+    dimensions = Dimensions(tuple(axes), bare=bare)
     _REMEMBERED[id(labels)] = _spaced(labels).copy(), dimensions
     weakref.finalize(labels, _REMEMBERED.pop, id(labels), None)
 
@@ -36,5 +40,7 @@ def remembered_rows(labels: Any) -> Dimensions | None:
 
 
 def _spaced(labels: Any) -> Any:
-    step = len(labels) // _MOST_COMPARED + 1
-    return labels.iloc[::step] if is_pandas(labels) else labels[::step]
+    shape = (len(labels),) if is_pandas(labels) else labels.shape
+    most = round(_MOST_COMPARED ** (1 / len(shape)))
+    spaced = tuple(slice(None, None, length // most + 1) for length in shape)
+    return labels.iloc[spaced] if is_pandas(labels) else labels[spaced]

@@ -216,10 +216,13 @@ def modalities_of(group: Node) -> list[str]:
 
 def table_along(part: Node, root: Node, axis: int) -> StoredTable | None:
     """Return the table that has a row for each position on an axis of ``X`` or another part."""
-    pattern = r"(?:(.*?)/)??(X|raw[/.]X|(?:layers|obsm|obsp|varm|varp)/[^/]+)"
+    pattern = (
+        r"(?:(.*?)/)??(X|raw[/.]X|(?:layers|obs|obsm|obsp|varm|varp)/[^/]+)(?:/codes|/values)?"
+    )
     if not (match := re.fullmatch(pattern, part.path)):
         return None
-    tables = axes_of(match[2].replace("raw.", "raw/"))[axis : axis + 1]
+    path = OBS if match[2].startswith(f"{OBS}/") else match[2].replace("raw.", "raw/")
+    tables = axes_of(path)[axis : axis + 1]
     group = root.child(match[1]) if match[1] else root
     if not tables or group is None:
         return None

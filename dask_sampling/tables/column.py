@@ -85,7 +85,7 @@ class Column:
     def numbering(self) -> Numbering:
         """Whether the values count the rows, from 0 as pandas does or from 1 as R does."""
         is_number = self.is_plain and self.values.dtype.kind in "iu"
-        return Numbering.of(self.read(), starts=(0, 1)) if is_number else Numbering.NONE
+        return Numbering.of(self.read()) if is_number else Numbering.NONE
 
     def sources(self) -> Iterator[ArraySource]:
         yield from filter(None, (self.values, self.mask))
@@ -97,7 +97,11 @@ class Column:
         return [location for source in self.sources() for location in source.locations()]
 
     def token(self) -> str:
-        return digest(self.part, [source.token() for source in self.sources()])
+        return digest(
+            self.name if self.decode else None,
+            self.part,
+            [source.token() for source in self.sources()],
+        )
 
     def pinned(self) -> Column:
         """Return the column so that it reads the version that was opened, or fails."""

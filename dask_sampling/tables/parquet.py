@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -14,17 +15,19 @@ from dask.utils import natural_sort_key
 
 from dask_sampling.choose.coding import Coded
 from dask_sampling.errors import FormatError, import_extra
+from dask_sampling.sources.memory import Range
 from dask_sampling.storage.connect import connect
 from dask_sampling.storage.location import Location, key_in
 from dask_sampling.storage.reader import Reader, Version
 from dask_sampling.storage.stream import ReaderStream
 from dask_sampling.tables.column import Column, untyped_column
 from dask_sampling.tables.frames import coded_arrow
-from dask_sampling.tables.table import ColumnKey, Table, position_of
+from dask_sampling.tables.table import ColumnKey, Table, guess_names, position_of
 from dask_sampling.tables.values import decoded
 
 _SUFFIXES = (".parquet", ".parq", ".pq")
 _ZARR = ("zarr.json", ".zarray", ".zgroup")
+_MOST_TRIED = 300
 _MOST_NAMES = 1 << 30
 _NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
 # These keep the files of earlier versions beside the current ones, as Iceberg does.
@@ -39,6 +42,7 @@ class ParquetFile(Table):
     #: The columns that folders name, as in ``year=2024/part.0.parquet``, if it is part of a table.
     partition: dict[str, str | None] = field(default_factory=dict)
     version: Version | None = None
+    titles_read: Sequence[ColumnKey] = ()
 
     def __post_init__(self) -> None:
         self.name = self.location.name()
@@ -57,6 +61,7 @@ class ParquetFile(Table):
             schema, rows = file.schema_arrow, file.metadata.num_rows
             wanted = [key if key in folders else self._title_of(key, schema) for key in keys]
             table = file.read([each for each in wanted if each in schema.names], use_threads=False)
+        self.titles_read = [*self.titles_read, *wanted]
         return [
             self._held(title, table[title])
             if title in schema.names
@@ -66,10 +71,33 @@ class ParquetFile(Table):
 
     def row_names(self) -> Column | None:
         with self._opened() as file:
-            stored = [each for each in _index_of(file.schema_arrow) if isinstance(each, str)]
-            if len(stored) != 1 or stored[0] not in file.schema_arrow.names:
+            index, rows = _index_of(file.schema_arrow), file.metadata.num_rows
+            if len(index) == 1 and isinstance(index[0], dict) and index[0].get("step", 1) != 1:
+                return Column.held(
+                    self.name, index[0]["start"] + index[0]["step"] * np.arange(rows)
+                )
+            stored = [each for each in index if each in file.schema_arrow.names]
+            self.guesses_row_names = len(stored) != 1
+            if (title := self._guessed(file) if self.guesses_row_names else stored[0]) is None:
                 return None
-            return self._held(stored[0], file.read(stored, use_threads=False)[stored[0]])
+            names = file.read([title], use_threads=False)[title]
+        if names.type.num_fields or hasattr(names.type, "storage_type"):
+            return None  # Only pandas can turn these back into its periods or intervals.
+        if str(names.type).startswith(("int", "uint")):
+            return Column.held(self.name, names.to_numpy())
+        return Column(self.name, Range((rows,)), decode=lambda at: names.take(at).to_numpy())
+
+    def _guessed(self, file: Any) -> str | None:
+        titles = file.schema_arrow.names[:2]
+        simple = list(
+            itertools.takewhile(lambda t: not file.schema_arrow.field(t).type.num_fields, titles)
+        )
+        head = next(file.iter_batches(_MOST_TRIED, columns=simple, use_threads=False), None)
+        firsts = [
+            column.to_numpy(zero_copy_only=False) for column in (head.columns if head else ())
+        ]
+        place = guess_names(firsts)
+        return None if place is None or titles[place] in self.titles_read else titles[place]
 
     def _held(self, title: str, values: Any) -> Column:
         found = coded_arrow(values, "column")

@@ -10,14 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from dask_sampling.align.names import Names, Numbering
+from dask_sampling.align.names import Names, Numbering, plain_name, spellings
 from dask_sampling.align.rows import RowTable
 from dask_sampling.errors import StorageError
 from dask_sampling.plan.request import Ints, rows_by_part
 from dask_sampling.sources.source import digest
+from dask_sampling.storage.location import Location
 from dask_sampling.tables.column import Column
-from dask_sampling.tables.joining import typed
 from dask_sampling.tables.table import Table
+
+_MOST_LOOKED_UP = 1000
 
 
 @dataclass(frozen=True)
@@ -32,8 +34,6 @@ class TablePiece:
 class StoredRows(RowTable):
     """Rows that lie in one table or several. Each column is opened once."""
 
-    may_have_names = True
-
     def pieces(self, rows: Ints) -> Iterator[TablePiece]:
         raise NotImplementedError
 
@@ -47,8 +47,7 @@ class StoredRows(RowTable):
         for piece in self.pieces(rows):
             table, key = piece.table, (piece.table, title)
             if key not in self._columns:
-                column = table.row_names() if title is None else table.find(str(title))
-                self._columns[key] = column and typed(column)
+                self._columns[key] = table.row_names() if title is None else table.find(str(title))
             if column := self._columns[key]:
                 found.append((column, piece))
         return found
@@ -97,22 +96,34 @@ class JoinedRows(StoredRows):
         for part, which in rows_by_part(rows, self._edges):
             yield TablePiece(self._tables[part], rows[which] - self._edges[part], which)
 
-    def is_named_like(self, other: Names) -> bool:
+    def is_guessed_wrong(self, other: Names) -> bool:
         if not any(table.guesses_row_names for table in self._tables):
-            return True
-        return 2 * sum(name in self._all_names for name in other.values) >= len(other.values)
-
-    @cached_property
-    def _all_names(self) -> set[Any]:
+            return False
         names = self.names(np.arange(len(self)))
-        return set(names.values.tolist()) if names else set()
+        own = set(map(str, names.values.tolist())) if names else set()
+        wanted = np.asarray(other.values)[:: len(other.values) // _MOST_LOOKED_UP + 1]
+        if 2 * len(own.intersection(map(str, wanted))) >= len(wanted):
+            return False
+        plain, parts = set(map(plain_name, own)), set().union(*map(spellings, own))
+        found = sum(
+            plain_name(name) in parts or not plain.isdisjoint(spellings(name)) for name in wanted
+        )
+        return 2 * found < len(wanted)
 
 
 class LabelRows(JoinedRows):
     """The tables that labels were read from. They are read again only to compare rows."""
 
-    def __init__(self, tables: Sequence[Table], lengths: Sequence[int], title: str) -> None:
+    def __init__(
+        self,
+        tables: Sequence[Table],
+        lengths: Sequence[int],
+        title: str,
+        files: Sequence[Location] = (),
+    ) -> None:
         super().__init__(tables, lengths)
+        #: Held so that a save can tell that they are inputs.
+        self.files = files
         self.checked_columns = (title,) if title else ()
 
     @property
@@ -123,9 +134,7 @@ class LabelRows(JoinedRows):
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        return {
-            key: value for key, value in vars(self).items() if key not in ("_columns", "_all_names")
-        }
+        return {key: value for key, value in vars(self).items() if key != "_columns"}
 
     def token(self, rows: Ints) -> str | None:
         with self._explained():

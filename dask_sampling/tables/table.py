@@ -7,9 +7,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from dask_sampling.align.names import Numbering
 from dask_sampling.errors import Argument, Message, UnknownNameError, list_nearest
 from dask_sampling.sources.source import ArraySource
 from dask_sampling.tables.column import Column
+from dask_sampling.tables.values import Labels
 
 #: A name, a position, or ``None`` for the only column.
 ColumnKey = str | int | None
@@ -138,3 +140,15 @@ def part_of_array(source: ArraySource, name: str, key: ColumnKey) -> Column:
         return Column(name, source)
     position = checked_position(key, source.shape[1], name)
     return Column(name, source, str(position), part=position)
+
+
+def guess_names(first_values: Sequence[Labels]) -> int | None:
+    """Say which of a table's first two columns seems to name the rows, from its first values.
+
+    A column that only counts the rows is passed over, as R writes one before the real names.
+    """
+    for place, values in enumerate(first_values[:2]):
+        if Numbering.of(values) is not Numbering.IN_ORDER:
+            is_distinct = len(set(values.tolist()) - {"", None}) == len(values)
+            return place if is_distinct and values.dtype.kind in "iuOU" else None
+    return None

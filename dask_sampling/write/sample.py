@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from dask_sampling.align.dimensions import Dimensions
-from dask_sampling.choose.selection import Selection, in_row_order
+from dask_sampling.choose.selection import Selection, drawn_from, in_row_order
 from dask_sampling.display import Advance, no_progress
 from dask_sampling.errors import (
     Argument,
@@ -28,8 +28,9 @@ from dask_sampling.graph.recognise import source_of
 from dask_sampling.interop.anndata import NotAnnData, open_parts
 from dask_sampling.interop.cells import Cells, require_first_axis
 from dask_sampling.interop.record import RECORD, record_of
+from dask_sampling.labels.containers import is_stored_array
 from dask_sampling.labels.placement import place_selection
-from dask_sampling.libraries import is_anndata, is_data_array, is_instance
+from dask_sampling.libraries import is_anndata, is_data_array
 from dask_sampling.opening.arrays import open_source
 from dask_sampling.opening.inputs import entries
 from dask_sampling.sources.memory import Range
@@ -95,10 +96,11 @@ class Sampled:
 
     def meaning(self, rows: SampledRows) -> dict[str, Any]:
         """Return the packing, the fill value and so on that the sampled values have."""
-        if is_data_array(self.given) or is_instance(self.given, "h5py", "Dataset"):
+        if is_data_array(self.given):
             return meaning_in(getattr(self.given, "attrs", {}))
         along = np.unravel_index(rows.indices, [self.source.shape[axis] for axis in rows.axes])
-        return meaning_behind(self.source, rows.axes[0], along[0])
+        own = meaning_in(getattr(self.given, "attrs", {})) if is_stored_array(self.given) else {}
+        return meaning_behind(self.source, rows.axes[0], along[0]) or own
 
 
 def _suffix(target: object) -> str:
@@ -174,7 +176,7 @@ class SampleWriter:
         selection = in_row_order(selection)
         rows, record = data.rows(selection), record_of(selection, origin)
         if os.path.exists(self.destination.location.url):
-            self._refuse_hidden_input(data, rows)
+            self._refuse_hidden_input(data, selection, rows)
         with self.destination.draft() as path, closing(SINKS[self.suffix](path)) as sink:
             if data.cells:
                 assert isinstance(sink, Hdf5Sink)
@@ -191,9 +193,12 @@ class SampleWriter:
                     write_array(sink, name, values)
             sink.finish()
 
-    def _refuse_hidden_input(self, data: Sampled, rows: SampledRows) -> None:
-        """Refuse to replace a file that the data reads, or for all that is known may read."""
-        target, paths = self.destination.location, paths_held_by(data.given)
+    def _refuse_hidden_input(self, data: Sampled, selection: Selection, rows: SampledRows) -> None:
+        """Refuse to replace a file of the data or the labels, or one that the data may read."""
+        target, paths = (
+            self.destination.location,
+            paths_held_by([data.given, drawn_from(selection)]),
+        )
         self.destination.refuse_to_change(inputs_at(target, paths or ()))
         rows.lazy()  # Planning the sample shows which blocks of a dask array are computed.
         matrices = (

@@ -209,3 +209,98 @@ def test_integers_beside_a_missing_one_are_not_rounded():
     table = pd.DataFrame({"id": pd.array([None, 2**60 + 1], "Int64")})
     rows, _ = next(iter_batches({"table": table}, [0, 1], 2, format="list"))
     assert rows["table"] == [(None,), (2**60 + 1,)]
+
+
+KINDS = np.array(list("aab") * 20)
+IDS = np.arange(60) * 7 + 100
+BARCODES = pd.Index([f"ACGT{row:03}" for row in range(60)])
+#: The names of the cells, and how a table of labels with that index is saved.
+TABLES = {
+    "ids in a csv": (IDS, lambda table, path: table.to_csv(path)),
+    "ids in a named column": (IDS, lambda table, path: table.rename_axis("id").to_csv(path)),
+    "ids in parquet": (IDS, lambda table, path: table.to_parquet(path)),
+    "row numbers in parquet": (np.arange(60), lambda table, path: table.to_parquet(path)),
+    "a tibble of r": (
+        BARCODES,
+        lambda table, path: table.reset_index().set_axis(range(1, 61)).to_csv(path),
+    ),
+    "a column of parquet": (BARCODES, lambda table, path: table.reset_index().to_parquet(path)),
+    "a suffix": (
+        BARCODES,
+        lambda table, path: table.rename("{}-1".format).rename_axis("id").to_csv(path),
+    ),
+    "a prefix": (
+        BARCODES,
+        lambda table, path: table.rename("s1_{}".format).rename_axis("id").to_csv(path),
+    ),
+}
+
+
+@pytest.mark.filterwarnings("ignore:Transforming to str")
+@pytest.mark.parametrize(("names", "save"), TABLES.values(), ids=TABLES)
+def test_a_table_that_was_sorted_is_noticed_however_it_names_its_rows(tmp_path, names, save):
+    cells = anndata.AnnData(positional((60, 2)), pd.DataFrame(index=names.astype(str)))
+    table = pd.DataFrame({"kind": KINDS}, names)
+    save(table, tmp_path / "right")
+    rare = balanced_take(cells, read_labels(tmp_path / "right", "kind"), clusters=["b"])
+    assert_same(rare.compute(), cells.X[KINDS == "b"])
+    for wrong in (table.sort_values("kind"), table[::-1]):
+        save(wrong, tmp_path / "wrong")
+        for labels in (read_labels(tmp_path / "wrong", "kind"), wrong["kind"]):
+            with pytest.raises(SamplingError, match="row names"):
+                balanced_take(cells, labels, clusters=["b"])
+
+
+INDEXES = {
+    "dates": pd.date_range("2020", periods=60),
+    "times in a zone": pd.date_range("2020", periods=60, freq="h", tz="Europe/Berlin"),
+    "periods": pd.period_range("2020", periods=60, freq="M"),
+    "intervals": pd.interval_range(0, 60),
+    "floats": pd.Index(np.arange(60) / 2),
+    "levels": pd.MultiIndex.from_product([range(30), list("xy")]),
+    "a gap": pd.Index([None, *BARCODES[1:]], dtype="string"),
+}
+
+
+@pytest.mark.parametrize("write", [pd.DataFrame.to_csv, pd.DataFrame.to_parquet])
+@pytest.mark.parametrize("index", INDEXES.values(), ids=INDEXES)
+def test_an_index_agrees_with_its_own_saved_copy(tmp_path, index, write):
+    table = pd.DataFrame({"kind": KINDS}, index)
+    write(table, tmp_path / "table")
+    chosen = balanced_indices(read_labels(tmp_path / "table", "kind"))
+    pd.testing.assert_frame_equal(subset({"t": table}, chosen)["t"], table, check_freq=False)
+    with pytest.raises(SamplingError, match="mislabelled"):
+        subset({"t": table[::-1]}, chosen)
+
+
+@pytest.mark.parametrize("index", [pd.Index(range(60), "Int64"), pd.Index(IDS)])
+def test_row_numbers_fit_cells_of_any_names(index):
+    for cells in (cells_of(60), anndata.AnnData(positional((60, 2)))):
+        assert len(balanced_take(cells, pd.Series(KINDS, index))) == 60
+
+
+def test_an_estimate_accepts_names_that_were_made_unique():
+    cells = cells_of(60)
+    chosen = balanced_indices(cells.obs["kind"], 30, rng=0)
+    values = cells.obs["kind"].iloc[chosen.indices].rename("{}:1".format)
+    assert chosen.estimate_mean(values).mean == pytest.approx(1)
+
+
+def test_stored_labels_are_compared_by_what_their_files_say(tmp_path):
+    cells = cells_of(60)
+    cells.obs["kind"] = pd.Categorical(KINDS)
+    cells.write_h5ad(tmp_path / "a.h5ad")
+    cells[::-1].copy().write_h5ad(tmp_path / "b.h5ad")
+    assert (
+        len(balanced_take(tmp_path / "a.h5ad", open_array(tmp_path / "a.h5ad", "obs/kind/codes")))
+        == 60
+    )
+    with pytest.raises(SamplingError, match="row names"):
+        balanced_take(tmp_path / "a.h5ad", open_array(tmp_path / "b.h5ad", "obs/kind/codes"))
+    COVER.to_dataset(name="cover").to_netcdf(tmp_path / "a.nc", engine="h5netcdf")
+    for read in (read_labels, open_array):
+        labels = read(tmp_path / "a.nc", "cover")
+        assert balanced_take(IMAGE, labels, 9, axis=(1, 2)).shape == (3, 9)
+        for flipped in (IMAGE[:, ::-1], IMAGE[:, :, ::-1]):
+            with pytest.raises(SamplingError, match="mislabelled"):
+                balanced_take(flipped, labels, 9, axis=(1, 2))

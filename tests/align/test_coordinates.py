@@ -197,7 +197,7 @@ def test_a_selection_from_bare_labels_remembers_the_names_of_its_mask():
 
 def test_indexes_that_cannot_be_compared_are_different():
     indexes = [
-        pd.period_range("2020", periods=60),
+        pd.period_range("2020", periods=60, freq="M"),
         pd.date_range("2020", periods=60),
         TABLE.index.astype("string[pyarrow]"),
         xr.date_range("2020", periods=60, calendar="noleap"),

@@ -185,5 +185,5 @@ def test_a_selection_is_the_mask_of_its_rows_wherever_one_is_accepted():
 
 
 def test_a_selection_from_other_rows_is_refused():
-    with pytest.raises(SamplingError, match=r"drawn from labels of shape \(2999,\)"):
+    with pytest.raises(SamplingError, match=r"where has shape \(2999,\)"):
         balanced_indices(LABELS, where=balanced_indices(LABELS[1:]))

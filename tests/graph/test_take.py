@@ -100,7 +100,7 @@ def test_changing_the_indices_afterwards_changes_nothing(array):
         (np.array([2**64 - 1], "u8"), {}, IndexError, "18446744073709551615"),
         ([10**30], {}, IndexError, "out of range"),
         ([1.0], {}, TypeError, "integers"),
-        ([[1]], {}, ValueError, "one-dimensional"),
+        ([[1, 2]], {}, ValueError, "one-dimensional"),
         ([True], {}, IndexError, "1 entries, but axis 0 has 60"),
         (da.arange(3), {}, TypeError, "compute"),
         (np.ma.array([1, 2], mask=[0, 1]), {}, ValueError, "masked"),

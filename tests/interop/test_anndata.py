@@ -377,3 +377,10 @@ def test_scanpy_ranks_the_genes_of_a_sample_as_those_of_a_copy():
     assert set(expected["names"]) == set("abcdez")
     for small in (subset("a.h5ad", selection), anndata.read_h5ad("out.h5ad")):
         pd.testing.assert_frame_equal(ranked(small), expected, check_exact=True)
+
+
+def test_arrays_of_text_are_joined_across_formats():
+    cells = anndata.AnnData(np.eye(3), obsm={"words": np.array([["a", "é"]] * 3, object)})
+    whole = anndata.concat([written(cells, "a.h5ad"), written(cells, "a.zarr")])
+    assert subset(["a.h5ad", "a.zarr"], [4, 0]).obsm["words"].tolist() == [["a", "é"]] * 2
+    assert_saves(["a.h5ad", "a.zarr"], whole)

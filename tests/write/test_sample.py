@@ -13,7 +13,7 @@ import xarray as xr
 import zarr
 from dask.callbacks import Callback
 
-from dask_sampling import balanced_indices, open_array, save_sample, take
+from dask_sampling import balanced_indices, open_array, read_labels, save_sample, take
 from tests.arrays import assert_same, positional
 from tests.labels.cells import CELLS, X, write_cells
 
@@ -205,3 +205,20 @@ def test_a_file_that_is_replaced_during_a_save_fails_it(tmp_path):
     ):
         save_sample(tmp_path / "out.h5", tmp_path / "x.npy", balanced_indices(np.arange(1000) % 2))
     assert os.listdir(tmp_path) == ["x.npy"]
+
+
+@pytest.mark.parametrize("read", [read_labels, open_array])
+def test_the_file_of_the_labels_is_an_input_too(tmp_path, read):
+    with h5py.File(tmp_path / "labels.h5", "w") as file:
+        file["y"] = [0, 1, 2]
+    selection = balanced_indices(read(tmp_path / "labels.h5", "y"))
+    with pytest.raises(FileExistsError, match="would change the input"):
+        save_sample(tmp_path / "labels.h5", np.arange(3), selection, overwrite=True)
+
+
+def test_a_store_that_is_one_array_keeps_its_packing(tmp_path):
+    zarr.create_array(tmp_path / "x.zarr", data=np.arange(3), attributes={"scale_factor": 0.5})
+    for data in (tmp_path / "x.zarr", da.from_zarr(tmp_path / "x.zarr")):
+        save_sample(tmp_path / "out.h5", data, balanced_indices([0, 1, 2]), overwrite=True)
+        with h5py.File(tmp_path / "out.h5") as file:
+            assert dict(file["rows"].attrs) == {"scale_factor": 0.5}

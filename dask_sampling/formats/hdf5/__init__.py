@@ -49,7 +49,10 @@ class Hdf5Node(Node):
 
     @property
     def attrs(self) -> Mapping[str, Any]:
-        attrs: Mapping[str, Any] = self.item.attrs
+        try:
+            attrs: Mapping[str, Any] = self.item.attrs
+        except H5PY_FAILURES as error:  # Only now does h5py open the root group of a file.
+            raise FormatError(f"{self} is corrupt: {error}") from error
         return attrs
 
     @property

@@ -5,23 +5,30 @@ from __future__ import annotations
 import itertools
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 
 from dask_sampling.errors import Argument, FormatError, Message, UnknownNameError
+from dask_sampling.sources.memory import InMemory
 from dask_sampling.storage.connect import connect
 from dask_sampling.storage.location import Location
 from dask_sampling.storage.reader import Version
 from dask_sampling.storage.stream import ReaderStream
 from dask_sampling.tables.column import Column, untyped_column
-from dask_sampling.tables.csv.body import Body
+from dask_sampling.tables.csv.body import Body, NameCells
 from dask_sampling.tables.csv.head import Head
-from dask_sampling.tables.csv.header import is_number, is_second_header
+from dask_sampling.tables.csv.header import is_second_header
 from dask_sampling.tables.csv.text import text_blocks, trimmed
-from dask_sampling.tables.table import ColumnKey, Table, checked_position, position_of
+from dask_sampling.tables.joining import typed
+from dask_sampling.tables.table import ColumnKey, Table, checked_position, guess_names, position_of
 from dask_sampling.tables.values import Labels
 
+AnyBody = TypeVar("AnyBody", bound=Body)
+
+_MOST_TRIED = 300
 _TOTALS = ("total", "totals", "total:", "grand total", "sum")
 
 
@@ -35,7 +42,8 @@ class CsvFile(Table):
     #: The keys that were last asked for, which tell where the header is.
     keys: Sequence[ColumnKey] = ()
     titles_read: Sequence[str] = ()
-    has_row_names: bool = False
+    #: The place of the column that names the rows, if any does.
+    names_place: int | None = None
 
     def __post_init__(self) -> None:
         self.name = self.location.name()
@@ -49,40 +57,45 @@ class CsvFile(Table):
 
     def columns(self, keys: Sequence[ColumnKey]) -> list[Column]:
         self.keys = keys
-        return self._read(only_first=False)
+        head, body = self._read(Body)
+        found = [self._column(head, *each) for each in zip(body.places, body.cells(), strict=True)]
+        self._refuse_doubtful_lines(head, body, found)
+        self.titles_read = [each.title for each in found] if head.header.names else ()
+        firsts = [_as_names(head.cells(place)) for place in range(min(head.header.width, 2))]
+        guess = None if (place := guess_names(firsts)) in body.places else place
+        self.names_place = (
+            0 if guess is None and head.is_unnamed(0) and 0 not in body.places else guess
+        )
+        self.guesses_row_names = not (self.names_place == 0 and head.is_unnamed(0))
+        return found
 
     def row_names(self) -> Column | None:
-        if not self.has_row_names:
+        if self.names_place is None:
             return None
         with warnings.catch_warnings(action="ignore"):  # They were given with the labels.
-            return self._read(only_first=True)[0]
+            _, body = self._read(NameCells, [self.names_place])
+        names = _as_names(body.written)
+        return Column(
+            self.name, InMemory(names), decode=_trimmed if names.dtype == object else None
+        )
 
     def find(self, title: str) -> Column | None:
         """Return one of the columns that have been read, of which alone the titles are known."""
         if title not in self.titles_read:
             return None
         with warnings.catch_warnings(action="ignore"):
-            return self._read(only_first=False)[self.titles_read.index(title)]
+            return typed(self.columns(self.keys)[self.titles_read.index(title)])
 
-    def _read(self, *, only_first: bool) -> list[Column]:
+    def _read(self, kind: type[AnyBody], places: list[int] | None = None) -> tuple[Head, AnyBody]:
         with connect(self.location) as reader:
             self.version = self.version or reader.require("")
             reader.pin("", self.version)
             blocks = text_blocks(ReaderStream(reader), self.name, self.encoding)
             head, blocks = Head.read(blocks, self.name, self.keys)
-            places = [self._place(key, head) for key in self.keys]
-            body = Body(self.name, head, [0] if only_first else places)
+            body = kind(self.name, head, places or [self._place(key, head) for key in self.keys])
             body.read(itertools.chain([head.text], blocks))
             reader.confirm([""])
-        found = [self._column(head, *each) for each in zip(body.places, body.cells(), strict=True)]
-        if not only_first:
-            self._refuse_doubtful_lines(head, body, found)
-            self.titles_read = [each.title for each in found] if head.header.names else ()
-            firsts = head.cells(0)
-            are_names = len({*firsts} - {""}) == len(firsts) and not any(map(is_number, firsts))
-            self.has_row_names = 0 not in places and (head.is_unnamed(0) or are_names)
-            self.guesses_row_names = not head.is_unnamed(0)
-        return found
+        return head, body
 
     def _place(self, key: ColumnKey, head: Head) -> int:
         header = head.header
@@ -141,6 +154,20 @@ class CsvFile(Table):
                 "row with no label, or a spreadsheet's padding. Remove such lines at the end or, "
                 "if they are rows, read the file with pandas."
             )
+
+
+def _as_names(cells: list[str]) -> Labels:
+    """Return cells as integers if they are such, and else as they are."""
+    names = np.array(cells, object)
+    # Leading zeros make a code, and not a number.
+    if all(cell.isdecimal() and cell == str(int(cell)) for cell in cells[:_MOST_TRIED]):
+        with suppress(ValueError, OverflowError):
+            return names.astype(np.int64)
+    return names
+
+
+def _trimmed(cells: Labels) -> Labels:
+    return np.array([trimmed(cell) or None for cell in cells], object)
 
 
 def _first_recurs(column: Column) -> bool:

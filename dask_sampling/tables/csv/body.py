@@ -75,14 +75,14 @@ class Body:
         last = block[block.rfind("\n", 0, -1) + 1 :]
         *_, row = parse(lines_of(last), self.delimiter, strict=False)
         names = self.header.names if self.header.width > 1 else None
-        may_repeat_header = names and names[self.places[0]] in map(trimmed, texts[0])
+        title = names[self.places[0]] if names else ""
+        may_repeat_header = names and self._has_cell(title, texts[0])
         if self.skip or self.waiting or may_repeat_header or self._may_be_trailing(row):
             return False
         if "#" in block and (block.startswith(COMMENT) or f"\n{COMMENT}" in block):
             return False
-        for column, own, table, codes in zip(columns, texts, self.tables, self.codes, strict=True):
-            known = np.fromiter(map(table.__getitem__, own), np.intc, len(own))
-            codes.frombytes(known.take(column.indices.to_numpy()).tobytes())
+        for at, (column, own) in enumerate(zip(columns, texts, strict=True)):
+            self._keep(at, own, column.indices.to_numpy())
         self.line += len(columns[0])
         self.last = (self.line - 1, row)
         return True
@@ -122,8 +122,16 @@ class Body:
             rows, self.last = batch, (self.line + len(lines) - _lines_in(batch[-1]), batch[-1])
         else:
             rows = self._tidied(batch, lines)
-        for place, table, codes in zip(self.places, self.tables, self.codes, strict=True):
-            codes.fromlist([*map(table.__getitem__, map(itemgetter(place), rows))])
+        for at, place in enumerate(self.places):
+            self._keep(at, map(itemgetter(place), rows), None)
+
+    def _keep(self, at: int, cells: Iterable[str], order: Labels | None) -> None:
+        """Add cells to a column. With an ``order``, they are distinct, and it has each row's."""
+        codes = np.fromiter(map(self.tables[at].__getitem__, cells), np.intc)
+        self.codes[at].frombytes((codes if order is None else codes.take(order)).tobytes())
+
+    def _has_cell(self, title: str, cells: list[str]) -> bool:
+        return title in map(trimmed, cells)
 
     def _is_regular(self, batch: list[Row]) -> bool:
         """Tell, without a Python loop, that a batch has no row that needs a second look."""
@@ -184,6 +192,21 @@ class Body:
                 "For a row with missing labels, write its delimiters."
             )
         return None
+
+
+class NameCells(Body):
+    """Collects one column as it is written. Names are distinct, so coding them gains nothing."""
+
+    def __init__(self, name: str, head: Head, places: list[int]) -> None:
+        super().__init__(name, head, places)
+        self.written: list[str] = []
+
+    def _keep(self, at: int, cells: Iterable[str], order: Labels | None) -> None:
+        own = list(cells)
+        self.written += own if order is None or len(order) == len(own) else [own[i] for i in order]
+
+    def _has_cell(self, title: str, cells: list[str]) -> bool:
+        return False  # A repeated header was refused as the labels were read.
 
 
 def _lines_in(row: Row) -> int:
