@@ -14,9 +14,11 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* Also compile a function for AVX2, and choose between the two as the module is loaded. */
+/* Some functions also have a version for AVX2, which runs only on a processor that has it. */
 #if defined(__x86_64__) && defined(__GLIBC__) && defined(__has_attribute)
 #if __has_attribute(target_clones)
+#include <immintrin.h>
+#define FOR_AVX2 __attribute__((target("avx2")))
 #define VECTORISED __attribute__((target_clones("avx2", "default")))
 #endif
 #endif
@@ -25,6 +27,8 @@
 #endif
 
 #define G UINT64_C(0x9E3779B97F4A7C15)
+#define FIRST_FACTOR UINT64_C(0xBF58476D1CE4E5B9)
+#define SECOND_FACTOR UINT64_C(0x94D049BB133111EB)
 /* This many codes stay in the processor's first cache. */
 #define SLAB 2048
 #define MOST_VALUES (1 << 30)
@@ -35,8 +39,8 @@ static inline size_t smaller(size_t a, size_t b) { return a < b ? a : b; }
 
 static inline uint64_t mix(uint64_t word)
 {
-    word = (word ^ (word >> 30)) * UINT64_C(0xBF58476D1CE4E5B9);
-    word = (word ^ (word >> 27)) * UINT64_C(0x94D049BB133111EB);
+    word = (word ^ (word >> 30)) * FIRST_FACTOR;
+    word = (word ^ (word >> 27)) * SECOND_FACTOR;
     return word ^ (word >> 31);
 }
 
@@ -196,29 +200,92 @@ static PyObject *count(PyObject *module, PyObject *args)
 
 /* ---- The sieve ---- */
 
+/* Place `i` of a slab has the priority mix(word + i * G). */
+typedef struct {
+    uint32_t codes[SLAB];
+    size_t count;
+    uint64_t word;
+} Slab;
+
+#ifdef FOR_AVX2
+FOR_AVX2 static inline __m256i shift_and_multiply(__m256i words, int shift, uint64_t factor)
+{
+    words = _mm256_xor_si256(words, _mm256_srli_epi64(words, shift));
+    /* AVX2 multiplies only halves of words: the two low ones, and each low one by a high one. */
+    __m256i low = _mm256_mul_epu32(words, _mm256_set1_epi64x(factor));
+    __m256i cross = _mm256_mullo_epi32(words, _mm256_set1_epi64x(factor << 32 | factor >> 32));
+    cross = _mm256_add_epi32(cross, _mm256_srli_epi64(cross, 32));
+    return _mm256_add_epi64(low, _mm256_slli_epi64(cross, 32));
+}
+
+/* Leave out the last step of `mix`, which does not change the highest 31 bits. */
+FOR_AVX2 static inline __m256i mix_high_bits(__m256i words)
+{
+    return shift_and_multiply(shift_and_multiply(words, 30, FIRST_FACTOR), 27, SECOND_FACTOR);
+}
+
+/* Pass over eight places at a time, while the highest bits show that none is within its limit. */
+FOR_AVX2 static size_t skip_by_eights(const Slab *slab, size_t place, const uint64_t *limits)
+{
+    const uint64_t word = slab->word + place * G;
+    const int *high_halves = (const int *)limits + 1;
+    __m256i even = _mm256_set_epi64x(word + 6 * G, word + 4 * G, word + 2 * G, word);
+    for (; place + 8 <= slab->count; place += 8) {
+        __m256i odd = _mm256_add_epi64(even, _mm256_set1_epi64x(G));
+        __m256i high = _mm256_blend_epi32(_mm256_srli_epi64(mix_high_bits(even), 32),
+                                          mix_high_bits(odd), 0xAA);
+        __m256i codes = _mm256_loadu_si256((const __m256i *)(slab->codes + place));
+        __m256i limit = _mm256_i32gather_epi32(high_halves, codes, 8);
+        limit = _mm256_or_si256(limit, _mm256_set1_epi32(1));
+        if (_mm256_movemask_epi8(_mm256_cmpeq_epi32(_mm256_min_epu32(high, limit), high)))
+            break;
+        even = _mm256_add_epi64(even, _mm256_set1_epi64x(8 * G));
+    }
+    return place;
+}
+#endif
+
+/* Return the first place from this one on whose priority is within its limit, or else the end. */
+static size_t next_within(const Slab *slab, size_t place, const uint64_t *limits)
+{
+    while (place < slab->count) {
+        size_t end = slab->count;
+#ifdef FOR_AVX2
+        if (__builtin_cpu_supports("avx2")) {
+            place = skip_by_eights(slab, place, limits);
+            end = smaller(place + 8, end);
+        }
+#endif
+        for (; place < end; place++)
+            if (mix(slab->word + place * G) <= limits[slab->codes[place]])
+                return place;
+    }
+    return place;
+}
+
 /* The labels are lines of equal length. Each is consecutive rows, from its entry in `firsts`. */
 static void sieve_labels(const Labels *labels, const uint64_t *firsts, size_t n_lines, uint64_t key,
                          const uint64_t *limits, Words *found)
 {
     const size_t length = labels->length / n_lines;
     const uint8_t *where = labels->where.buf;
-    uint32_t codes[SLAB];
+    Slab slab;
     for (size_t line = 0; line < n_lines; line++) {
         for (size_t start = 0; start < length; start += SLAB) {
-            const size_t count = smaller(SLAB, length - start), at = line * length + start;
+            const size_t at = line * length + start;
             const uint64_t first = firsts[line] + start;
-            uint64_t word = key + first * G;
-            load(labels, at, count, codes);
-            for (size_t i = 0; i < count; i++) {
-                word += G;
-                const uint64_t limit = limits[codes[i]];
-                if (mix(word) > limit || !limit || (where && !where[at + i]))
+            slab.count = smaller(SLAB, length - start);
+            slab.word = key + (first + 1) * G;
+            load(labels, at, slab.count, slab.codes);
+            for (size_t i = 0; (i = next_within(&slab, i, limits)) < slab.count; i++) {
+                /* A limit of 0 admits no row, not even the one in 2**64 whose priority is 0. */
+                if (!limits[slab.codes[i]] || (where && !where[at + i]))
                     continue;
                 uint64_t *entry = extend(found, 2);
                 if (!entry)
                     return;
                 entry[0] = first + i;
-                entry[1] = codes[i];
+                entry[1] = slab.codes[i];
             }
         }
     }
