@@ -19,8 +19,9 @@ STORAGE = {"contiguous": {}, "gzip": {"chunks": THOUSAND, **GZIP}}
 FIRST = "first"
 METHOD = (
     "1000 ascending random rows of a virtual dataset that joins a fifth of the standard array from "
-    "many files, from opening the file to one array in hand. A first sample opens every source "
-    "file, and later ones only check that none has changed. The median of 5 rounds."
+    "many files, from opening the file to one array in hand. A sample opens the source files "
+    "that it touches, unless an earlier one has, and checks that none has changed. The median of "
+    "5 rounds."
 )
 
 

@@ -88,9 +88,11 @@ def _direct(plan: SamplePlan, analyze: bool) -> ReadPlan:
         group_count += math.prod(leaf.grid.counts[at] for at in along)
     touched = {number: _chunks_touched(own) for number, own in demands.items()}
     first_demands = [own[0] for own in demands.values()]
+    # A virtual dataset may leave this request to h5py, and others not.
+    described = [*(each.leaf for each in first_demands), *leaves.values()]
     return ReadPlan(
         "direct",
-        next((leaf.reason for leaf in leaves.values() if leaf.reason), None),
+        next((leaf.reason for leaf in described if leaf.reason), None),
         sum(touched.values()),
         sum(math.prod(leaf.grid.counts) for leaf in leaves.values()),
         tuple(tasks),

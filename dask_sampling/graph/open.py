@@ -26,7 +26,7 @@ def wrap_source(source: ArraySource, chunks: Any = "auto") -> Array:
     """Return the dask array of a source."""
     blocks = _blocks(source, chunks)
     # A scheduler reuses the results of equal names, so content of unknown version gets a new one.
-    revisions = [leaf.revision() or uuid.uuid4().hex for leaf in source.leaves()]
+    revisions = [leaf.revision() or uuid.uuid4().hex for leaf in source.versioned()]
     token = digest(source.token(), revisions, block_bytes() if _is_auto(chunks) else blocks)
     if computed_parts(source):
         return from_classic(wrap_view(source, f"view-{token}", blocks))

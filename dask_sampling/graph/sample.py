@@ -114,8 +114,8 @@ class SamplePlan:
         blocks = even_blocks(len(request), rows) if batches else (len(request),)
         reads = Reads.plan(stored, limits)
         wholes = {id(ask.source.whole): ask.source.whole for ask in picks.values()}
-        behind = map((pins or Pins()).of, (leaf for at in wholes.values() for leaf in at.leaves()))
-        watched = [leaf for leaf in behind if leaf.is_pinned]
+        behind = (leaf for whole in wholes.values() for leaf in whole.versioned())
+        watched = [leaf for leaf in map((pins or Pins()).of, behind) if leaf.is_pinned]
         return cls(source, request, blocks, tiles, batches, inverse, reads, picks, watched)
 
     def array(self, axis: int) -> Array:

@@ -47,7 +47,11 @@ class ArraySource(ABC):
 
     @abstractmethod
     def leaves(self) -> Iterator[Leaf]:
-        """Yield the sources that hold the values."""
+        """Yield the sources that hold the values, or descriptions of those not opened yet."""
+
+    def versioned(self) -> Iterator[Leaf]:
+        """Yield the leaves that know the files behind the values, and their versions."""
+        return (each for each in self.behind() if isinstance(each, Leaf))
 
     def pinned(self) -> ArraySource:
         """Return the source so that it reads the version that was opened, or fails.
@@ -58,7 +62,7 @@ class ArraySource(ABC):
 
     def locations(self) -> list[Location]:
         """Return every file that holds values, those behind links and virtual datasets too."""
-        return [location for leaf in self.leaves() for location in leaf.locations()]
+        return [location for leaf in self.versioned() for location in leaf.locations()]
 
     def behind(self) -> Iterator[ArraySource]:
         """Yield this source, and all that it is a view of."""
@@ -252,7 +256,7 @@ class Pins:
     def __init__(self, sources: Iterable[ArraySource] = ()) -> None:
         self._by_token: dict[str, Leaf] = {}
         for source in sources:
-            for leaf in source.leaves():
+            for leaf in source.versioned():
                 self.of(leaf)
 
     def of(self, leaf: Leaf) -> Leaf:

@@ -1,24 +1,25 @@
 """Reads a plain HDF5 virtual dataset as a view of its source datasets.
 
 A virtual dataset is plain if each mapping puts one box of a source into one box of the same shape
-and type, without overlap.
+and type, without overlap. A source is opened when a request first touches it.
 """
 
 from __future__ import annotations
 
-import math
 import os
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, fields
+from functools import cached_property
 from itertools import pairwise
 
 import h5py
 import numpy as np
 
 from dask_sampling.errors import SamplingError, StorageError
-from dask_sampling.formats.hdf5.dataset import Hdf5Source, is_stored_as_numpy
+from dask_sampling.formats.hdf5.dataset import Hdf5Source
 from dask_sampling.formats.hdf5.files import (
     H5PY_FAILURES,
     OtherFiles,
@@ -27,11 +28,19 @@ from dask_sampling.formats.hdf5.files import (
     open_file,
     refuse_stale_handle,
 )
+from dask_sampling.formats.hdf5.mappings import (
+    NotPlain,
+    SourceMapping,
+    VirtualLayout,
+    all_of,
+    cut_between,
+    part_of,
+    require_within,
+)
 from dask_sampling.plan.grid import Grid
 from dask_sampling.plan.request import Box, Request, Shape, box_shape, replaced
 from dask_sampling.sources.joined import Joined
 from dask_sampling.sources.source import ArraySource, Ask, Leaf, Split, View, digest
-from dask_sampling.sources.steps import Mapped
 from dask_sampling.sources.stored import Address
 from dask_sampling.storage.cache import IndexCache
 from dask_sampling.storage.local import LocalReader
@@ -43,8 +52,8 @@ _views: IndexCache[ArraySource] = IndexCache(4)
 _fingerprints: IndexCache[str] = IndexCache(16)
 
 
-class _NotPlain(ValueError):
-    """The virtual dataset is not plain, so h5py must read it."""
+# After any of these h5py reads, and raises an error only for the rows that it concerns.
+_LEFT_TO_H5PY = (SamplingError, *H5PY_FAILURES)
 
 
 def as_view(whole: ArraySource, dataset: h5py.Dataset) -> ArraySource:
@@ -59,7 +68,7 @@ def as_view(whole: ArraySource, dataset: h5py.Dataset) -> ArraySource:
     def build() -> ArraySource:
         try:
             return _Builder(whole, others, dataset).view()
-        except (SamplingError, *H5PY_FAILURES):
+        except _LEFT_TO_H5PY:
             return whole
 
     # The key includes the files that the caller has open, because HDF5 describes those from its
@@ -79,26 +88,59 @@ def _finds_files_as_hdf5(dataset: h5py.Dataset, path: str) -> bool:
 
 
 class VirtualView(View):
-    """``pieces`` joins the sources and the gaps. ``whole`` is the dataset as h5py reads it."""
+    """``joined`` joins the pieces and the gaps. ``whole`` is the dataset as h5py reads it.
 
-    def __init__(self, whole: Hdf5Source, pieces: ArraySource, leaves: Sequence[Leaf]) -> None:
-        self.whole, self.pieces, self.sources = whole, pieces, leaves
-        self.shape, self.dtype, self.chunks = whole.shape, whole.dtype, pieces.chunks
-        self._block_unit = pieces.block_unit()
+    ``whole`` knows the versions of all the files without opening any, so it is the view's source.
+    """
+
+    def __init__(
+        self, whole: Hdf5Source, joined: ArraySource, opener: _Opener, first: ArraySource
+    ) -> None:
+        self.whole, self.joined, self.sources = whole, joined, [whole]
+        self.shape, self.dtype, self.chunks = whole.shape, whole.dtype, joined.chunks
+        self._opener = opener
+        self._block_unit, self._decoded_unit = joined.block_unit(), first.decoded_unit()
 
     def facts(self) -> object:
-        return self.whole.token()
+        return None
 
     def split(self, request: Request) -> Split:
         # If the file has changed, its mappings may have too, so h5py reads it.
-        source = self.pieces if _is_as_opened(self.whole.address) else self.whole
-        return Split(_only, [Ask(source, request)])
+        if _is_as_opened(self.whole.address):
+            split = _one_step(self.joined, request)
+            with suppress(*_LEFT_TO_H5PY):
+                self._opener.open(_pieces_asked(split))
+                asks = [Ask(_opened(ask.source), ask.request) for ask in split.asks]
+                return Split(split.combine, asks)
+        return Split(_only, [Ask(self.whole, request)])
 
-    def locations(self) -> list[Location]:
-        return self.whole.locations()
+    def leaves(self) -> Iterator[Leaf]:
+        return self.joined.leaves()
 
     def block_unit(self) -> Shape:
         return self._block_unit
+
+    def decoded_unit(self) -> Shape | None:
+        return self._decoded_unit
+
+
+def _one_step(source: ArraySource, request: Request) -> Split:
+    if isinstance(source, Joined):
+        return source.split(request)
+    return Split(_only, [Ask(source, request)])
+
+
+def _pieces_asked(split: Split) -> Iterator[_Piece]:
+    for ask in split.asks:
+        if isinstance(ask.source, _Piece):
+            yield ask.source
+        elif isinstance(ask.source, Joined):
+            yield from _pieces_asked(ask.source.split(ask.request))
+
+
+def _opened(source: ArraySource) -> ArraySource:
+    """Return a piece's own source, which saves a step for each file of a sample."""
+    return (source.opened or source) if isinstance(source, _Piece) else source
 
 
 def _only(answer: np.ndarray) -> np.ndarray:
@@ -127,7 +169,7 @@ class _VirtualDataset:
         def current() -> str:
             with open_file(reader) as file:
                 try:
-                    found = _VirtualLayout.of(file[address.dataset]).fingerprint()
+                    found = VirtualLayout.of(file[address.dataset]).fingerprint()
                 except (AttributeError, *H5PY_FAILURES):
                     found = ""
             reader.confirm([""])
@@ -183,116 +225,154 @@ class _Gap(Leaf):
         return [self.origin.address.location]
 
 
-@dataclass(frozen=True)
-class _Mapping:
-    """``box`` of the virtual dataset holds ``taken`` of a source, or all of it for ``None``."""
+@dataclass(frozen=True, eq=False)
+class _Unopened(Leaf):
+    """Describes a piece that no request has touched, for `explain`. It is never read."""
 
-    box: Box
-    file: str
-    dataset: str
-    taken: Box | None
-
-
-@dataclass(frozen=True)
-class _VirtualLayout:
-    """What the virtual dataset itself declares: its shape, dtype, fill value and mappings."""
-
-    shape: Shape
+    grid: Grid
     dtype: np.dtype
-    fill: bytes
-    mappings: list[_Mapping]
+    files: list[Location]
+    reason = None
 
-    @classmethod
-    def of(cls, dataset: h5py.Dataset) -> _VirtualLayout:
-        dtype, creation = dataset.dtype, dataset.id.get_create_plist()
-        undefined = creation.fill_value_defined() == h5py.h5d.FILL_VALUE_UNDEFINED
-        if dtype.shape or undefined or not is_stored_as_numpy(dataset):
-            raise _NotPlain
-        mappings = []
-        for number in range(creation.get_virtual_count()):
-            target = creation.get_virtual_vspace(number)
-            if target.get_select_type() == h5py.h5s.SEL_NONE:
-                continue
-            file, name = (
-                creation.get_virtual_filename(number),
-                creation.get_virtual_dsetname(number),
-            )
-            if "%" in file + name:
-                raise _NotPlain
-            source = creation.get_virtual_srcspace(number)
-            taken = None if source.get_select_type() == h5py.h5s.SEL_ALL else _box_of(source)
-            mappings.append(_Mapping(_box_of(target), file, name, taken))
-        return cls(dataset.shape, dtype, np.array(dataset.fillvalue, dtype).tobytes(), mappings)
+    def read(self, request: Request) -> np.ndarray:
+        raise NotImplementedError("a piece is opened before it is read")
 
-    def fingerprint(self) -> str:
-        return digest(self)
+    def token(self) -> str:
+        return digest(self.files, self.shape)
+
+    def locations(self) -> list[Location]:
+        return self.files
 
 
-def _box_of(space: h5py.h5s.SpaceID) -> Box:
-    """Return a selection as a box. Raise if it is strided, unlimited or a list of points."""
-    count = space.get_select_npoints()
-    box = tuple(slice(low, high + 1) for low, high in zip(*space.get_select_bounds(), strict=True))
-    if count != math.prod(box_shape(box)) or space.get_select_type() == h5py.h5s.SEL_POINTS:
-        raise _NotPlain
-    return box
+class _Piece(View):
+    """A box within a mapping. Until it is opened, it is taken to be stored as ``like`` is."""
+
+    sources = ()
+
+    def __init__(
+        self, mapping: SourceMapping, box: Box, like: ArraySource, opener: _Opener
+    ) -> None:
+        self.mapping, self.box, self._like, self._opener = mapping, box, like, opener
+        self.shape, self.dtype = box_shape(box), like.dtype
+        self.chunks = tuple(map(min, like.chunks, self.shape))
+        self.opened: ArraySource | None = None
+
+    def facts(self) -> object:
+        return self.mapping, self.box
+
+    def split(self, request: Request) -> Split:
+        assert self.opened is not None
+        return Split(_only, [Ask(self.opened, request)])
+
+    def leaves(self) -> Iterator[Leaf]:
+        if self.opened is not None:
+            return self.opened.leaves()
+        grid = Grid(self.shape, self.chunks, uncompressed=self._like.decoded_unit() is None)
+        files = [self._opener.origin.address.location, self._opener.locate(self.mapping.file)]
+        return _Unopened(grid, self.dtype, files).leaves()
+
+    def block_unit(self) -> Shape:
+        return tuple(map(min, self._like.block_unit(), self.shape))
+
+
+class _Opener:
+    """Opens source datasets, at the versions that they had when the virtual one was opened."""
+
+    def __init__(self, origin: _VirtualDataset, layout: VirtualLayout, others: OtherFiles) -> None:
+        self.origin, self._dtype, self._others = origin, layout.dtype, others
+        # Every key is there from the start, as one thread may pickle this while another opens.
+        self._sources: dict[tuple[str, str], _MappedDataset | None] = {
+            (each.file, each.dataset): None for each in layout.mappings
+        }
+
+    def locate(self, name: str) -> Location:
+        return self.origin.address.location if name == "." else Location(self._others.paths[name])
+
+    def open(self, pieces: Iterable[_Piece]) -> None:
+        """Open the sources of some pieces, each file once. Raise if one is not plain."""
+        by_file = defaultdict[str, list[_Piece]](list)
+        for piece in pieces:
+            if piece.opened is None:
+                by_file[piece.mapping.file].append(piece)
+        for name, own in by_file.items():
+            self._open_file(name, {piece.mapping.dataset for piece in own})
+            for piece in own:
+                piece.opened = self.source_of(piece.mapping, piece.box)
+
+    def source_of(self, mapping: SourceMapping, box: Box) -> ArraySource:
+        """Return the source of a box within a mapping."""
+        self._open_file(mapping.file, [mapping.dataset])
+        source = self._sources[mapping.file, mapping.dataset]
+        assert source is not None
+        return part_of(source, mapping, box)
+
+    def _open_file(self, name: str, datasets: Iterable[str]) -> None:
+        paths = [path for path in datasets if self._sources[name, path] is None]
+        if not paths:
+            return
+        reader = LocalReader(self.locate(name))
+        versions = self._others.versions
+        reader.pin(
+            "", self.origin.address.version if name == "." else versions[reader.location.url]
+        )
+        with open_file(reader) as file:
+            found = {(name, path): self._described(reader, file, path) for path in paths}
+        reader.confirm([""])
+        self._sources.update(found)
+
+    def _described(self, reader: LocalReader, file: h5py.File, path: str) -> _MappedDataset:
+        found, kind = file[path], h5py.h5t.py_create(self._dtype, logical=True)
+        # Through an external link, a dataset lives in a file that nothing watches.
+        is_here = isinstance(found, h5py.Dataset) and found.id.fileno == file.id.fileno
+        if not is_here or file.mode != "r" or not found.id.get_type().equal(kind):
+            raise NotPlain
+        leaf = Hdf5Source.of(reader, found, file)
+        if leaf.other_files is not None or not leaf.shape:
+            raise NotPlain
+        known = {each.name: getattr(leaf, each.name) for each in fields(leaf)}
+        return _MappedDataset(**known, origin=self.origin)
 
 
 class _Builder:
-    """Opens the sources, and cuts the dataset until each box is one mapping's or a gap."""
+    """Cuts the dataset until each box is one mapping's or a gap."""
 
     def __init__(self, whole: Hdf5Source, others: OtherFiles, dataset: h5py.Dataset) -> None:
-        self.whole, self.others, self.dataset = whole, others, dataset
-        self.layout = _VirtualLayout.of(dataset)
+        self.whole, self.dataset = whole, dataset
+        self.layout = VirtualLayout.of(dataset)
         self.origin = _VirtualDataset(whole.address, self.layout.fingerprint())
-        self.sources: dict[tuple[str, str], _MappedDataset] = {}
+        self.opener = _Opener(self.origin, self.layout, others)
         self.gaps: dict[Shape, _Gap] = {}
         self.fill: np.ndarray | None = None
 
     def view(self) -> VirtualView:
-        mappings, names = self.layout.mappings, defaultdict[str, dict[str, None]](dict)
-        for mapping in mappings:
-            _require_within(mapping.box, self.whole.shape)
-            names[mapping.file][mapping.dataset] = None
-        for file, datasets in names.items():
-            self._open(file, list(datasets))
-        pieces = self._source_of(_all_of(self.whole.shape), mappings, _DEEPEST_CUTS)
-        return VirtualView(self.whole, pieces, [*self.sources.values(), *self.gaps.values()])
+        for mapping in self.layout.mappings:
+            require_within(mapping.box, self.whole.shape)
+        joined = self._source_of(all_of(self.whole.shape), self.layout.mappings, _DEEPEST_CUTS)
+        return VirtualView(self.whole, joined, self.opener, self._first)
 
-    def _open(self, name: str, datasets: Sequence[str]) -> None:
-        location, version = self.whole.address.location, self.whole.address.version
-        if name != ".":
-            location = Location(self.others.paths[name])
-            version = self.others.versions[location.url]
-        reader, kind = LocalReader(location), self.dataset.id.get_type()
-        reader.pin("", version)
-        with open_file(reader) as file:
-            for path in datasets:
-                found = file[path]
-                # Through an external link, a dataset lives in a file that nothing watches.
-                is_here = isinstance(found, h5py.Dataset) and found.id.fileno == file.id.fileno
-                if not is_here or file.mode != "r" or not found.id.get_type().equal(kind):
-                    raise _NotPlain
-                leaf = Hdf5Source.of(reader, found, file)
-                if leaf.other_files is not None or not leaf.shape:
-                    raise _NotPlain
-                known = {each.name: getattr(leaf, each.name) for each in fields(leaf)}
-                self.sources[name, path] = _MappedDataset(**known, origin=self.origin)
-        reader.confirm([""])
+    @cached_property
+    def _first(self) -> ArraySource:
+        """The source of the first mapping, whose chunks stand for those of all."""
+        for mapping in self.layout.mappings:
+            return self.opener.source_of(mapping, mapping.box)
+        return self._gap(all_of(self.whole.shape))
 
-    def _source_of(self, box: Box, mappings: Sequence[_Mapping], cuts_left: int) -> ArraySource:
+    def _source_of(
+        self, box: Box, mappings: Sequence[SourceMapping], cuts_left: int
+    ) -> ArraySource:
         """Return the source of a box, given the mappings that reach into it."""
         if not mappings:
             return self._gap(box)
         if len(mappings) == 1 and mappings[0].box == box:
-            return self._piece(mappings[0], box)
-        cut = _cut(box, [mapping.box for mapping in mappings])
+            return _Piece(mappings[0], box, self._first, self.opener)
+        cut = cut_between(box, [mapping.box for mapping in mappings])
         if cut is None and len(mappings) == 1:
-            return self._piece(mappings[0], box)
+            return _Piece(mappings[0], box, self._first, self.opener)
         if cut is None or not cuts_left:
             # Mappings that no cut can separate must overlap.
-            raise _NotPlain
+            raise NotPlain
         axis, edges = cut
-        shares: list[list[_Mapping]] = [[] for _ in edges[1:]]
+        shares: list[list[SourceMapping]] = [[] for _ in edges[1:]]
         for mapping in mappings:
             span = mapping.box[axis]
             first, beyond = bisect_right(edges, span.start) - 1, bisect_left(edges, span.stop)
@@ -304,30 +384,6 @@ class _Builder:
         ]
         return Joined(parts, axis)
 
-    def _piece(self, mapping: _Mapping, box: Box) -> ArraySource:
-        """Return the source of a box within a mapping."""
-        source = self.sources[mapping.file, mapping.dataset]
-        taken = mapping.taken or _all_of(source.shape)
-        _require_within(taken, source.shape)
-        if box == mapping.box and box_shape(box) == box_shape(taken) == source.shape:
-            return source
-        # HDF5 pairs elements in C order, in which axes of length 1 count for nothing.
-        axes, own_axes = (
-            [axis for axis, length in enumerate(box_shape(each)) if length != 1]
-            for each in (mapping.box, taken)
-        )
-        if [box_shape(mapping.box)[at] for at in axes] != [box_shape(taken)[at] for at in own_axes]:
-            raise _NotPlain
-        index = list(taken)
-        for axis, own in zip(axes, own_axes, strict=True):
-            shift = taken[own].start - mapping.box[axis].start
-            index[own] = slice(box[axis].start + shift, box[axis].stop + shift)
-        if axes == own_axes and len(box) == len(taken):
-            return Mapped.whole(source).indexed(tuple(index))
-        dropped = tuple(part if own in own_axes else part.start for own, part in enumerate(index))
-        added = tuple(slice(None) if axis in axes else None for axis in range(len(box)))
-        return Mapped.whole(source).indexed(dropped).indexed(added)
-
     def _gap(self, box: Box) -> _Gap:
         shape = box_shape(box)
         if self.fill is None:
@@ -337,28 +393,3 @@ class _Builder:
         if shape not in self.gaps:
             self.gaps[shape] = _Gap(Grid.unchunked(shape), self.whole.dtype, self.fill, self.origin)
         return self.gaps[shape]
-
-
-def _cut(box: Box, inner: Sequence[Box]) -> tuple[int, list[int]] | None:
-    """Return an axis and the edges at which to cut a box, avoiding inner boxes if possible."""
-    through = None
-    for axis, span in enumerate(box):
-        starts = np.sort([each[axis].start for each in inner])
-        stops = np.sort([each[axis].stop for each in inner])
-        edges = np.union1d(starts, stops)
-        edges = edges[(span.start < edges) & (edges < span.stop)]
-        between = edges[starts.searchsorted(edges) == stops.searchsorted(edges, side="right")]
-        if len(between):
-            return axis, [span.start, *between.tolist(), span.stop]
-        if len(edges) and through is None:
-            through = axis, [span.start, int(edges[len(edges) // 2]), span.stop]
-    return through
-
-
-def _all_of(shape: Shape) -> Box:
-    return tuple(slice(0, length) for length in shape)
-
-
-def _require_within(box: Box, shape: Shape) -> None:
-    if len(box) != len(shape) or any(at.stop > n for at, n in zip(box, shape, strict=True)):
-        raise _NotPlain

@@ -15,8 +15,10 @@ import zarr
 
 from dask_sampling import (
     SamplingError,
+    balanced_take,
     explain,
     hdf5_to_zarr,
+    iter_batches,
     open_array,
     read_labels,
     take,
@@ -247,6 +249,90 @@ def test_a_prefix_that_hdf5_may_not_expand_is_left_to_it(path, monkeypatch):
     part(path.with_name("sub") / "a.h5", first=500)
     monkeypatch.setenv("HDF5_VDS_PREFIX", "${ORIGIN}/sub")
     assert_reads_as_h5py(path, raw=False)
+
+
+def many_parts(path, count=20, **options):
+    names = [path.with_name(f"p{at}.h5") for at in range(count)]
+    parts = [part(name, first=40 * at, **options) for at, name in enumerate(names)]
+    virtual(path, (10 * count, 4), [(S[10 * at : 10 * at + 10], p) for at, p in enumerate(parts)])
+    return np.arange(40 * count, dtype="f4").reshape(-1, 4)
+
+
+@pytest.fixture
+def opened(monkeypatch):
+    """The names of the source files that h5py opens for reading, once for each time."""
+    names, open_it = [], h5py.h5f.open
+
+    def note(name, *arguments, **options):
+        if (stem := Path(os.fsdecode(name)).stem) != "virtual":
+            names.append(stem)
+        return open_it(name, *arguments, **options)
+
+    monkeypatch.setattr(h5py.h5f, "open", note)
+    return names
+
+
+@pytest.mark.parametrize("how", ["take", "view", "blocks", "balanced", "batches"])
+def test_only_the_first_source_and_those_that_are_touched_are_opened(path, opened, how):
+    values, rows = many_parts(path, chunks=(5, 4), compression="gzip"), [55, 171]
+    labels, where = np.arange(200) // 100, np.isin(np.arange(200), rows)
+    darr = open_array(path, chunks=(10, 4))
+    assert opened == ["p0"]
+    for _ in range(2):
+        if how == "batches":
+            ((found, _),) = iter_batches(darr, labels, 2, where=where, n_batches=1)
+        elif how == "blocks":
+            found = darr[rows].compute()
+        else:
+            if how == "balanced":
+                sample = balanced_take(darr, labels, where=where, share_chunks=True)
+            else:
+                sample = take(darr + 0 if how == "view" else darr, rows)
+            plan, found = explain(sample), sample.compute()
+            assert (plan.reason, plan.chunks_touched, plan.chunks_total) == (None, 2, 40)
+        assert_same(np.sort(found, axis=0), values[rows])
+    assert sorted(opened) == ["p0", "p17", "p5"]
+
+
+def test_h5py_reads_only_the_samples_that_touch_an_unusual_source(path):
+    values = many_parts(path, 3)
+    part(path.with_name("p1.h5"), first=40, dtype="f8")
+    darr = open_array(path)
+    for rows, is_raw in [([0, 15, 25], False), ([0, 25], True)]:
+        sample = take(darr, rows)
+        assert_same(sample.compute(), values[rows])
+        assert (explain(sample).reason is None) == is_raw
+        assert repr(explain(sample))
+
+
+@pytest.mark.parametrize("change", ["rewritten", "deleted"])
+def test_a_source_that_changes_before_its_first_use_is_an_error_for_its_rows(path, change):
+    values = many_parts(path, 3)
+    darr = open_array(path)
+    path.with_name("p1.h5").unlink()
+    if change == "rewritten":
+        part(path.with_name("p1.h5"), first=500)
+    with pytest.raises(SamplingError, match=r"p1\.h5"):
+        take(darr, [5, 15]).compute()
+    assert_same(take(darr, [5, 25]).compute(), values[[5, 25]])
+
+
+def test_batches_do_not_go_on_in_a_replaced_virtual_file(path):
+    a, b = two_parts(path)
+    batches = iter_batches(path, np.arange(20) % 2, 4)
+    virtual(path, (20, 4), [(S[:10], b), (S[10:], a)])
+    with pytest.raises(SamplingError, match=r"virtual\.h5.*changed"):
+        next(batches)
+
+
+def test_chunks_are_shared_along_the_axes_of_the_virtual_dataset(path):
+    a = part(path.with_name("a.h5"), chunks=(5, 4), compression="gzip")
+    virtual(path, (2, 10, 4), [(0, a), (1, a)])
+    found, expected = (
+        balanced_take(path, np.arange(10) % 2, 4, axis=1, share_chunks=unit, rng=0).compute()
+        for unit in (True, (5,))
+    )
+    assert_same(found, expected)
 
 
 def test_a_changed_source_is_an_error_until_opened_again(path):
