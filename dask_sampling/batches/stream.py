@@ -25,6 +25,7 @@ from dask_sampling.graph.origins import dimensions_of
 from dask_sampling.graph.recognise import source_of
 from dask_sampling.graph.threads import live_scheduler
 from dask_sampling.interop.mappings import Member, Members
+from dask_sampling.interop.xarray import data_arrays
 from dask_sampling.labels.placement import place_labels
 from dask_sampling.labels.population import Labelled
 from dask_sampling.libraries import is_instance
@@ -131,7 +132,7 @@ def _is_mapping(darr: Any) -> bool:
 def _opened(darr: Any, labels: Any, design: Design, axis: Any) -> tuple[Members, Labelled]:
     """Open the arrays and lay them along the labels. A lone array is the member None."""
     if is_instance(darr, "xarray", "Dataset"):  # A scalar, such as a projection, has no rows.
-        darr = {name: each for name, each in darr.items() if each.ndim}
+        darr = {name: each for name, each in data_arrays(darr) if each.ndim}
     if _is_mapping(darr):
         return Members.opened(darr).labelled(labels, axis, design)
     source = source_of(darr)

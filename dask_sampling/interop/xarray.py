@@ -5,7 +5,7 @@ The package reads the variables that are large or stored, and xarray's ``isel`` 
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -22,9 +22,12 @@ from dask_sampling.graph.take import classic_sample_of
 from dask_sampling.labels.placement import dimensions_of_rows
 from dask_sampling.libraries import is_data_array
 from dask_sampling.plan.request import Ints, Request
+from dask_sampling.sources.source import ArraySource
 from dask_sampling.sources.windows import refuse_wrapping
 
 DimensionNames = tuple[Hashable, ...]
+
+_FEW_VARIABLES = 32
 
 
 def subset_xarray(data: Any, rows: Any, axis: Any, dim: Any) -> Any:
@@ -35,9 +38,35 @@ def subset_xarray(data: Any, rows: Any, axis: Any, dim: Any) -> Any:
     if not picks.reads(data.variable):
         return data.isel(picks.indexers())
     coords = picks.of_dataset(data.coords.to_dataset()).coords
-    sample = type(data)(picks.sampled(data), coords, name=data.name)
+    sample = type(data)(picks.sampled(data.variable), coords, name=data.name)
     sample.encoding = data.encoding
     return sample
+
+
+def data_arrays(data: Any) -> Iterator[tuple[Hashable, Any]]:
+    """Yield what ``Dataset.items`` does, which goes through all variables to make each array."""
+    names = list(data.data_vars)
+    if len(names) <= _FEW_VARIABLES:
+        yield from data.items()
+    else:
+        yield from data_arrays(data[names[: len(names) // 2]])
+        yield from data_arrays(data[names[len(names) // 2 :]])
+
+
+def _data_variables(data: Any) -> dict[Hashable, Any]:
+    """Return the bare variables, as making a ``DataArray`` of each would take quadratic time."""
+    if is_data_array(data):
+        return {data.name: data.variable}
+    variables = data.variables
+    return {name: variables[name] for name in data.data_vars}
+
+
+def _source_of_variable(variable: Any) -> ArraySource:
+    import xarray as xr
+
+    # DataArray(variable) may load the values. The name is new, or a dimension might share it.
+    name = object()
+    return source_of(xr.Dataset({name: variable})[name])
 
 
 @dataclass(frozen=True)
@@ -63,25 +92,26 @@ class _Picks:
         return not is_in_memory(variable) or type(variable.data) is np.ndarray
 
     def of_dataset(self, data: Any) -> Any:
+        indexed, indexers = data.xindexes, self.indexers()
         coords = {
-            name: self.sampled(data[name])
+            name: self.sampled(each)
             for name, each in data.coords.variables.items()
-            if self.reads(each) and not is_in_memory(each) and name not in data.xindexes
+            if self.reads(each) and not is_in_memory(each) and name not in indexed
         }
         variables = {
             name: self.sampled(each)
-            if self.reads(each.variable)
-            else each.variable.isel(self.indexers(), missing_dims="ignore")
-            for name, each in data.data_vars.items()
+            if self.reads(each)
+            else each.isel(indexers, missing_dims="ignore")
+            for name, each in _data_variables(data).items()
         }
-        rest = data.drop_vars([*coords, *variables]).isel(self.indexers(), missing_dims="ignore")
+        rest = data.drop_vars([*coords, *variables]).isel(indexers, missing_dims="ignore")
         return rest.assign_coords(coords).assign(variables)
 
-    def sampled(self, array: Any) -> Any:
+    def sampled(self, variable: Any) -> Any:
         """Return a variable's sample. As in xarray, it lies where the first picked axis did."""
         import xarray as xr
 
-        source, dims = source_of(array), array.dims
+        source, dims = _source_of_variable(variable), variable.dims
         at = {
             axis: self.positions[name] for axis, name in enumerate(dims) if name in self.positions
         }
@@ -89,7 +119,7 @@ class _Picks:
         values = classic_sample_of(source, Request.at(at, source.shape), min(at), selection)
         kept = [name for name in dims if name not in self.positions]
         kept.insert(min(at), self.along)
-        return xr.Variable(kept, values, array.attrs, array.encoding)
+        return xr.Variable(kept, values, variable.attrs, variable.encoding)
 
 
 def _picks(data: Any, rows: Any, axis: Any, dim: Any) -> _Picks:
@@ -107,10 +137,9 @@ def _picks(data: Any, rows: Any, axis: Any, dim: Any) -> _Picks:
     selection, shape = rows if isinstance(rows, Selection) else None, [data.sizes[d] for d in dims]
     if len(dims) == 1:
         (along,), at = dims, checked_rows(rows, dims[0], shape[0])
-        arrays = [data] if is_data_array(data) else data.data_vars.values()
-        for array in arrays if np.asarray(rows).min(initial=0) < 0 else ():
-            if array.chunks and along in array.dims:
-                refuse_wrapping(rows, source_of(array), array.dims.index(along))
+        for each in _data_variables(data).values() if np.asarray(rows).min(initial=0) < 0 else ():
+            if each.chunks and along in each.dims:
+                refuse_wrapping(rows, _source_of_variable(each), each.dims.index(along))
         return _Picks({along: at}, along, selection)
     if SAMPLE in data.dims and SAMPLE not in dims:
         raise ArgumentError(
@@ -158,7 +187,7 @@ def _default_dims(data: Any, axis: Any, drawn: Dimensions | None) -> DimensionNa
 
 def _dims_at(data: Any, axis: Any) -> DimensionNames:
     """Turn axes into names. A Dataset has no order, unless its largest variables agree on one."""
-    arrays = [data] if is_data_array(data) else [*data.data_vars.values()] or data.coords.values()
+    arrays = (_data_variables(data) or data.coords.variables).values()
     ndim = max((array.ndim for array in arrays), default=0)
     axes = checked_axes(axis, ndim)
     found = {tuple(array.dims[at] for at in axes) for array in arrays if array.ndim == ndim}

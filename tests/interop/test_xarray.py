@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 import xarray as xr
 
-from dask_sampling import SamplingError, balanced_indices, explain, subset
+from dask_sampling import SamplingError, balanced_indices, explain, iter_batches, subset
 from tests.arrays import assert_same, positional
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:tests")
@@ -206,3 +206,35 @@ def test_real_netcdf_files_are_as_in_isel(corpus, chunks):
                 at = dict(zip(layer.dims, chosen.coords, strict=True))
                 expected = data.isel({dim: ("sample", each) for dim, each in at.items()})
                 assert_as_isel(subset(data, chosen), expected)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda data: subset(data, [1, -1]),
+        lambda data: next(iter_batches(data, [0, 1] * 3, 2, n_batches=1))[0],
+        lambda data: next(iter_batches({k: v.data for k, v in data.variables.items()}, [0] * 6, 2))[
+            0
+        ],
+    ],
+    ids=["subset", "batches", "batches of a mapping"],
+)
+def test_the_work_for_each_variable_does_not_grow_with_their_number(use):
+    class Name(str):
+        """Counts how often any name is looked up."""
+
+        looked_up = 0
+
+        def __hash__(self):
+            Name.looked_up += 1
+            return super().__hash__()
+
+    def look_ups_each(count):
+        data = xr.Dataset({Name(f"v{at}"): ("row", np.arange(6) + 6 * at) for at in range(count)})
+        Name.looked_up = 0
+        found = use(data)
+        assert list(found) == list(data)
+        assert_same(np.asarray(found[f"v{count - 1}"]) // 6, np.full(2, count - 1))
+        return Name.looked_up / count
+
+    assert look_ups_each(256) < 2 * look_ups_each(32)
