@@ -13,6 +13,7 @@ A format is a module here, imported at first use, and a line of ``FORMATS``. The
 from __future__ import annotations
 
 import importlib
+import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
@@ -26,12 +27,17 @@ from dask_sampling.storage.archive import ArchiveReader
 from dask_sampling.storage.connect import connect
 from dask_sampling.storage.extents import Extents
 from dask_sampling.storage.local import wait_out_clock_tick
-from dask_sampling.storage.location import Location
+from dask_sampling.storage.location import Location, key_in
 from dask_sampling.storage.reader import Reader
 
 #: Detects a format from a file's first bytes, which are ``None`` for a folder or a zip file.
 Test = Callable[[Reader, bytes | None], bool]
 
+#: A Zarr node's metadata, in zarr's order: where a folder has both formats, format 3 counts.
+ZARR_DOCUMENTS = ("zarr.json", ".zarray", ".zgroup")
+
+# "zarr" with no other suffix after it, as in "a.zarr" and "a.zarr/0", or a slash at the end.
+_NAMED_AS_STORE = re.compile(r"(zarr[^.]*|/)$", re.IGNORECASE)
 _HEAD_BYTES = 32
 _HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
 _ZIP_MAGIC = (b"PK\x03\x04", b"PK\x05\x06")
@@ -68,7 +74,7 @@ def starts_with(magic: bytes) -> Test:
 
 def _is_npz(reader: Reader, head: bytes | None) -> bool:
     names = reader.members if isinstance(reader, ArchiveReader) else ()
-    is_zarr = any(name.endswith(("zarr.json", ".zarray", ".zgroup")) for name in names)
+    is_zarr = any(name.endswith(ZARR_DOCUMENTS) for name in names)
     return not is_zarr and any(name.endswith(".npy") for name in names)
 
 
@@ -100,11 +106,11 @@ FORMATS = [
 
 
 @contextmanager
-def open_tree(location: Location) -> Iterator[Node]:
-    """Open the root of the file or store at a location."""
+def open_tree(location: Location, dataset: str | None = None) -> Iterator[Node]:
+    """Open the root of the file or store at a location. ``dataset`` is a hint at what is next."""
     if not location.remote:
         wait_out_clock_tick(location.url)
-    with connect(location) as reader, _root(reader) as root:
+    with connect(location) as reader, _root(reader, dataset) as root:
         yield root
 
 
@@ -115,7 +121,7 @@ def address_of(reader: Reader, dataset: str = "", key: str = "") -> Address:
 
 
 def _reopen(location: Location, dataset: str) -> ArraySource | None:
-    with open_tree(location) as root:
+    with open_tree(location, dataset) as root:
         node = root.child(dataset) if dataset else root
         return node.leaf() if node is not None and node.is_array else None
 
@@ -126,10 +132,19 @@ def adopt(item: object) -> Node | ArraySource | None:
     return next((each.module.adopt(item) for each in FORMATS if each.library in packages), None)
 
 
-def _root(reader: Reader) -> AbstractContextManager[Node]:
+def _likely_keys(location: Location, dataset: str | None) -> list[str]:
+    """Return the metadata to fetch while the format is still unknown. A name is only a hint."""
+    if not _NAMED_AS_STORE.search(location.name()):
+        return []
+    path = (dataset or "").strip("/")
+    is_inside = path and ".." not in path
+    return [*ZARR_DOCUMENTS, *([key_in(path, ZARR_DOCUMENTS[0])] if is_inside else [])]
+
+
+def _root(reader: Reader, dataset: str | None) -> AbstractContextManager[Node]:
     location, refusal = reader.location, None
     try:
-        if not location.archive and reader.versions([""])[0] is not None:
+        if not location.archive and reader.own_version(_likely_keys(location, dataset)):
             head = reader.read("", 0, _HEAD_BYTES)
             if head.startswith(_ZIP_MAGIC):
                 return _open(ArchiveReader(replace(location, archive=True), reader), None)

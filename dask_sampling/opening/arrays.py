@@ -49,11 +49,11 @@ def open_source(
     _refuse_values_in_list(source)
     found = entries(source, storage_options)
     if len(found) == 1:
-        with opened(found[0]) as item:
+        with opened(found[0], dataset) as item:
             return _array_in(found[0], item, dataset)[0]
     arrays, named = [], False
     for number, entry in enumerate(found, 1):
-        with opened(entry) as item:
+        with opened(entry, dataset) as item:
             is_group = isinstance(item, Node) and not (item.is_array or sparse_format(item))
             named |= is_group
             # Among files of mixed formats, a single array ignores the name if another may use it.

@@ -35,10 +35,13 @@ def entries(source: object, storage_options: Mapping[str, Any] | None = None) ->
     return [found for entry in source for found in entries(entry, storage_options)]
 
 
-def opened(entry: object) -> AbstractContextManager[Node | ArraySource]:
-    """Open the root of a location, or adopt a caller's own group or array."""
+def opened(entry: object, dataset: str | None = None) -> AbstractContextManager[Node | ArraySource]:
+    """Open the root of a location, or adopt a caller's own group or array.
+
+    ``dataset`` is a hint at what is opened next.
+    """
     if isinstance(entry, Location):
-        return open_tree(entry)
+        return open_tree(entry, dataset)
     return nullcontext(_adopted(entry))
 
 

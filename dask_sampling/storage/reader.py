@@ -152,6 +152,13 @@ class Reader(ABC):
         """
         return self.versions(keys)
 
+    def own_version(self, likely: Sequence[str]) -> Version | None:
+        """Return the version of the location itself, with a hint at the objects read next."""
+        return self.versions([""])[0]
+
+    def will_confirm(self, key: str) -> None:  # noqa: B027
+        """Hint that only ranges of pinned objects are left to read before ``key`` is confirmed."""
+
     def names(self, key: str, limit: int) -> list[str]:
         """Return at most ``limit`` names directly below ``key``; none if it cannot be listed."""
         return []

@@ -16,6 +16,7 @@ from zarr.storage import FsspecStore, LocalStore, StorePath, ZipStore
 
 from dask_sampling.errors import FormatError, MissingFileError, StorageError
 from dask_sampling.formats.node import Node
+from dask_sampling.formats.registry import ZARR_DOCUMENTS
 from dask_sampling.formats.zarr.array import ReaderStore, ZarrSource, chunks_of, refuse_pickle
 from dask_sampling.formats.zarr.store import StoreReader, StoreSource, location_of_store
 from dask_sampling.sources.library import HandleSource
@@ -25,9 +26,7 @@ from dask_sampling.storage.location import Location, key_in
 from dask_sampling.storage.reader import FileChanged, Reader
 from dask_sampling.storage.unfinished import refuse_unfinished
 
-# In zarr's order: where a folder has both formats, format 3 counts.
-_DOCUMENTS = ("zarr.json", ".zarray", ".zgroup")
-_NO_CHILDREN = {*_DOCUMENTS, ".zattrs", ".zmetadata"}
+_NO_CHILDREN = {*ZARR_DOCUMENTS, ".zattrs", ".zmetadata"}
 
 
 def open_root(reader: Reader) -> AbstractContextManager[Node]:
@@ -71,7 +70,7 @@ class ZarrNode(Node):
     @classmethod
     def at(cls, reader: Reader, path: str) -> ZarrNode | None:
         refusal = None
-        for name in _DOCUMENTS:
+        for name in ZARR_DOCUMENTS:
             try:
                 document = _read_json(reader, key_in(path, name))
             except (FormatError, FileChanged):

@@ -64,7 +64,7 @@ class ZarrSource(StoredSource):
     def raw(self, reader: Reader, request: Request) -> np.ndarray:
         if (encoding := self.encoding) is None:
             raise NotOnAllowList
-        chunks = ZarrChunks(reader, self.address.dataset, encoding, self.fill)
+        chunks = ZarrChunks(reader, self.address.dataset, self.address.key, encoding, self.fill)
         return read_chunked(request, self.grid, encoding.layout, encoding.stored_dtype, chunks.read)
 
     def library(self, reader: Reader) -> AbstractContextManager[Slicer]:

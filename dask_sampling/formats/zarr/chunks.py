@@ -160,6 +160,7 @@ class ZarrChunks:
 
     reader: Reader
     path: str
+    metadata_key: str
     encoding: Encoding
     fill: bytes
     _indexes: dict[str, Ints | None] = field(default_factory=dict)
@@ -167,7 +168,9 @@ class ZarrChunks:
     def read(self, cells: Ints, runs: Runs) -> Bytes:
         encoding, nbytes = self.encoding, self.encoding.layout.nbytes
         if encoding.sharding is not None:
-            return self._decode(self._inner_chunks(cells, encoding.sharding), runs)
+            inner = self._inner_chunks(cells, encoding.sharding)
+            self.reader.will_confirm(self.metadata_key)
+            return self._decode(inner, runs)
         keys = self._keys(cells)
         partial = encoding.compressor in (None, "blosc") and nbytes > _PARTIAL_READ_BYTES
         if partial or not self.reader.prefers_whole:

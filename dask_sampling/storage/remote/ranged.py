@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import asyncio
 import time
 from collections import defaultdict, deque
-from collections.abc import AsyncIterator, Iterable, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import IO
+from typing import IO, Any
 
 from dask_sampling.storage.location import Location
 from dask_sampling.storage.reader import Bytes, Piece, Ranges, Version
-from dask_sampling.storage.remote.concurrent import ConcurrentReader, pieces_of
+from dask_sampling.storage.remote.concurrent import ConcurrentReader, Result, pieces_of
 from dask_sampling.storage.remote.failures import BadBody
 from dask_sampling.storage.remote.transports import Response, Transport
 
@@ -47,18 +48,49 @@ class RangeReader(ConcurrentReader):
         #: The bytes that arrived with each object's version, kept to save a later request.
         self._held: dict[str, Piece] = {}
         self._file_was_read = False
+        #: Objects that were fetched on a guess. Each is handed out once.
+        self._guessed: dict[str, bytes | None] = {}
+        #: The keys to confirm beside the next ranges.
+        self._due: set[str] = set()
+        #: The keys that were confirmed that way, with no other object looked up since.
+        self._confirmed: set[str] = set()
 
     def versions(self, keys: Sequence[str]) -> list[Version | None]:
-        return self.each(self._version, keys)
+        return self._look_up(self._version, keys)
 
     def versions_before(self, keys: Sequence[str], wanted: range) -> list[Version | None]:
         if self.link.ignores_ranges:
             return self.versions(keys)
         self._held = {}
-        return self.each(partial(self._version_with, wanted), keys)
+        return self._look_up(partial(self._version_with, wanted), keys)
+
+    def own_version(self, likely: Sequence[str]) -> Version | None:
+        async def together() -> Any:
+            # A server may refuse a folder's own address, so that must not cancel the guesses.
+            both = self._all(self._version, [""]), self._all(self._guess, likely)
+            return (await asyncio.gather(*both, return_exceptions=True))[0]
+
+        found: list[Version | None] | BaseException = self._run(together())
+        self.gap = self.link.gap()
+        if isinstance(found, BaseException):
+            raise found
+        return found[0]
+
+    def will_confirm(self, key: str) -> None:
+        self._due |= {key} - self._confirmed
 
     def read_whole(self, keys: Sequence[str]) -> list[bytes | None]:
-        return self.each(self._whole, keys)
+        found = {key: self._guessed.pop(key) for key in self._guessed.keys() & set(keys)}
+        others = [key for key in keys if key not in found]
+        found.update(zip(others, self._look_up(self._whole, others), strict=True))
+        return [found[key] for key in keys]
+
+    def _look_up(
+        self, request: Callable[[str], Awaitable[Result]], keys: Sequence[str]
+    ) -> list[Result]:
+        if keys:
+            self._confirmed = set()
+        return self.each(request, keys)
 
     def read_into(self, ranges: Ranges, out: Bytes) -> None:
         wanted: dict[str, _Wanted] = defaultdict(_Wanted)
@@ -68,14 +100,31 @@ class RangeReader(ConcurrentReader):
                 piece.room[:] = held.room[piece.start - held.start : piece.end - held.start]
             else:
                 wanted[piece.key].pieces.append(piece)
-        fetch = partial(self._fetch, wanted)
+        if not wanted:
+            return
+        # A range that comes with its object's pinned tag is of that version, whenever it arrives.
+        # So a check that is sent after the pinning need not wait for the ranges.
+        is_tagged = all(key in self.pinned and self.pinned[key].tag for key in wanted)
+        due, confirmed = (self._due, self._due | self._confirmed) if is_tagged else (set(), set())
+        self._due, self._confirmed = set(), set()
+        self._fetch_all(wanted, sorted(due))
+        self._confirmed = confirmed
+        self._file_was_read |= "" in wanted
+
+    def _fetch_all(self, wanted: dict[str, _Wanted], to_confirm: Sequence[str]) -> None:
+        async def fetch(item: Piece | str) -> None:
+            if isinstance(item, Piece):
+                await self._fetch(wanted, item)
+            elif await self._version(item) is None:
+                raise self.missing(item)
+
         # If the server probably ignores ranges, first ask for one piece of each object, as its
         # response may hold all the others.
         ahead = 1 if self.link.ignores_ranges else 0
         self.each(fetch, [piece for own in wanted.values() for piece in own.pieces[:ahead]])
         unfilled = [own for own in wanted.values() if own.filler is None]
-        self.each(fetch, [piece for own in unfilled for piece in own.pieces[ahead:]])
-        self._file_was_read |= "" in wanted
+        rest: list[Piece | str] = [piece for own in unfilled for piece in own.pieces[ahead:]]
+        self.each(fetch, [*to_confirm, *rest])
 
     def download(self, key: str, file: IO[bytes]) -> None:
         if self.link.ignores_ranges:
@@ -88,7 +137,8 @@ class RangeReader(ConcurrentReader):
 
     def confirm(self, keys: Iterable[str]) -> None:
         # Each range of a single file arrived with its version, so it needs no further check.
-        super().confirm(key for key in keys if key or not self._file_was_read)
+        known = self._confirmed | ({""} if self._file_was_read else set())
+        super().confirm(key for key in keys if key not in known)
 
     @asynccontextmanager
     async def _get(self, key: str, span: range | None) -> AsyncIterator[Response]:
@@ -158,6 +208,11 @@ class RangeReader(ConcurrentReader):
             raise BadBody(f"the server sent {len(content)} of {answer.size} bytes")
         self.pin(key, Version(len(content), answer.tag))
         return content
+
+    async def _guess(self, key: str) -> None:
+        # If the object is needed after all, it is asked for again, with retries and an error.
+        with suppress(Exception):
+            self._guessed[key] = await self._whole(key)
 
     async def _stream(self, file: IO[bytes], key: str) -> None:
         file.seek(0)

@@ -64,6 +64,44 @@ def test_a_shard_gives_its_index_with_its_size_if_the_server_can(refusal, http_s
     assert len(of_shards) == (8 if refusal else 4)
 
 
+@pytest.mark.parametrize("folders", [404, 403])
+@pytest.mark.parametrize(
+    ("store", "dataset", "trips"),
+    [("a.zarr", None, [4, 2, 3]), ("a.zarr", "x", [5, 2, 3]), ("a", None, [1, 1, 2, 3])],
+)
+def test_round_trips_to_shards(store, dataset, trips, folders, http_server, tmp_path):
+    """They are for the metadata, for the indexes, and for the chunks with the version check."""
+    layout = {"chunks": (1000, 100), "shards": (2000, 100)}
+    zarr.create_array(tmp_path / store, name=dataset, data=VALUES, **layout)
+    # No request is answered until all of its trip have arrived, so none can wait for another.
+    barriers = [each for n in trips for each in [threading.Barrier(n, timeout=10)] * n]
+
+    def hold(request):
+        barriers[request.number - 1].wait()
+
+    http_server.fault, http_server.folders = hold, folders
+    darr = open_array(http_server.url(store), dataset)
+    assert_same(take(darr, [5, 7000], parallelism=1).compute(), VALUES[[5, 7000]])
+    assert len(http_server.requests) == sum(trips)
+
+
+@pytest.mark.parametrize("zarr_format", [2, 3])
+def test_a_store_opens_in_one_trip_and_a_failed_guess_is_made_again(
+    zarr_format, http_server, tmp_path
+):
+    zarr.create_array(tmp_path / "a.zarr", data=VALUES[:5], zarr_format=zarr_format)
+    open_array(http_server.url("a.zarr"))
+    assert len(http_server.requests) == 4
+    http_server.reset_counts()
+    http_server.fault = lambda request: 503 if request.number <= 4 else None
+    assert_same(open_array(http_server.url("a.zarr")).compute(), VALUES[:5])
+
+
+def test_a_file_may_be_named_like_a_store(http_server, tmp_path):
+    write(tmp_path, "npy").rename(tmp_path / "a.zarr")
+    assert_same(sample(http_server.url("a.zarr")), VALUES[ROWS])
+
+
 def test_a_process_ends_cleanly_after_a_request_failed_inside_hdf5(http_server, tmp_path):
     url = http_server.url(write(tmp_path, "hdf5"))
     with open(tmp_path / "hdf5", "r+b") as file:
@@ -290,16 +328,39 @@ def test_tasks_that_met_different_versions_are_an_error(http_server, tmp_path):
         planned.compute(scheduler="sync")
 
 
-def test_a_shard_replaced_after_its_index_was_read_is_read_again(http_server, tmp_path):
+@pytest.mark.parametrize("validator", ["ETag", None])
+def test_a_shard_replaced_after_its_index_was_read_is_read_again(validator, http_server, tmp_path):
+    http_server.validator = validator
     darr = open_array(http_server.url(write(tmp_path, "zarr-shards")))
+    replaced = threading.Event()
 
     def replace(request):
-        if request.number == 3:  # after the shard's size and its index
+        if request.number == 2:
             write(tmp_path, "zarr-shards", VALUES // 9)
+            replaced.set()
+        elif request.number > 2:
+            replaced.wait(20)
 
     http_server.reset_counts()
     http_server.fault = replace
     assert_same(take(darr, [1500]).compute(), VALUES[[1500]] // 9)
+
+
+def test_metadata_is_checked_after_every_shard_was_looked_up(http_server, tmp_path):
+    path = write(tmp_path, "zarr-shards")
+    darr = open_array(http_server.url(path))
+
+    def delete(request):
+        if request.path.endswith("c/3/0"):
+            while not http_server.bytes_sent:  # the other shard's index is answered first
+                time.sleep(0.001)
+            (path / "c/3/0").unlink()
+            (path / "zarr.json").unlink()
+
+    http_server.reset_counts()
+    http_server.fault = delete
+    with pytest.raises(FileNotFoundError, match=r"zarr\.json"):
+        take(darr, [5, 7000], parallelism=1).compute()
 
 
 def test_a_file_replaced_by_a_shorter_one_is_an_error(http_server, tmp_path):
