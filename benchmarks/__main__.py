@@ -19,7 +19,19 @@ from benchmarks.harness import Settings
 
 HERE = Path(__file__).parent
 PAGE = HERE.parent / "docs" / "performance.md"
-PACKAGES = ["numpy", "dask", "h5py", "tables", "zarr", "tensorstore", "blosc2", "pandas", "anndata"]
+PACKAGES = [
+    "numpy",
+    "dask",
+    "h5py",
+    "tables",
+    "zarr",
+    "tensorstore",
+    "blosc2",
+    "pandas",
+    "polars",
+    "duckdb",
+    "anndata",
+]
 
 
 def machine() -> str:

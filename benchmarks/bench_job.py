@@ -1,4 +1,4 @@
-"""The whole job: labels and a file in, a sample out, beside pandas and the fastest reader.
+"""The whole job: labels and a file in, a sample out, beside the fastest chooser and reader.
 
 It also writes the README's first table and its picture.
 """
@@ -16,11 +16,11 @@ from pathlib import Path
 from typing import IO
 
 import numpy as np
-import pandas as pd
 from matplotlib.figure import Figure
 
 from benchmarks.arrays import MAIN, expected_rows, length, stored, warm
-from benchmarks.bench_choosing import N, sample_frame, skewed_labels
+from benchmarks.bench_choosing import N, skewed_labels
+from benchmarks.choosers import Chooser, check_rows, choosers
 from benchmarks.harness import Section, Settings, duration, race, ratio
 from benchmarks.peers import Contestant, peers
 from benchmarks.reading import require_equal
@@ -57,13 +57,21 @@ class Job:
 
 
 def run(settings: Settings) -> list[Section]:
-    labels, rounds = skewed_labels(length(settings), 300), settings.pick(5, quick=1)
-    jobs = [_local(settings, labels, name, rounds) for name in READERS]
+    labels, rounds = skewed_labels(length(settings), 300), settings.pick(9, quick=1)
+    peers = choosers(labels, N)
+    seconds = race(
+        peers,
+        fresh_input=count().__next__,
+        check=lambda name, seed, rows: check_rows(name, rows, N),
+        rounds=rounds,
+    )
+    fastest = min(seconds, key=seconds.__getitem__)
+    jobs = [_local(settings, labels, peers[fastest], name, rounds) for name in READERS]
     delay = settings.pick(0.02, quick=0.001)
     with serve(settings.folder, delay) as server:
         remote = [row for name in REMOTE for row in _remote(settings, labels, name, rounds, server)]
-    local = _table(jobs, rounds)
-    _chart(jobs, settings.docs / "job.svg" if settings.docs else io.BytesIO())
+    local = _table(jobs, fastest, rounds)
+    _chart(jobs, fastest, settings.docs / "job.svg" if settings.docs else io.BytesIO())
     if settings.docs:
         _rewrite_readme(settings.docs.parent / "README.md", local)
     method = (
@@ -74,10 +82,10 @@ def run(settings: Settings) -> list[Section]:
     return [local, Section("The whole job over HTTP", method, header, remote)]
 
 
-def _local(settings: Settings, labels: np.ndarray, name: str, rounds: int) -> Job:
+def _local(settings: Settings, labels: np.ndarray, choose: Chooser, name: str, rounds: int) -> Job:
     path, readers = stored(settings, name), READERS[name]
     known = peers(path, MAIN[name])
-    contestants = {reader: partial(_with_pandas, labels, known[reader]) for reader in readers}
+    contestants = {reader: partial(_with_peers, choose, known[reader]) for reader in readers}
     contestants |= _draws(labels, path, name)
     warm(path)
     seconds = race(
@@ -133,22 +141,22 @@ def _ours(
     return selection.indices, take(darr, selection).compute()
 
 
-def _with_pandas(labels: np.ndarray, read: Contestant, seed: int) -> Result:
-    indices = np.sort(sample_frame(pd.DataFrame({"label": labels}, copy=False), N, seed).index)
+def _with_peers(choose: Chooser, read: Contestant, seed: int) -> Result:
+    indices = np.sort(choose(seed)).astype(np.int64)
     return indices, read(indices)
 
 
 def _check(settings: Settings, name: str, seed: int, result: Result) -> None:
     indices, rows = result
     require_equal(name, rows, expected_rows(settings, indices))
-    if not 0.5 * N < len(np.unique(indices)) < 1.5 * N:
-        raise AssertionError(f"{name} drew {len(indices)} rows")
+    check_rows(name, indices, N)
 
 
-def _table(jobs: list[Job], rounds: int) -> Section:
+def _table(jobs: list[Job], chooser: str, rounds: int) -> Section:
     method = (
         f"{N} rows of the standard array, from shuffled int32 labels in 300 skewed clusters. The "
-        "peer is pandas `groupby(...).sample(frac=...)`, and then the fastest reader of that "
+        f"peer is the fastest of pandas, polars and DuckDB, here {chooser}, and then the fastest "
+        "reader of that "
         f"layout. Times are medians of {rounds} rounds, and bold is the speed-up over the peer."
     )
     rows = [
@@ -161,7 +169,7 @@ def _table(jobs: list[Job], rounds: int) -> Section:
         ]
         for job in jobs
     ]
-    header = ["layout", "pandas and reader", ORDINARY, SHARED, "ordinary ÷ shared"]
+    header = ["layout", f"{chooser} and reader", ORDINARY, SHARED, "ordinary ÷ shared"]
     return Section("The whole job", method, header, rows)
 
 
@@ -178,11 +186,11 @@ def _rewrite_readme(readme: Path, section: Section) -> None:
     readme.write_text(text, encoding="utf-8")
 
 
-def _chart(jobs: list[Job], target: Path | IO[bytes]) -> None:
+def _chart(jobs: list[Job], chooser: str, target: Path | IO[bytes]) -> None:
     figure = Figure(figsize=(9, 3.8), layout="constrained")
     axes = figure.subplots()
     series = {
-        "pandas and the fastest reader": ("#7b828c", [job.peer for job in jobs]),
+        f"{chooser} and the fastest reader": ("#7b828c", [job.peer for job in jobs]),
         f"dask-sampling, {ORDINARY}": ("#ffb27d", [job.ordinary for job in jobs]),
         f"dask-sampling, {SHARED}": ("#e8590c", [job.shared for job in jobs]),
     }

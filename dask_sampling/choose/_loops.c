@@ -1,8 +1,8 @@
-/* The loops over every label: counting, the sieve, and the sieve for shared chunks.
+/* The loops over every label: coding and counting, the sieve, and the sieve for shared chunks.
  *
  * The NumPy code in census.py, draw.py and sharing.py is the reference, and priority.py has the
- * formula. Each loop runs without the GIL, so the labels may change under it. It therefore reads
- * them only through `load`, which copies them as codes that are sure to be in range.
+ * formula. Each loop runs without the GIL, so the labels may change under it. A label therefore
+ * becomes an index only through `load`, which copies it as a code that is sure to be in range.
  */
 
 #define PY_SSIZE_T_CLEAN
@@ -156,7 +156,46 @@ static PyObject *refuse(void)
     return NULL;
 }
 
-/* ---- Counting ---- */
+/* ---- Coding and counting ---- */
+
+#define BOUNDS(type)                                               \
+    {                                                              \
+        type least = (type)-1, most = 0, value;                    \
+        for (size_t i = 0; i < labels->length; i++) {              \
+            memcpy(&value, bytes + i * sizeof value, sizeof value); \
+            value = (type)(value - (type)labels->low);             \
+            least = value < least ? value : least;                 \
+            most = value > most ? value : most;                    \
+        }                                                          \
+        found[0] = least, found[1] = most;                         \
+    }
+
+VECTORISED static void find_bounds(const Labels *labels, unsigned long long *found)
+{
+    const char *bytes = labels->integers.buf;
+    switch (labels->width) {
+    case 1: BOUNDS(uint8_t) break;
+    case 2: BOUNDS(uint16_t) break;
+    case 4: BOUNDS(uint32_t) break;
+    default: BOUNDS(uint64_t)
+    }
+}
+
+static PyObject *bounds(PyObject *module, PyObject *args)
+{
+    Labels labels;
+    unsigned long long found[2];
+    if (!PyArg_ParseTuple(args, LABELS_FORMAT, LABELS_FIELDS(labels)))
+        return NULL;
+    int fits = check_labels(&labels);
+    if (fits) {
+        Py_BEGIN_ALLOW_THREADS
+        find_bounds(&labels, found);
+        Py_END_ALLOW_THREADS
+    }
+    release_labels(&labels);
+    return fits ? Py_BuildValue("KK", found[0], found[1]) : refuse();
+}
 
 static void count_labels(const Labels *labels, Words *found)
 {
@@ -224,18 +263,26 @@ FOR_AVX2 static inline __m256i mix_high_bits(__m256i words)
     return shift_and_multiply(shift_and_multiply(words, 30, FIRST_FACTOR), 27, SECOND_FACTOR);
 }
 
+static inline int high_half(const uint64_t *word)
+{
+    int half;
+    memcpy(&half, (const char *)word + sizeof half, sizeof half);
+    return half;
+}
+
 /* Pass over eight places at a time, while the highest bits show that none is within its limit. */
 FOR_AVX2 static size_t skip_by_eights(const Slab *slab, size_t place, const uint64_t *limits)
 {
     const uint64_t word = slab->word + place * G;
-    const int *high_halves = (const int *)limits + 1;
     __m256i even = _mm256_set_epi64x(word + 6 * G, word + 4 * G, word + 2 * G, word);
     for (; place + 8 <= slab->count; place += 8) {
         __m256i odd = _mm256_add_epi64(even, _mm256_set1_epi64x(G));
         __m256i high = _mm256_blend_epi32(_mm256_srli_epi64(mix_high_bits(even), 32),
                                           mix_high_bits(odd), 0xAA);
-        __m256i codes = _mm256_loadu_si256((const __m256i *)(slab->codes + place));
-        __m256i limit = _mm256_i32gather_epi32(high_halves, codes, 8);
+        /* Eight loads were quicker than the instruction that gathers. */
+        const uint32_t *codes = slab->codes + place;
+#define AT(i) high_half(limits + codes[i])
+        __m256i limit = _mm256_setr_epi32(AT(0), AT(1), AT(2), AT(3), AT(4), AT(5), AT(6), AT(7));
         limit = _mm256_or_si256(limit, _mm256_set1_epi32(1));
         if (_mm256_movemask_epi8(_mm256_cmpeq_epi32(_mm256_min_epu32(high, limit), high)))
             break;
@@ -320,7 +367,7 @@ typedef struct {
     const uint64_t *numbers, *corners, *offsets;
     size_t count, length;
     uint64_t chunk_key, row_key;
-    const double *cutoffs; /* One for each code. */
+    const double *cutoffs; /* One for each code, and none negative. */
 } Chunks;
 
 /* A row that may arrive in time. The result is an array of these. */
@@ -390,6 +437,19 @@ static void sort_heap(Leader *heap, size_t length)
     }
 }
 
+/* No cell's size times its cut-off is more than this, which takes less time than counting. */
+static double sum_of_cutoffs(const uint32_t *codes, size_t length, const double *cutoffs)
+{
+    double sums[4] = {0};
+    size_t i = 0;
+    for (; i + 4 <= length; i += 4)
+        for (size_t lane = 0; lane < 4; lane++)
+            sums[lane] += cutoffs[codes[i + lane]];
+    for (; i < length; i++)
+        sums[0] += cutoffs[codes[i]];
+    return (sums[0] + sums[1] + sums[2] + sums[3]) * SLACK;
+}
+
 /* Count a chunk's cells, and list those whose first row may arrive in time. Return how many. */
 static size_t find_early_cells(const Scratch *s, size_t length, size_t n_codes, const double *cutoffs,
                                double least_wait)
@@ -402,7 +462,7 @@ static size_t find_early_cells(const Scratch *s, size_t length, size_t n_codes, 
     for (size_t i = 0; i < smaller(n_codes, length); i++) {
         const uint32_t code = by_code ? (uint32_t)i : s->codes[i], size = s->sizes[code];
         s->sizes[code] = 0;
-        if (size * cutoffs[code] > least_wait && size) {
+        if (size * cutoffs[code] >= least_wait && size) {
             s->early[n_early++] = code;
             s->cells[code].wanted = size;
         }
@@ -416,12 +476,15 @@ static void sieve_chunk(const Labels *labels, const Chunks *chunks, size_t chunk
     const size_t start = chunk * chunks->length, first = found->length / LEADER_WORDS;
     const size_t length = smaller(chunks->length, labels->length - start);
     const uint64_t key = priority_of(chunks->chunk_key, chunks->numbers[chunk]);
-    const double least_wait = -log(uniform_of(key, 0)) / SLACK - 1e-300;
-    if ((double)length * latest < least_wait)
+    const size_t n_codes = (size_t)labels->n_values + 1;
+    /* The first wait is -log(uniform), which is never less than 1 - uniform. */
+    const double uniform = uniform_of(key, 0);
+    if ((double)length * latest * SLACK < 1 - uniform)
         return;
     load(labels, start, length, s->codes);
-    const size_t n_early =
-        find_early_cells(s, length, (size_t)labels->n_values + 1, chunks->cutoffs, least_wait);
+    if (length < n_codes && sum_of_cutoffs(s->codes, length, chunks->cutoffs) < 1 - uniform)
+        return;
+    const size_t n_early = find_early_cells(s, length, n_codes, chunks->cutoffs, -log(uniform) / SLACK);
     size_t end = first, n_places = 0;
     for (size_t i = 0; i < n_early; i++) {
         const uint32_t code = s->early[i];
@@ -513,6 +576,7 @@ static PyObject *sieve_shared(PyObject *module, PyObject *args)
 
 /* _loops.pyi describes the arguments and the results. */
 static PyMethodDef functions[] = {
+    {"bounds", bounds, METH_VARARGS, NULL},
     {"count", count, METH_VARARGS, NULL},
     {"sieve", sieve, METH_VARARGS, NULL},
     {"sieve_shared", sieve_shared, METH_VARARGS, NULL},

@@ -1,4 +1,4 @@
-"""The compiled loops. Every array must be contiguous, and each result is an array of int64."""
+"""The compiled loops. Every array must be contiguous. A result in bytes is an array of int64."""
 
 from typing import Any, TypeAlias
 
@@ -6,6 +6,9 @@ from numpy.typing import NDArray
 
 #: Integers, their width in bytes, the one whose code is 0, the number of values, and a mask.
 Labels: TypeAlias = tuple[NDArray[Any], int, int, int, bytes | NDArray[Any] | None]
+
+def bounds(labels: Labels, /) -> tuple[int, int]:
+    """Return the least and the greatest distance from the integer whose code is 0."""
 
 def count(labels: Labels, /) -> bytes:
     """Count the eligible rows of each code and of no label, and then the other rows likewise."""

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from dask_sampling.choose import compiled
 from dask_sampling.choose.priority import priorities, stream_key
 from dask_sampling.errors import ArgumentTypeError
 
@@ -88,11 +89,19 @@ def integer_range(labels: NDArray[Any]) -> NDArray[Any] | None:
     """Return consecutive integers among which are all the labels, unless those lie far apart."""
     if labels.dtype.kind not in "iu" or not (labels.size and labels.dtype.isnative):
         return None
-    low, high, most = int(labels.min()), int(labels.max()), labels.size + 256
+    (low, high), most = _bounds(labels), labels.size + 256
     low = 0 if low >= 0 and high < min(most, 2 * (high - low) + 256) else low
     if high - low >= most:
         return None
     return np.asarray(np.arange(high - low + 1).astype(labels.dtype) + labels.dtype.type(low))
+
+
+def _bounds(integers: NDArray[Any]) -> tuple[int, int]:
+    if not (compiled.loops and integers.flags.c_contiguous):
+        return int(integers.min()), int(integers.max())
+    lowest = int(np.iinfo(integers.dtype).min)
+    low, high = compiled.loops.bounds((integers, integers.itemsize, lowest % 2**64, 0, None))
+    return lowest + low, lowest + high
 
 
 def distances_from(low: int, integers: NDArray[Any]) -> NDArray[Any]:

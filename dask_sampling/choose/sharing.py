@@ -241,7 +241,7 @@ def _in_block(waiting: _WaitingTimes, clusters: NDArray[Any], block: LabelBlock)
         block = replace(block, integers=tiles.arrange(block.unmasked_codes).ravel(), low=0)
     keys, cutoffs = (
         (int(waiting.chunk_key[0]), int(waiting.row_key[0])),
-        waiting.cutoffs[cluster_of_code[:-1]],
+        waiting.cutoffs[cluster_of_code[:-1]].clip(0),
     )
     labels = replace(block, where=None).for_loops()  # A cell holds all its rows, eligible or not.
     found = compiled.loops.sieve_shared(

@@ -27,7 +27,10 @@ _IMPORTED_IN = os.getpid()
 
 
 def thread_count() -> int:
-    return 1 if get_scheduler() is get_sync else dask.config.get("num_workers", None) or CPU_COUNT
+    # get_scheduler would import distributed, which takes longer than most draws.
+    if dask.config.get("scheduler", None) in ("sync", "synchronous", "single-threaded", get_sync):
+        return 1
+    return int(dask.config.get("num_workers", None) or CPU_COUNT)
 
 
 def new_pool() -> ThreadPoolExecutor:

@@ -33,7 +33,7 @@ from dask_sampling.choose.census import (
     merge_in_a_tree,
 )
 from dask_sampling.choose.coding import Coded
-from dask_sampling.graph.threads import shared_among_threads
+from dask_sampling.graph.threads import shared_among_threads, thread_count
 from dask_sampling.labels.containers import fills_of, is_stored_array, sliceable, stored_source_of
 from dask_sampling.labels.filters import (
     ALL_ELIGIBLE,
@@ -43,6 +43,7 @@ from dask_sampling.labels.filters import (
     MaskOfRows,
     both,
 )
+from dask_sampling.labels.text import coded_text
 from dask_sampling.plan.boxes import clipped_to, pieces, times, whole, whole_chunks, within
 from dask_sampling.plan.request import Box, Request, Shape, box_shape, grid_shape
 from dask_sampling.sources.source import ArraySource, Pins, read
@@ -121,7 +122,7 @@ class InProcess:
     def fold(
         self, work: Callable[[LabelBlock], Result], merge: Callable[[list[Result]], Result]
     ) -> Result:
-        tile, results = tile_shape(self.labels, self.unit), []
+        tile, results = self._tile, []
         kept = self._kept if math.prod(self.shape) <= _MOST_KEPT else None
 
         def scan(outer: Box, computed: Any, regions: Iterator[Box]) -> Result:
@@ -142,6 +143,10 @@ class InProcess:
                 shared_among_threads(job, regions) if self._gains_from_threads else [job(regions)]
             )
         return merge_in_a_tree(results, merge)
+
+    @cached_property
+    def _tile(self) -> Shape:
+        return tile_shape(self.labels, self.unit, thread_count() if self._gains_from_threads else 1)
 
     @cached_property
     def _kept(self) -> dict[Shape, LabelBlock]:
@@ -165,13 +170,16 @@ class InProcess:
         yield from computed_blocks(mask if self.unit is None else _realigned(mask, self.unit))
 
 
-def tile_shape(labels: Any, unit: Shape | None = None) -> tuple[int, ...]:
+def tile_shape(labels: Any, unit: Shape | None = None, threads: int = 1) -> tuple[int, ...]:
     """Return the shape of a block: whole storage chunks, grown from the last axis to the first.
 
     With a ``unit``, the block is whole units instead.
     """
     itemsize = labels.dtype.itemsize if hasattr(labels, "dtype") else 1
     rows = min(BLOCK_ROWS, _BLOCK_BYTES // max(itemsize, 1))
+    size = math.prod(labels.shape)
+    if threads > 1 and (count := round(size / rows / threads) * threads):
+        rows = -(-size // count)  # Each thread gets equally many blocks.
     chunks = getattr(labels, "chunks", None) or (1,) * len(labels.shape)
     if unit is not None:
         chunks = _in_whole_units(labels.shape, chunks, unit)
@@ -201,7 +209,9 @@ def chunk_regions(chunks: Sequence[Sequence[int]]) -> Iterator[Box]:
 
 def make_block(labels: Any, where: Any, region: Box, shape: tuple[int, ...]) -> LabelBlock:
     """Code the labels that were read from ``region``, and mark the rows that are not eligible."""
-    labels = labels if isinstance(labels, Coded) else np.asanyarray(labels)
+    if not isinstance(labels, Coded):
+        labels = np.asanyarray(labels)
+        labels = coded_text(labels) or labels
     return LabelBlock.of(labels, where, region, shape)
 
 

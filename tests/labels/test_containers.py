@@ -297,3 +297,25 @@ def test_listed_columns_must_be_of_the_same_rows():
         balanced_indices([column, column[::-1]])
     with pytest.raises(SamplingError, match="one length"):
         balanced_indices([column, column[1:]])
+
+
+@pytest.mark.parametrize("odd", ["a\0c", None, np.nan, "\ud800"])
+@pytest.mark.parametrize("held", ["few objects", "many objects", "StringDType"])
+def test_long_text_gives_the_rows_of_its_codes(held, odd):
+    names = np.array(["a\0b", "ab", "né", odd], object)
+    codes = np.random.default_rng(0).integers(4, size=300_000)
+    labels = names[codes]
+    if held == "many objects":
+        labels = np.array([x if x is odd else (x + " ")[:-1] for x in labels], object)
+    elif held == "StringDType":
+        if odd == "\ud800":
+            pytest.skip("StringDType holds only UTF-8.")
+        labels = labels.astype(
+            np.dtypes.StringDType(**{} if isinstance(odd, str) else {"na_object": odd})
+        )
+    found = balanced_indices(labels, per_cluster=9, exclude=[None], rng=0)
+    expected = balanced_indices(
+        codes, per_cluster=9, exclude=[] if isinstance(odd, str) else [3], rng=0
+    )
+    assert found.indices.tolist() == expected.indices.tolist()
+    assert found.labels.tolist() == names[codes[found]].tolist()

@@ -1,0 +1,26 @@
+"""A draw from a file of labels. It has its own module, so that its process imports no peer."""
+
+from __future__ import annotations
+
+import time
+from pathlib import Path
+
+import dask.array as da
+import h5py
+import numpy as np
+
+from dask_sampling import balanced_indices
+
+
+def draw_from_file(path: Path, container: str, period: int, seconds: Path) -> None:
+    """The file repeats its labels, in another order, every ``period`` rows."""
+    with h5py.File(path) as file:
+        dataset, start = file["labels"], time.perf_counter()
+        labels = da.from_array(dataset) if container == "dask array" else dataset
+        selection = balanced_indices(labels, 1000, rng=0)
+        seconds.write_text(str(time.perf_counter() - start))
+        assert len(np.unique(selection.indices)) == 1000
+        assert np.array_equal(dataset[selection.indices], selection.labels)
+        assert np.array_equal(
+            selection.sizes, np.bincount(dataset[:period]) * (len(dataset) // period)
+        )
