@@ -1,4 +1,4 @@
-"""Choosing rows from labels, beside pandas, polars and DuckDB; and the memory that a billion labels need."""
+"""Choosing rows from labels, beside other libraries, and the cost of a billion labels."""
 
 from __future__ import annotations
 
@@ -119,8 +119,9 @@ def beside_bincount(settings: Settings) -> Section:
         rows.append([shape, duration(counting), *times])
     return Section(
         "Choosing beside counting",
-        "The same draw on int32 labels in 300 clusters, beside `np.bincount`, which only counts them. "
-        "In brackets is the draw's time as a multiple of that. Dirichlet shares give many tiny clusters.",
+        "The same draw on int32 labels in 300 clusters, beside `np.bincount`, which only counts "
+        "them. In brackets is the draw's time as a multiple of that. Dirichlet shares give many "
+        "tiny clusters.",
         ["shares", "`np.bincount`", "the draw", "the draw without the compiled loops"],
         rows,
     )

@@ -37,7 +37,9 @@ def choosers(labels: Any, wanted: int, only: np.ndarray | None = None) -> dict[s
     def with_polars(seed: int) -> np.ndarray:
         kept = table if only is None else table.filter(pl.col("label").is_in(only))
         size = count if count <= smallest else pl.col("row").list.len().clip(0, count)
-        lists = kept.group_by("label").agg("row").select(pl.col("row").list.sample(size, seed=seed))
+        # With a seed of its own, sample would take the same places in every cluster.
+        pl.set_random_seed(seed)
+        lists = kept.group_by("label").agg("row").select(pl.col("row").list.sample(size))
         return lists["row"].explode().to_numpy()
 
     def with_duckdb(seed: int) -> np.ndarray:

@@ -28,7 +28,7 @@ from dask_sampling.errors import Argument, ArgumentError, ArgumentTypeError, Mes
 Result = TypeVar("Result")
 
 FAN_IN = 16
-_SLAB = 1 << 16
+_SLAB = 1 << 18
 _TOO_MANY_FRACTIONS = 1 << 19
 _BIN_THEM = "Pass each row's cluster, or bin the values first (numpy.digitize, pandas.qcut)."
 

@@ -28,8 +28,8 @@ from dask_sampling.choose.priority import (
 )
 from dask_sampling.errors import ArgumentError
 
-# Small enough for the arithmetic on a slab to stay in the processor's cache.
-_SLAB = 1 << 15
+# A shorter slab makes threads wait for the GIL, and a longer one leaves the processor's cache.
+_SLAB = 1 << 17
 _STEPS = np.arange(_SLAB, dtype=np.uint64) * G
 _NO_LIMIT = np.uint64(2**64 - 1)
 

@@ -83,7 +83,8 @@ def uniforms(key: NDArray[np.uint64], rows: NDArray[Any]) -> NDArray[np.float64]
 
 def order_within(sets: NDArray[Any], priority: NDArray[np.uint64]) -> NDArray[np.intp]:
     """Return the order that sorts by set number, and within a set by priority."""
-    order = np.argsort(priority)
-    # Several times quicker than lexsort, as NumPy sorts narrow integers by radix.
-    narrow = sets.astype(np.min_scalar_type(sets.max(initial=0)))
-    return order[np.argsort(narrow[order], kind="stable")]
+    # One sort is several times quicker than lexsort, so the set takes the place of a few low bits.
+    bits = np.uint64(int(sets.max(initial=1)).bit_length())
+    keys = (sets.astype(np.uint64) << (np.uint64(64) - bits)) | (priority >> bits)
+    order = np.argsort(keys)
+    return order if np.diff(keys[order]).all() else np.lexsort((priority, sets))

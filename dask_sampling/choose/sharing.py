@@ -35,7 +35,7 @@ from dask_sampling.choose.priority import order_within, priorities, stream_key
 
 # Rows are pre-filtered in slabs that fit the CPU cache, and get their arrival times in larger
 # batches.
-_SLAB, _BATCH = 1 << 15, 1 << 18
+_SLAB, _BATCH = 1 << 17, 1 << 18
 # No wait is over 37, so every arrival lies between these.
 _BEFORE_ALL, _AFTER_ALL = -1.0, 1e4
 # The pre-filter multiplies where the exact formula divides, so it allows for rounding.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import posixpath
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -49,7 +50,13 @@ class Node(ABC):
 
     def text(self, attribute: str) -> str:
         """Return an attribute as text, or "" if there is none."""
-        return attribute_text(self.attrs.get(attribute, ""))
+        if attribute not in self._texts:
+            self._texts[attribute] = attribute_text(self.attrs.get(attribute, ""))
+        return self._texts[attribute]
+
+    @cached_property
+    def _texts(self) -> dict[str, str]:
+        return {}
 
     def library_object(self) -> Any:
         """Return the node as an object of its format's own library, if that has such."""

@@ -21,7 +21,13 @@ from dask_sampling.interop.cells import (
     without_record,
 )
 from dask_sampling.interop.genes import pick_genes
-from dask_sampling.interop.parts import Parts, import_anndata, parts_of_file, parts_of_object
+from dask_sampling.interop.parts import (
+    GeneTables,
+    Parts,
+    import_anndata,
+    parts_of_file,
+    parts_of_object,
+)
 from dask_sampling.interop.record import RECORD, record_of
 from dask_sampling.libraries import is_anndata, is_instance
 from dask_sampling.opening.inputs import entries, name_of, opened
@@ -52,8 +58,9 @@ def open_parts(
     only_matrices: bool = False,
 ) -> list[Parts]:
     """Open each AnnData that ``data`` names. ``group`` is its path inside a file."""
-    found = []
-    for entry in entries(data, storage_options):
+    found, named = [], entries(data, storage_options)
+    gene_tables = GeneTables() if len(named) > 1 else None
+    for entry in named:
         if is_anndata(entry):
             found.append(parts_of_object(entry))
             continue
@@ -65,7 +72,7 @@ def open_parts(
             )
             if root is None or (cells := anndata_in(root)) is None:
                 raise _not_anndata(entry, root)
-            found.append(parts_of_file(cells, only_matrices=only_matrices))
+            found.append(parts_of_file(cells, gene_tables, only_matrices=only_matrices))
     return found
 
 

@@ -134,7 +134,31 @@ def _rows_in_memory(member: Any, rows: Ints) -> Any:
     return member.iloc[rows] if is_pandas(member) else member[rows]
 
 
-def parts_of_file(root: Node, *, only_matrices: bool) -> Parts:
+class GeneTables:
+    """Reads the ``var`` of files that are joined. If they have the same, it is decoded once."""
+
+    def __init__(self) -> None:
+        self._last: dict[str, tuple[list[Any], Any]] = {}
+
+    def read(self, path: str, node: Node, decode: Callable[[Node], Any]) -> Any:
+        stored, (known, table) = list(_as_stored(node)), self._last.get(path, ([], None))
+        if len(stored) != len(known) or not all(map(np.array_equal, stored, known)):
+            self._last[path] = stored, (table := decode(node))
+        return table
+
+
+def _as_stored(node: Node) -> Iterator[Any]:
+    """Yield the attributes and the undecoded values of all that a table holds."""
+    yield repr([(key, np.asarray(value).tolist()) for key, value in node.attrs.items()])
+    if node.is_array:
+        yield str(node.leaf().dtype)
+        yield node.leaf().read_box(whole(node.leaf().shape))
+    for name, member in () if node.is_array else members_of(node):
+        yield name
+        yield from _as_stored(member)
+
+
+def parts_of_file(root: Node, gene_tables: GeneTables | None, *, only_matrices: bool) -> Parts:
     """Return the parts of a stored AnnData. With ``only_matrices``, anndata is not needed."""
     obs = obs_of(root)
     if obs is None or (names := obs.row_names()) is None:
@@ -146,7 +170,7 @@ def parts_of_file(root: Node, *, only_matrices: bool) -> Parts:
         )
     columns = {title: each.pinned() for title in obs.titles() if (each := _column(obs, title))}
     table = OpenedTable(obs.name, columns, names.pinned())
-    reader = _Reader(Parts(str(root), table, len(names)), only_matrices)
+    reader = _Reader(Parts(str(root), table, len(names)), gene_tables, only_matrices)
     # Before anndata 0.7, raw is "raw.X" and so on, and uns holds the categories of obs and var.
     for name in sorted(members, key=lambda name: name == UNS):
         reader.add(name.replace("raw.", "raw/"), members[name], root)
@@ -162,8 +186,8 @@ def _column(table: Table, title: str) -> Column | None:
 class _Reader:
     """Fills in the parts of a file while it is open."""
 
-    def __init__(self, parts: Parts, only_matrices: bool) -> None:
-        self.parts, self._only_matrices = parts, only_matrices
+    def __init__(self, parts: Parts, gene_tables: GeneTables | None, only_matrices: bool) -> None:
+        self.parts, self._gene_tables, self._only_matrices = parts, gene_tables, only_matrices
         self._old_categories: list[str] = []
 
     def add(self, path: str, node: Node, parent: Node) -> None:
@@ -201,14 +225,24 @@ class _Reader:
             parts.per_gene[path] = self._table(path, table)(np.arange(len(names)))
         else:
             with self._unless_unsupported():
-                value = self._read(node)
-                if isinstance(value, Mapping):
-                    raise UnknownEncoding(f"{node} is a group, and no array or table")
-                if is_per_cell:
-                    parts.require_fit(path, (len(value),))
-                    parts.per_cell[path] = partial(_rows_in_memory, value)
-                else:
-                    parts.per_gene[path] = value
+                self._add_whole(path, node)
+
+    def _add_whole(self, path: str, node: Node) -> None:
+        parts = self.parts
+        if self._gene_tables and path in parts.genes:
+            self._look_through(node, depth=0)
+            value = self._gene_tables.read(path, node, self._read)
+        else:
+            value = self._read(node)
+        if isinstance(value, Mapping):
+            raise UnknownEncoding(f"{node} is a group, and no array or table")
+        if layout.axes_of(path)[0] == OBS:
+            parts.require_fit(path, (len(value),))
+            parts.per_cell[path] = partial(_rows_in_memory, value)
+            return
+        parts.per_gene[path] = value
+        if path in parts.genes:  # Its names need not be read again.
+            parts.genes[path] = Column.held(path, np.asarray(value.index))
 
     def _add_array(self, path: str, source: ArraySource) -> None:
         parts = self.parts
@@ -276,9 +310,11 @@ class _Reader:
 
     def _look_through(self, node: Node, depth: int) -> None:
         """Note the files of an element's arrays. Opening each refuses one that holds pickles."""
+        if depth > _DEEPEST:
+            raise StorageError(f"{node} is corrupt: it holds itself.")
         if node.is_array:
             self.parts.files += node.leaf().locations()
-        for _, member in () if node.is_array or depth > _DEEPEST else members_of(node):
+        for _, member in () if node.is_array else members_of(node):
             self._look_through(member, depth + 1)
 
     @contextmanager

@@ -36,8 +36,10 @@ def read_joined(columns: Sequence[Column], files: Sequence[str]) -> Labels:
     position = {text: at for at, text in enumerate(texts)}
 
     def with_type(coded: Coded) -> Labels:
-        codes = [position.get(text, len(texts)) for text in (*coded.values.tolist(), None)]
-        return labels_of(Coded(values, np.array(codes, np.int32)[coded.codes]))
+        codes = np.array(
+            [position.get(text, len(texts)) for text in coded.values.tolist()], np.intp
+        )
+        return labels_of(Coded(values, codes)).take(coded.codes)
 
     arrays = [
         with_type(cells[at]) if at in cells else each.read() for at, each in enumerate(columns)

@@ -384,3 +384,11 @@ def test_arrays_of_text_are_joined_across_formats():
     whole = anndata.concat([written(cells, "a.h5ad"), written(cells, "a.zarr")])
     assert subset(["a.h5ad", "a.zarr"], [4, 0]).obsm["words"].tolist() == [["a", "é"]] * 2
     assert_saves(["a.h5ad", "a.zarr"], whole)
+
+
+def test_files_keep_only_the_facts_about_genes_that_they_all_state_alike():
+    parts = [full_cells(prefix=prefix) for prefix in "cde"]
+    parts[2].var.loc["e", "id"] = "other"
+    whole = anndata.concat([written(each, f"{at}.h5ad") for at, each in enumerate(parts)], **CONCAT)
+    assert list(whole.var) == ["rank"]
+    assert_same_cells(subset("?.h5ad", ROWS), whole[ROWS].copy(), formats=False)

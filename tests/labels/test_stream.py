@@ -1,8 +1,12 @@
+import multiprocessing
 import os
 import subprocess
 import sys
 import textwrap
+import threading
+from pkgutil import resolve_name
 
+import dask
 import dask.array as da
 import h5py
 import numpy as np
@@ -11,8 +15,16 @@ import zarr
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dask_sampling import SamplingError, Strata, balanced_indices, balanced_split, balanced_take
+from dask_sampling import (
+    SamplingError,
+    Strata,
+    balanced_indices,
+    balanced_split,
+    balanced_take,
+    open_array,
+)
 from dask_sampling.labels import blocks as label_blocks
+from tests.internals import shrink_label_blocks
 from tests.memory import allocating_under
 
 LABELS = np.random.default_rng(0).geometric(0.4, 3000)
@@ -135,3 +147,45 @@ def test_persisted_labels_and_a_mask_made_from_them_work_on_a_cluster(cluster):
     expected = balanced_indices(LABELS, 50, where=LABELS > 1, rng=0)
     assert np.array_equal(balanced_indices(labels, 50, where=labels > 1, rng=0), expected)
     assert np.array_equal(balanced_indices(LABELS, 50, where=labels > 1, rng=0), expected)
+
+
+@pytest.mark.parametrize("held", ["numpy", "h5py", "zarr", "open_array"])
+def test_blocks_run_on_several_threads_and_give_the_rows_of_one(tmp_path, monkeypatch, held):
+    labels = np.random.default_rng(0).integers(-1, 30, 40_000)
+    expected = balanced_indices(labels, 100, rng=0).indices
+    with h5py.File(tmp_path / "y.h5", "w") as file:
+        file.create_dataset("y", data=labels, chunks=(500,), compression="gzip")
+    shrink_label_blocks(monkeypatch, rows=1000, most_grown=1000)
+    threads, both_have_begun = set(), threading.Barrier(2, timeout=30)
+    make_block = resolve_name("dask_sampling.labels.blocks:make_block")
+
+    def noted(*arguments):
+        if threading.get_ident() not in threads and len(threads) < 2:
+            threads.add(threading.get_ident())
+            both_have_begun.wait()
+        return make_block(*arguments)
+
+    monkeypatch.setattr("dask_sampling.labels.blocks.make_block", noted)
+    with h5py.File(tmp_path / "y.h5") as file, dask.config.set(num_workers=2):
+        given = {
+            "numpy": lambda: labels,
+            "h5py": lambda: file["y"],
+            "zarr": lambda: zarr.create_array(tmp_path / "y.zarr", data=labels, chunks=(500,)),
+            "open_array": lambda: open_array(tmp_path / "y.h5"),
+        }[held]()
+        np.testing.assert_array_equal(balanced_indices(given, 100, rng=0).indices, expected)
+    assert len(threads) == 2
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_process_draws_after_its_parent_has_used_the_threads():
+    labels = np.arange(3_000_000, dtype="i4") % 7
+    expected = balanced_indices(labels, 100, rng=0).indices.tolist()
+    context = multiprocessing.get_context("fork")
+    answers = context.Queue()
+    child = context.Process(
+        target=lambda: answers.put(list(balanced_indices(labels, 100, rng=0))), daemon=True
+    )
+    child.start()
+    assert answers.get(timeout=60) == expected
+    child.join()

@@ -332,6 +332,22 @@ def test_a_letter_is_decoded_far_down_a_long_file(read, encoding):
     assert read("\r\n".join(["y", *labels]).encode(encoding), "y") == labels
 
 
+def test_a_long_file_that_changes_its_encoding_is_refused(read):
+    with pytest.raises(SamplingError, match="not utf-8 text throughout"):
+        read(("y\n" + f"{'é' * 100}\n" * 12_000).encode() + "é\n".encode("cp1252"), "y")
+
+
+@pytest.mark.parametrize("shift", range(4))
+def test_a_letter_may_lie_across_two_blocks(read, shift):
+    labels = [
+        "x" * (1000 + shift),
+        *["y" * 1023] * 1022,
+        "z" * 1040 + "上海",
+        *["上海" * 170] * 1100,
+    ]
+    assert read("\n".join(["label", *labels]).encode(), "label") == labels
+
+
 def outcome(read, text):
     with warnings.catch_warnings(record=True, action="always") as seen:
         try:
@@ -359,7 +375,7 @@ def test_blocks_and_pyarrow_change_no_label_and_no_message(read, header, lines, 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("dask_sampling.tables.csv.head._HEAD_LINES", 3)
         expected = outcome(read, text)
-        patch.setattr("dask_sampling.tables.csv.text._BLOCK_CHARACTERS", block)
+        patch.setattr("dask_sampling.tables.csv.text._BLOCK_BYTES", block)
         patch.setattr("dask_sampling.tables.csv.body._LEAST_FOR_ARROW", 1)
         assert outcome(read, text) == expected
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import h5py
@@ -74,6 +74,10 @@ class Hdf5Node(Node):
         return as_view(self.leaf(), self.item)
 
     def leaf(self) -> ArraySource:
+        return self._leaf
+
+    @cached_property
+    def _leaf(self) -> ArraySource:
         # Through an external link, the dataset lives in another file.
         if self._reader is None or self.item.id.fileno != self._file.id.fileno:
             return source_of_dataset(self.item)

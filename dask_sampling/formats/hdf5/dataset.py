@@ -127,7 +127,7 @@ class Hdf5Source(StoredSource):
 
     def pinned(self) -> Leaf:
         # A file that is being written has no version to hold on to.
-        return self if self.in_process() else super().pinned()
+        return self if self.is_pinned or self.in_process() else super().pinned()
 
     def look_up(self) -> Leaf:
         if not self.address.location.remote:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import importlib
 import io
 import itertools
@@ -10,11 +11,12 @@ import unicodedata
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from dask_sampling.errors import Argument, ArgumentError, FormatError, Message, SamplingError
 
-_BLOCK_CHARACTERS = 1 << 20
+_BLOCK_BYTES = 1 << 20
 _HEAD = 1 << 16
 # Control characters, a blank file, or UTF-16 that could not be decoded as such.
 _NO_TEXT = re.compile(r"[\x01-\x08\x0e-\x19]|^\0{8}|(?:\0[^\0]){4}")
@@ -57,23 +59,32 @@ def require_known(encoding: str | None) -> None:
 
 def text_blocks(stream: io.RawIOBase, name: str, encoding: str | None) -> Iterator[str]:
     """Yield a stream's text in blocks of whole lines. The last may lack its line end."""
-    try:
-        with _unpacked(stream, name) as content:
-            if encoding is None:
-                import chardet
+    with _unpacked(stream, name) as content:
+        pieces = iter(partial(content.read, _BLOCK_BYTES), b"")
+        blocks = _whole_lines(_decoded(pieces, name, encoding))
+        first = next(blocks, "").removeprefix("\ufeff")
+        if _NO_TEXT.search(first[:_HEAD]):
+            raise _no_text(name)
+        for block in itertools.chain([first], blocks):
+            yield block.replace('"NA"', f'"NA{_QUOTED}"') if '"' in block else block
 
-                data = content.read()
-                found = chardet.detect(data, include_encodings=_ENCODINGS, max_bytes=len(data) or 1)
-                content, encoding = io.BytesIO(data), found["encoding"]
-            if encoding is None:
-                raise _no_text(name)
-            text = io.TextIOWrapper(content, encoding, newline="\n")
-            blocks = iter(lambda: text.read(_BLOCK_CHARACTERS) + text.readline(), "")
-            first = next(blocks, "").removeprefix("\ufeff")
-            if _NO_TEXT.search(first[:_HEAD]):
-                raise _no_text(name)
-            for block in itertools.chain([first], blocks):
-                yield block.replace('"NA"', f'"NA{_QUOTED}"')
+
+def _decoded(pieces: Iterator[bytes], name: str, encoding: str | None) -> Iterator[str]:
+    """Decode a file without holding all of it. ASCII says nothing of its encoding."""
+    for piece in () if encoding else pieces:
+        if piece.isascii() and b"\0" not in piece:
+            yield piece.decode()
+            continue
+        import chardet
+
+        piece += next(pieces, b"")  # The first letter that is not ASCII may be cut in two.
+        found = chardet.detect(piece, include_encodings=_ENCODINGS, max_bytes=len(piece))
+        if (encoding := found["encoding"]) is None:
+            raise _no_text(name)
+        pieces = itertools.chain([piece], pieces)
+        break
+    try:
+        yield from codecs.iterdecode(pieces, encoding or "ascii")
     except UnicodeError as error:
         raise FormatError(
             Message(
@@ -82,6 +93,17 @@ def text_blocks(stream: io.RawIOBase, name: str, encoding: str | None) -> Iterat
                 ", or save it again as UTF-8.",
             )
         ) from error
+
+
+def _whole_lines(texts: Iterator[str]) -> Iterator[str]:
+    rest: list[str] = []
+    for text in texts:
+        if end := text.rfind("\n") + 1:
+            yield "".join([*rest, text[:end]])
+            rest.clear()
+        rest.append(text[end:])
+    if any(rest):
+        yield "".join(rest)
 
 
 def _no_text(name: str) -> FormatError:
