@@ -13,7 +13,7 @@ TORCH ?= $(if $(filter .venv,$(VENV)),torch==2.13.0 torchdata==0.11.0 lightning=
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-newest test-lowest test-oldest-xarray lint docs bench bench-quick notebooks
-.PHONY: test-sanitized wheel-check seaweedfs upgrade
+.PHONY: install-newest test-sanitized wheel-check seaweedfs upgrade
 
 demo: $(VENV)/.package
 	$(BIN)/dask-sampling demo
@@ -21,11 +21,14 @@ demo: $(VENV)/.package
 test: $(VENV)/.development $(if $(TORCH),$(VENV)/.torch) seaweedfs
 	DASK_SAMPLING_REQUIRE_TORCH=$(if $(TORCH),1) $(BIN)/pytest $(PARALLEL) $(ARGS)
 
+test-newest: install-newest
+	$(MAKE) test VENV=.venv-newest
+
 # An environment that another Python made is replaced.
-test-newest: NEWEST = $(shell .ci/find-python)
-test-newest:
+install-newest: NEWEST = $(shell .ci/find-python)
+install-newest:
 	test "$$(.venv-newest/bin/python -V 2>&1)" = "$$("$(NEWEST)" -V)" || rm -rf .venv-newest
-	$(MAKE) upgrade test PYTHON="$(NEWEST)" VENV=.venv-newest
+	$(MAKE) upgrade .venv-newest/.development PYTHON="$(NEWEST)" VENV=.venv-newest
 
 test-lowest: seaweedfs | $(BIN)/uv
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv-lowest
