@@ -1,4 +1,4 @@
-"""A draw from a file of labels. It has its own module, so that its process imports no peer."""
+"""Jobs whose memory is measured. They have their own module, so that their process has no peer."""
 
 from __future__ import annotations
 
@@ -8,8 +8,9 @@ from pathlib import Path
 import dask.array as da
 import h5py
 import numpy as np
+import pyarrow as pa
 
-from dask_sampling import balanced_indices
+from dask_sampling import balanced_indices, subset
 
 
 def draw_from_file(path: Path, container: str, period: int, seconds: Path) -> None:
@@ -24,3 +25,7 @@ def draw_from_file(path: Path, container: str, period: int, seconds: Path) -> No
         assert np.array_equal(
             selection.sizes, np.bincount(dataset[:period]) * (len(dataset) // period)
         )
+
+
+def sample_table(data: object, share: bool, seed: int) -> pa.Table:
+    return subset(data, balanced_indices("label", 1000, data=data, share_chunks=share, rng=seed))

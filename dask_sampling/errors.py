@@ -10,7 +10,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any
 
 _MOST_NAMED = 10
@@ -185,12 +185,17 @@ def report_unsupported(verb: str, problems: Sequence[str], *, skip: bool) -> Non
     warn(f"Skipped what cannot be {verb}: {listed}.")
 
 
-def warn(message: str) -> None:
-    """Issue a ``UserWarning`` that points at the caller's own line."""
-    package = os.path.dirname(__file__) + os.sep
-    frame = sys._getframe()
+def caller_frame() -> FrameType:
+    """Return the innermost frame that is not the package's own."""
+    package, frame = os.path.dirname(__file__) + os.sep, sys._getframe()
     while frame.f_back and frame.f_code.co_filename.startswith(package):
         frame = frame.f_back
+    return frame
+
+
+def warn(message: str) -> None:
+    """Issue a ``UserWarning`` that points at the caller's own line."""
+    frame = caller_frame()
     file, module = frame.f_code.co_filename, frame.f_globals.get("__name__", "<unknown>")
     # warnings.warn would note what it has shown among the caller's globals, which may be in use.
     warnings.warn_explicit(

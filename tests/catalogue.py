@@ -13,7 +13,10 @@ import h5py
 import hdf5plugin
 import numcodecs
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import zarr
+from pyarrow import feather
 from zarr.codecs import (
     BloscCodec,
     BytesCodec,
@@ -254,6 +257,20 @@ def example(module):
     return write
 
 
+def table(write_table, rows_option):
+    """A column with an array in each row."""
+
+    def write(path, values, chunks):
+        values = values.astype(values.dtype.newbyteorder("="))
+        column = pa.array(values.ravel())
+        for length in values.shape[:0:-1]:
+            column = pa.FixedSizeListArray.from_arrays(column, length)
+        write_table(pa.table({"x": column}), path, **{rows_option: chunks[0]})
+        return values
+
+    return write
+
+
 X = "group/x"
 LATEST = {"libver": "latest"}
 FILTER = blosc2.Filter
@@ -263,6 +280,8 @@ LAYOUTS = {
         for each in FORMATS
         if hasattr(each.module, "write_example")
     },
+    "parquet": Layout(table(pq.write_table, "row_group_size"), "x", kinds="biuf"),
+    "arrow": Layout(table(feather.write_feather, "chunksize"), "x", kinds="biuf"),
     "npy-fortran": Layout(npy("F"), compressed=False),
     "npz": Layout(npz(np.savez), "x", compressed=False),
     "npz-compressed": Layout(npz(np.savez_compressed), "x"),

@@ -1,6 +1,7 @@
 """Small files for the fuzzer to damage, which between them reach every parser of ours."""
 
 import json
+import re
 import zipfile
 from dataclasses import dataclass, field
 
@@ -9,6 +10,8 @@ import h5py
 import hdf5plugin
 import numcodecs
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import zarr
 from zarr.codecs import BytesCodec, ShardingCodec, ZstdCodec
 
@@ -68,6 +71,31 @@ class Hdf5(Specimen):
     def library(self, path, rows):
         with h5py.File(path) as file:
             return np.array([file["x"][row] for row in rows], file["x"].dtype)
+
+
+class Parquet(Specimen):
+    """Vectors, or with one axis numbers. The chunks are large enough to be read by the page."""
+
+    def write(self, path):
+        values = positional(self.shape) * 7919 % self.options.get("distinct", 2**30)
+        values = values.astype("i4")
+        column, options = pa.array(values.ravel()), dict(self.options)
+        if values.ndim > 1:
+            column = pa.FixedSizeListArray.from_arrays(column, values.shape[1])
+        options.pop("distinct", None)
+        table = pa.table({"x": column})
+        pq.write_table(table, path, data_page_size=2000, write_batch_size=50, **options)
+        return values
+
+    def places(self, content):
+        """Strike the footer, the indexes and the starts of pages, as the rest is mere values."""
+        starts = [found.start() for found in re.finditer(rb"\x15[\0\4\6]\x15", content)]
+        near = np.add.outer(starts, np.arange(60)).ravel()
+        return np.append(near[near < len(content)], range(len(content) - 900, len(content)))
+
+    def library(self, path, rows):
+        column = pq.ParquetFile(path).read(use_threads=False)[0]
+        return np.array(column.take(rows % len(column)).to_pylist(), "i4")
 
 
 class Blosc2(Specimen):
@@ -218,7 +246,14 @@ def format_2(compressor, chunks):
 GZIP = {"compression": "gzip", "shuffle": True}
 BLOCKS = {"chunks": (20, 16), "blocks": (5, 16)}
 CRC32C = zarr.codecs.Crc32cCodec()
+NO_SCHEMA = {"store_schema": False, "compression": "none"}
 SPECIMENS = {
+    "parquet-plain": Parquet(
+        (600, 12), {"use_dictionary": False, "data_page_version": "1.0", **NO_SCHEMA}
+    ),
+    "parquet-indexed": Parquet((900, 20), {"distinct": 900, "write_page_index": True}),
+    "parquet-v2": Parquet((900, 20), {"distinct": 900, "data_page_version": "2.0", **NO_SCHEMA}),
+    "parquet-numbers": Parquet((12_000,), {"compression": "zstd", "use_dictionary": False}),
     "hdf5-contiguous": Hdf5((6, 4)),
     "hdf5-chunks": Hdf5((12, 4), {"chunks": (3, 2), "fillvalue": -1}),
     "hdf5-gzip": Hdf5((40, 4), {"chunks": (10, 4), **GZIP}),

@@ -79,7 +79,7 @@ FLAGS = {
     "sample": (
         "file --dataset -d --labels -l --column -c -n -N --per-cluster --strategy --exclude "
         "--oversample --share-chunks --seed --output -o --overwrite --dry-run --scheduler "
-        "--storage-option --axis --join --skip-unsupported --encoding"
+        "--storage-option --axis --join --skip-unsupported --encoding --where --columns"
     ),
     "convert": (
         "source target --dataset -d --layout --chunks --shards --compressors --zarr-format "

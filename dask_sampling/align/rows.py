@@ -27,6 +27,10 @@ class RowTable:
         """Say where the names are, if there are any. Tables with one token have the same."""
         return None
 
+    def identity(self, rows: Ints) -> str | None:
+        """Say which rows of which files these are, if that needs no reading."""
+        return None
+
     def is_guessed_wrong(self, other: Names) -> bool:
         """Tell whether `names` were only a guess, and are of other things than these names."""
         return False

@@ -186,8 +186,13 @@ def _compare_names(
 
 def _compare_tables(axes: Sequence[_Axis], rows: Ints) -> None:
     """Compare the names of some rows on one axis, or else a column that two sides have."""
+    # The same rows of the same file agree, so one side stands for all such.
+    ranked = sorted(axes, key=lambda axis: bool(axis.table and axis.table.checked_columns))
+    distinct = {(axis.table and axis.table.identity(rows)) or axis: axis for axis in ranked}
+    if len(axes := [axis for axis in axes if axis in distinct.values()]) < 2:
+        return
     # A label file may have to be parsed, so it comes last, and only if another side has names.
-    *others, last = sorted(axes, key=lambda axis: bool(axis.table and axis.table.checked_columns))
+    *others, last = (axis for axis in ranked if axis in axes)
     named = [axis for axis in others if axis.has_names(rows)]
     named += [last] if named and last.has_names(rows) else []
     names_of, agreed = cache(lambda axis: axis.names(rows)), set[frozenset[_Axis]]()

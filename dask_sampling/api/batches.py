@@ -45,10 +45,11 @@ def iter_batches(
     Parameters
     ----------
     darr
-        Whatever `take` accepts, or a mapping of such arrays and of pandas tables. Of a mapping,
-        ``rows`` is a dict.
+        Whatever `take` accepts, a table as for `subset`, or a mapping of such arrays and tables.
+        Of a mapping, ``rows`` is a dict.
     labels
-        One label for each position along ``axis``, as for `balanced_take`, or a `Strata`. A
+        One label for each position along ``axis`` or a name, as for `balanced_take`, or a
+        `Strata`. A
         `Selection` gives one pass over its rows, in its order, with a short last batch.
     batch_size
         The number of rows in a batch: at most 100,000,000, and at most 64 GiB.

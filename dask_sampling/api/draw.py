@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,7 +18,7 @@ from dask_sampling.choose.scope import Order
 from dask_sampling.choose.selection import Selection, natural_dtype
 from dask_sampling.choose.split import check_parts
 from dask_sampling.errors import ArgumentError
-from dask_sampling.labels.population import Labelled
+from dask_sampling.interop.named import Arguments
 
 
 def balanced_indices(
@@ -32,6 +34,8 @@ def balanced_indices(
     rng: Seed = None,
     oversample: bool = False,
     share_chunks: Any = None,
+    data: Any = None,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> Selection:
     """Draw rows so that every cluster shows up, uniformly within each and without replacement.
 
@@ -72,7 +76,14 @@ def balanced_indices(
     share_chunks
         Make the clusters pick the same chunks of the data, so that fewer are read. Give the
         chunk's shape over the labels or, for 1-D labels, the array that will be read. Each cluster
-        still gives a simple random sample, but a mean over all of them can be less precise.
+        still gives a simple random sample, but a mean over all of them can be less precise. With
+        ``data``, True stands for the chunks of its largest column or array.
+    data
+        Anything that `subset` accepts. ``labels`` may then be the name of a column or a variable,
+        or a list of names, and ``where`` an expression over them, as in ``DataFrame.query``. Only
+        those columns are read. Labels that name their rows are matched to the data by name.
+    storage_options
+        Credentials and settings for a URL of ``data``, as fsspec takes them.
 
     Returns
     -------
@@ -99,7 +110,8 @@ def balanced_indices(
         oversample=oversample,
         share_chunks=share_chunks,
     )
-    return Labelled.of(unwrapped(labels), design).draw(design)
+    given = Arguments.of(unwrapped(labels), design, data, storage_options)
+    return given.labelled().draw(given.design)
 
 
 class Strata:
@@ -111,7 +123,7 @@ class Strata:
 
     Parameters
     ----------
-    labels, exclude, where
+    labels, exclude, where, data, storage_options
         As for `balanced_indices`.
 
     Examples
@@ -123,10 +135,22 @@ class Strata:
     array([3, 3, 7, 7])
     """
 
-    def __init__(self, labels: Any, *, exclude: Any = None, where: Any = None) -> None:
-        self._index = Labelled.of(
-            unwrapped(labels), Design.of(exclude=exclude, where=where)
-        ).indexed()
+    def __init__(
+        self,
+        labels: Any,
+        *,
+        exclude: Any = None,
+        where: Any = None,
+        data: Any = None,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        design = Design.of(exclude=exclude, where=where)
+        given = Arguments.of(unwrapped(labels), design, data, storage_options)
+        self._index = given.labelled().indexed()
+        #: What ``share_chunks=True`` stands for. Without data, it stays True, which is an error.
+        self._own_chunks: Any = True
+        with suppress(ArgumentError):
+            self._own_chunks = given.data is None or given.data.unit(self._index.census.dimensions)
 
     @property
     def clusters(self) -> NDArray[Any]:
@@ -172,6 +196,8 @@ class Strata:
             oversample=oversample,
             share_chunks=share_chunks,
         )
+        if design.shares_own_chunks:
+            design = replace(design, share_chunks=self._own_chunks)
         return self._index.draw(design)
 
     def __repr__(self) -> str:
@@ -194,6 +220,8 @@ def balanced_split(
     where: Any = None,
     order: Order = "row",
     rng: Seed = None,
+    data: Any = None,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> dict[str, Selection]:
     """Draw several samples that share no row, and with ``groups`` no group.
 
@@ -213,8 +241,8 @@ def balanced_split(
         alone, groups need memory for every row.
     strategy
         How a part with a count shares it out among the clusters.
-    clusters, exclude, where, order, rng
-        As for `balanced_indices`.
+    clusters, exclude, where, order, rng, data, storage_options
+        As for `balanced_indices`. With ``data``, ``groups`` may be a name too.
 
     Returns
     -------
@@ -248,4 +276,5 @@ def balanced_split(
             "Every part is a fraction of each cluster, so strategy would have no effect. "
             "Leave it out, or give the parts as counts of rows."
         )
-    return Labelled.of(labels, design).split(design, checked, groups)
+    given = Arguments.of(labels, design, data, storage_options, groups)
+    return given.labelled().split(given.design, checked, given.groups)

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from dask.array.core import Array
+from typing import Any
 
 from dask_sampling.graph.explain import read_plan_of
 from dask_sampling.plan.report import ReadPlan
 
 
-def explain(sample: Array, *, analyze: bool = False) -> ReadPlan:
+def explain(sample: Any, *, analyze: bool = False) -> ReadPlan:
     """Return how a sample is read: its path, the chunks that it touches, and its tasks.
 
     Parameters
     ----------
-    sample : dask.array.Array
-        As `take`, `take_points` or `balanced_take` returned it.
+    sample : dask.array.Array or pyarrow.Table
+        As `take`, `take_points` or `balanced_take` returned it, or as `subset` read it from files.
+        A table's chunks are the pages of its largest column.
     analyze : bool
         Also run the read tasks, on the scheduler in use, and record what each one cost.
 

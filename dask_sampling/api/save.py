@@ -31,16 +31,17 @@ def save_sample(
     Parameters
     ----------
     target : path
-        A local ``.npz``, ``.h5`` or ``.zarr``, which holds one array, or a ``.h5ad``, which holds
-        all of an AnnData with all its categories, and needs the ``anndata`` extra.
-    data : whatever `take` accepts, or the AnnData that `subset` accepts
+        A local ``.npz``, ``.h5`` or ``.zarr``, which holds one array. A ``.h5ad`` holds all of an
+        AnnData with all its categories, and needs the ``anndata`` extra. A ``.parquet`` holds a
+        table, with the added columns ``_row`` and ``_weight``, and needs the ``arrow`` extra.
+    data : whatever `take` accepts, or the AnnData or table that `subset` accepts
         Of an AnnData, the formats of one array hold ``X``.
     rows : Selection
         Drawn from one label for each row of ``data``.
     axis : int or tuple of int
         The axis of an array for each dimension of the labels. In the file, the sample comes first.
     columns, join
-        For AnnData, as for `subset`.
+        For AnnData and tables, as for `subset`.
     skip_unsupported : bool
         Leave out, with a warning, the parts of an AnnData that cannot be saved. They are
         otherwise an error.
@@ -60,7 +61,7 @@ def save_sample(
     ...     print(saved["rows"], saved["labels"])
     [10 12] ['a' 'c']
     """
-    from dask_sampling.write.sample import Sampled, SampleWriter
+    from dask_sampling.write.sample import SampleWriter, open_sampled
 
     if not isinstance(rows, Selection):
         raise ArgumentTypeError(
@@ -68,7 +69,7 @@ def save_sample(
             "Draw one with balanced_indices, or write what take or subset returns."
         )
     writer = SampleWriter.of(target, overwrite=overwrite, skip_unsupported=skip_unsupported)
-    sampled = Sampled.of(
+    sampled = open_sampled(
         data, target, axis=axis, columns=columns, join=join, storage_options=storage_options
     )
     writer.save(sampled, rows, {} if np.array_equal(axis, 0) else {"axis": np.ravel(axis).tolist()})

@@ -6,10 +6,14 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
+from dask_sampling.choose.selection import Selection
 from dask_sampling.errors import ArgumentError, ArgumentTypeError
 from dask_sampling.interop.anndata import NotAnnData, is_anndata_group, subset_anndata
 from dask_sampling.interop.cells import require_first_axis
 from dask_sampling.interop.mappings import subset_mapping
+from dask_sampling.interop.tables import open_table
 from dask_sampling.interop.xarray import subset_xarray
 from dask_sampling.libraries import is_anndata, is_instance
 
@@ -31,10 +35,11 @@ def subset(
 
     Parameters
     ----------
-    data : AnnData, xarray.DataArray, xarray.Dataset or mapping
-        An AnnData may be in memory or backed; a path, URL, list or glob of ``.h5ad`` or Zarr; or
-        an open group, such as a modality of a MuData. A mapping holds pandas tables and
-        whatever `take` accepts.
+    data : table, AnnData, xarray.DataArray, xarray.Dataset or mapping
+        A table is a path, URL, list, glob or folder of Parquet or Arrow files; a pandas, polars,
+        Arrow or dask frame; or a Hugging Face or Lance dataset. An AnnData may be in memory or
+        backed; a path, URL, list or glob of ``.h5ad`` or Zarr; or an open group, such as a
+        modality of a MuData. A mapping holds tables, and whatever `take` accepts.
     rows : Selection, 1-D integers or boolean mask
         As for `take`. A `Selection` must have been drawn from labels that fit ``data``.
     axis : int or tuple of int
@@ -42,10 +47,10 @@ def subset(
     dim : name or sequence of names, optional
         For xarray, the dimensions to sample. By default those of the labels that were drawn from.
     columns : names, integers, slice or boolean mask, optional
-        For AnnData, the genes to keep. ``raw`` keeps all of its own.
+        The columns of a table to keep, or the genes of an AnnData. ``raw`` keeps all of its own.
     join : {"inner", "outer"}, optional
-        For several AnnData whose genes or parts differ, as in ``anndata.concat``. The same genes
-        in another order need none.
+        For several files whose columns, genes or parts differ: keep what all have, or fill in
+        what some lack. The same ones in another order need none.
     skip_unsupported : bool
         Leave out, with a warning, the parts of an AnnData that cannot be read. They are
         otherwise an error.
@@ -54,7 +59,8 @@ def subset(
 
     Returns
     -------
-    anndata.AnnData, xarray.DataArray, xarray.Dataset or dict
+    table, anndata.AnnData, xarray.DataArray, xarray.Dataset or dict
+        A table is of the kind that was given, and files and Lance give a ``pyarrow.Table``.
         An AnnData is in memory, equals ``adata[rows, columns].copy()``, and records a `Selection`
         in ``uns["dask_sampling"]``. An xarray object is lazy, and equals ``isel({dim: rows})``;
         pixels lie along a new dimension, ``"sample"``. A dict holds lazy arrays, and tables.
@@ -72,6 +78,10 @@ def subset(
     if any(is_instance(data, "xarray", kind) for kind in ("DataArray", "Dataset")):
         _refuse("xarray", columns=columns, join=join, storage_options=storage_options)
         return subset_xarray(data, rows, axis, dim)
+    if (table := open_table(data, storage_options)) is not None:
+        _refuse("a table", dim=dim, axis=None if np.array_equal(np.ravel(axis), [0]) else axis)
+        selection = rows if isinstance(rows, Selection) else None
+        return table.chosen(columns, join).take(table.checked_rows(rows), selection)
     is_named = isinstance(data, str | os.PathLike | list | tuple)
     if is_named or is_anndata(data) or is_anndata_group(data):
         _refuse("AnnData", dim=dim)
@@ -86,8 +96,8 @@ def subset(
         _refuse("a mapping", dim=dim, columns=columns, join=join)
         return subset_mapping(data, rows, axis, storage_options)
     raise ArgumentTypeError(
-        f"data must be an AnnData, an xarray object or a mapping, not {type(data).__name__}. "
-        f"{_OTHERWISE}"
+        "data must be a table, an AnnData, an xarray object or a mapping, not "
+        f"{type(data).__name__}. {_OTHERWISE}"
     )
 
 

@@ -23,6 +23,9 @@ from dask_sampling.graph.origins import dimensions_of
 from dask_sampling.graph.recognise import source_of
 from dask_sampling.graph.sharing import unit_along
 from dask_sampling.graph.take import plan_of, sample_at, sample_of
+from dask_sampling.interop.named import Arguments
+from dask_sampling.interop.tables import open_table
+from dask_sampling.interop.tables.base import DataTable
 from dask_sampling.labels.placement import check_points, check_rows, place_labels, place_selection
 from dask_sampling.plan.request import Request
 from dask_sampling.sources.windows import refuse_wrapping
@@ -151,7 +154,7 @@ def balanced_take(
     rng: Seed = None,
     oversample: bool = False,
     share_chunks: Any = None,
-) -> Array:
+) -> Any:
     """Draw a cluster-balanced sample of rows. They are chosen now, and read when it is computed.
 
     To keep the rows' indices, labels and weights too, draw with `balanced_indices` and pass
@@ -160,9 +163,11 @@ def balanced_take(
     Parameters
     ----------
     darr : dask array, NumPy array, xarray.DataArray, or whatever `open_array` accepts
-        The array to read.
-    labels : array-like, Strata or Selection
-        One label for each position along ``axis``.
+        The array to read. It may also be a table, as for `subset`.
+    labels : array-like, str, Strata or Selection
+        One label for each position along ``axis``. A name, or a list of names, stands for a column
+        of the table, of the AnnData's ``obs`` or of the array's Parquet file, or for a coordinate
+        of the ``DataArray``. ``where`` may be an expression over those.
     N : int, optional
         The total wanted; 1000 unless ``per_cluster`` is given.
     axis : int or tuple of int
@@ -178,6 +183,7 @@ def balanced_take(
     Returns
     -------
     dask.array.Array
+        Of a table, it is what `subset` gives.
 
     Examples
     --------
@@ -199,15 +205,31 @@ def balanced_take(
         oversample=oversample,
         share_chunks=share_chunks,
     )
-    source = source_of(darr)
+    table = open_table(darr)
+    given = Arguments.in_first(table or darr, unwrapped(labels), design)
+    if table is not None:
+        return _of_table(table, given, axis)
+    labels, design, source = given.labels, given.design, source_of(darr)
     data = dimensions_of(darr, source)
     if isinstance(labels, Selection):
         design.refuse_for_selection()
         selection, axes = labels, place_selection(data, labels, axis, "darr")
     else:
-        placed = place_labels(data, unwrapped(labels), axis, design)
+        placed = place_labels(data, labels, axis, design)
         design, axes = placed.design, placed.axes
-        if share_chunks is True or share_chunks is np.True_ or share_chunks is darr:
+        if design.shares_own_chunks or share_chunks is darr:
             design = replace(design, share_chunks=unit_along(source, axes))
         selection = placed.labelled.draw(design)
     return sample_at(source, axes, selection.indices, parallelism, selection=selection)
+
+
+def _of_table(table: DataTable, given: Arguments, axis: Any) -> Any:
+    selection, design = given.labels, given.design
+    if isinstance(selection, Selection):
+        design.refuse_for_selection()
+    else:
+        if design.shares_own_chunks:
+            design = replace(design, share_chunks=table.decoded_rows())
+        placed = place_labels(table.dimensions(), given.labels, axis, design, "the table")
+        selection = placed.labelled.draw(design)
+    return table.take(table.checked_rows(selection), selection)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from dask_sampling.batches.tables import TableRows
 from dask_sampling.choose.draw import Rows
 from dask_sampling.plan.answers import Block, inverted, is_sparse, join
 from dask_sampling.plan.request import Ints
@@ -93,7 +94,10 @@ def _picked(blocks: NamedBlocks, places: Ints) -> NamedBlocks:
 
 
 def _joined(parts: list[NamedBlocks]) -> NamedBlocks:
-    joined = {name: join([part[name] for part in parts]) for name in parts[0]}
+    joined: NamedBlocks = {
+        name: (TableRows.joined if isinstance(first, TableRows) else join)([p[name] for p in parts])
+        for name, first in parts[0].items()
+    }
     return {
         name: block.asformat(parts[0][name].format) if is_sparse(block) else block
         for name, block in joined.items()
@@ -101,6 +105,8 @@ def _joined(parts: list[NamedBlocks]) -> NamedBlocks:
 
 
 def _may_hold_mutable_objects(block: Block) -> bool:
+    if isinstance(block, TableRows):
+        return block.holds_objects
     if block.dtype.names:
         return any(_may_hold_mutable_objects(block[name]) for name in block.dtype.names)
     return block.dtype == object and not set(map(type, block.flat)) <= {str, bytes}
@@ -112,6 +118,8 @@ def row_bytes(blocks: NamedBlocks) -> int:
 
 
 def _row_bytes(block: Block) -> int:
+    if isinstance(block, TableRows):
+        return block.row_bytes
     if hasattr(block, "indptr"):
         size = block.data.nbytes + block.indices.nbytes + block.indptr.nbytes
         return int(size // block.shape[0])

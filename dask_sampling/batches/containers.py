@@ -12,9 +12,10 @@ from numpy.typing import NDArray
 
 from dask_sampling.choose.coding import as_objects
 from dask_sampling.errors import ArgumentError, import_extra
-from dask_sampling.libraries import is_instance
+from dask_sampling.libraries import is_frame, is_instance, is_pandas
 from dask_sampling.plan.answers import is_sparse
 from dask_sampling.plan.request import Ints
+from dask_sampling.sources.arrow import as_records
 
 BatchFormat = Literal["numpy", "arrow", "pandas", "list", "torch"]
 
@@ -32,9 +33,7 @@ def converter(format: BatchFormat) -> Converter:
     if format == "numpy":
         return Converter(lambda rows, _: rows, lambda labels, _: labels)
     if format == "list":
-        return Converter(
-            lambda rows, _: _dense(rows).tolist(), lambda labels, _: as_objects(labels)
-        )
+        return Converter(lambda rows, _: _to_list(rows), lambda labels, _: as_objects(labels))
     if format == "pandas":
         pd = import_extra("pandas", extra="pandas", purpose='format="pandas"')
         return Converter(
@@ -44,7 +43,9 @@ def converter(format: BatchFormat) -> Converter:
     if format == "arrow":
         pa = import_extra("pyarrow", extra="arrow", purpose='format="arrow"')
         return Converter(
-            lambda rows, _: _arrow_column(pa, _dense(rows)),
+            lambda rows, _: (
+                _as_arrow(rows) if _is_columnar(rows) else _arrow_column(pa, _dense(rows))
+            ),
             lambda labels, _: _arrow_labels(pa, labels),
         )
     if format == "torch":
@@ -57,6 +58,14 @@ def converter(format: BatchFormat) -> Converter:
     )
 
 
+def _is_columnar(rows: Any) -> bool:
+    return is_frame(rows) and not is_pandas(rows)
+
+
+def _as_arrow(table: Any) -> Any:
+    return table.to_arrow() if is_instance(table, "polars", "DataFrame") else table
+
+
 def _dense(rows: Any) -> NDArray[Any]:
     """Return a NumPy array in native byte order, which is all that the other libraries take."""
     if is_instance(rows, "pandas", "DataFrame"):
@@ -66,10 +75,18 @@ def _dense(rows: Any) -> NDArray[Any]:
             rows = rows.astype(dict.fromkeys(gapped, object))
             rows[gapped] = rows[gapped].where(rows[gapped].notna(), None)
         rows = np.asarray(rows.to_records(index=False))
+    elif _is_columnar(rows):
+        rows = as_records(_as_arrow(rows))
     elif is_sparse(rows):
         rows = rows.toarray()
     array: NDArray[Any] = np.asanyarray(rows)
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def _to_list(rows: Any) -> Any:
+    if _is_columnar(rows):
+        return list(zip(*(each.to_pylist() for each in _as_arrow(rows).columns), strict=True))
+    return _dense(rows).tolist()
 
 
 def _to_torch(torch: Any, values: NDArray[Any]) -> Any:
@@ -92,7 +109,11 @@ def _to_torch(torch: Any, values: NDArray[Any]) -> Any:
 def _to_pandas(pd: Any, rows: Any, positions: Ints) -> Any:
     if isinstance(rows, pd.DataFrame | pd.Series):
         return rows
-    rows, index = _dense(rows), pd.Index(positions, name="row")
+    index = pd.Index(positions, name="row")
+    if _is_columnar(rows):
+        frame = _as_arrow(rows).to_pandas()
+        return frame.set_axis(index) if isinstance(frame.index, pd.RangeIndex) else frame
+    rows = _dense(rows)
 
     def column(values: NDArray[Any]) -> NDArray[Any]:
         plain = values.ndim == 1 and not values.dtype.names

@@ -25,6 +25,8 @@ from dask_sampling.graph.origins import dimensions_of
 from dask_sampling.graph.recognise import source_of
 from dask_sampling.graph.threads import live_scheduler
 from dask_sampling.interop.mappings import Member, Members
+from dask_sampling.interop.named import Arguments
+from dask_sampling.interop.tables import open_table
 from dask_sampling.interop.xarray import data_arrays
 from dask_sampling.labels.placement import place_labels
 from dask_sampling.labels.population import Labelled
@@ -130,12 +132,15 @@ def _is_mapping(darr: Any) -> bool:
 
 
 def _opened(darr: Any, labels: Any, design: Design, axis: Any) -> tuple[Members, Labelled]:
-    """Open the arrays and lay them along the labels. A lone array is the member None."""
+    """Open the arrays and lay them along the labels. A lone one is the member None."""
+    table = open_table(darr)
+    given = Arguments.in_first(table or darr, labels, design)
+    labels, design = given.labels, given.design
     if is_instance(darr, "xarray", "Dataset"):  # A scalar, such as a projection, has no rows.
         darr = {name: each for name, each in data_arrays(darr) if each.ndim}
     if _is_mapping(darr):
         return Members.opened(darr).labelled(labels, axis, design)
-    source = source_of(darr)
-    dimensions = dimensions_of(darr, source)
+    content = table or source_of(darr)
+    dimensions = table.dimensions() if table else dimensions_of(darr, source_of(content))
     placed = place_labels(dimensions, labels, axis, design)
-    return Members({None: Member("darr", source, dimensions, placed.axes)}), placed.labelled
+    return Members({None: Member("darr", content, dimensions, placed.axes)}), placed.labelled

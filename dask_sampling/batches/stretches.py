@@ -15,6 +15,7 @@ import numpy as np
 from dask_sampling.batches.background import Background
 from dask_sampling.batches.cache import HeldRows, RowCache, row_bytes
 from dask_sampling.batches.schedule import Run
+from dask_sampling.batches.tables import TableRows, unwrapped
 from dask_sampling.choose.draw import Rows
 from dask_sampling.graph.dask_compat import block_bytes
 from dask_sampling.graph.sharing import unit_along
@@ -33,6 +34,8 @@ _GROWTH = 16
 _MOST_ROWS = 1 << 18
 # Joining cached rows with new ones copies them, so it is done for 1/64 of the budget at a time.
 _JOINED_FRACTION = 64
+# What a row of a table is taken to weigh, until some have been read.
+_TABLE_ROW_BYTES = 1 << 10
 
 
 @dataclass(frozen=True)
@@ -59,7 +62,9 @@ def read_batches(members: Members, run: Run) -> Generator[Batch, None, None]:
     arrays, budget, size = _arrays(members), block_bytes(), run.batch_size
     cache, n_chunks, left = RowCache(run.sizes, run.laps, budget), _n_chunks(arrays), run.numbers
     rows_in_budget = budget // max(sum(map(_expected_bytes, arrays.by_name.values())), 1)
-    has_objects = any(each.content.dtype.hasobject for each in arrays.by_name.values())
+    has_objects = any(
+        each.is_table or each.content.dtype.hasobject for each in arrays.by_name.values()
+    )
     with closing(Background()) as background:
 
         def start(n_rows: int, most_read: int) -> Future[_Stretch]:
@@ -113,10 +118,13 @@ def _start(
     new = drawn[first[is_new]]
     places[is_new] = np.arange(len(new.rows)) + len(cache.held)
     with live_scheduler():
-        lazy = arrays.take(new.rows, first=True) if len(new.rows) else {}
+        lazy = arrays.lazy(new.rows) if len(new.rows) else {}
 
     def stretch(values: Sequence[Any]) -> _Stretch:
-        read = dict(zip(lazy, values, strict=True))
+        read = {
+            name: TableRows(each) if arrays.by_name[name].is_table else each
+            for name, each in zip(lazy, values, strict=True)
+        }
         held = cache.held.plus(read, len(new.rows))
         cache.offer(new, read)
         return _Stretch(drawn, ends, held, places[inverse], len(new.rows))
@@ -133,9 +141,9 @@ def _cut(members: Members, stretch: _Stretch, at_once: int) -> Iterator[Batch]:
         for start, stop in pairwise(own):
             drawn = _within(stretch.drawn, slice(start, stop))
             values = {
-                name: each.content.take(drawn.rows)
-                if each.is_table
-                else blocks[name][places[start - own[0] : stop - own[0]]]
+                name: unwrapped(blocks[name][places[start - own[0] : stop - own[0]]])
+                if name in blocks
+                else each.content.take(drawn.rows)
                 for name, each in members.by_name.items()
             }
             yield values, drawn
@@ -146,7 +154,12 @@ def _within(drawn: Rows, part: slice) -> Rows:
 
 
 def _arrays(members: Members) -> Members:
-    arrays = {name: each for name, each in members.by_name.items() if not each.is_table}
+    """Return the members that are read ahead, which are all but the tables in memory."""
+    arrays = {
+        name: each
+        for name, each in members.by_name.items()
+        if not (each.is_table and each.content.is_in_memory)
+    }
     return replace(members, by_name=arrays)
 
 
@@ -155,11 +168,14 @@ def dense_row_bytes(members: Members) -> int:
     return sum(
         _expected_bytes(each)
         for each in _arrays(members).by_name.values()
-        if isinstance(each.content.empty((0,) * len(each.content.shape)), np.ndarray)
+        if not each.is_table
+        and isinstance(each.content.empty((0,) * len(each.content.shape)), np.ndarray)
     )
 
 
 def _expected_bytes(member: Member) -> int:
+    if member.is_table:
+        return _TABLE_ROW_BYTES
     source: ArraySource = member.content
     return source.nbytes(tuple(1 if at in member.axes else n for at, n in enumerate(source.shape)))
 
@@ -169,5 +185,8 @@ def _n_chunks(arrays: Members) -> float:
     if not arrays.by_name:
         return math.inf
     member = max(arrays.by_name.values(), key=_expected_bytes)
+    if member.is_table:
+        rows = member.content.decoded_rows()
+        return len(member.content) / rows if rows else math.inf
     unit = unit_along(member.content, member.axes)
     return math.prod(member.sampled.shape) / math.prod(unit) if unit else math.inf

@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, get_args
 
+import numpy as np
+
 from dask_sampling.choose.allocation import Strategy, check_strategy
 from dask_sampling.choose.amount import Amount, PerCluster
 from dask_sampling.choose.census import Census
@@ -68,6 +70,11 @@ class Design:
         }
         given = tuple(filter(is_given.get, is_given))
         return cls(amount, strategy, order, seed, clusters, exclude, where, share_chunks, given)
+
+    @property
+    def shares_own_chunks(self) -> bool:
+        """Whether ``share_chunks`` is True, which means the chunks of the data."""
+        return self.share_chunks is True or self.share_chunks is np.True_
 
     def refuse_for_selection(self) -> None:
         if self.given:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import warnings
+from dataclasses import replace
 from typing import Any
 
 import click
@@ -22,6 +23,7 @@ from dask_sampling.formats.anndata import sparse_format
 from dask_sampling.formats.node import Node
 from dask_sampling.graph.origins import dimensions_of
 from dask_sampling.graph.sharing import saves_much, unit_along
+from dask_sampling.interop.tables.files import FileTable
 from dask_sampling.labels.blocks import tally_of
 from dask_sampling.opening.inputs import source_of_node
 from dask_sampling.opening.search import inside_wrapper, survey
@@ -81,6 +83,8 @@ def _size(source: ArraySource) -> Facts:
 
 
 def _details(inputs: Inputs, n: int) -> Facts:
+    if isinstance(inputs.table, FileTable) and inputs.dataset is None:
+        inputs = replace(inputs, dataset=inputs.table.files[0].source.largest)
     source = inputs.open_data()
     axis = checked_axis(inputs.axis, len(source.shape))
     length = source.shape[axis]

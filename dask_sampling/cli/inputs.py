@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import csv
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -13,12 +14,18 @@ import dask.array as da
 import numpy as np
 
 from dask_sampling.align.dimensions import Dimension
-from dask_sampling.align.names import places_of
 from dask_sampling.choose.coding import Coded
 from dask_sampling.formats.anndata import split_path
 from dask_sampling.formats.node import Node
 from dask_sampling.formats.registry import open_tree
 from dask_sampling.graph.open import wrap_source
+from dask_sampling.interop.anndata import NotAnnData, open_parts
+from dask_sampling.interop.named.arrays import NamedMembers
+from dask_sampling.interop.named.rows import NamedRows
+from dask_sampling.interop.tables import open_table
+from dask_sampling.interop.tables.base import DataTable
+from dask_sampling.labels.expression import Expression
+from dask_sampling.labels.matching import places_by_name
 from dask_sampling.opening.arrays import open_source
 from dask_sampling.opening.labels import (
     FileLabels,
@@ -31,12 +38,13 @@ from dask_sampling.opening.labels import (
 )
 from dask_sampling.opening.remembered import remember_rows
 from dask_sampling.opening.search import inside_wrapper, matrix_of
+from dask_sampling.opening.table_files import paths_in_folder
 from dask_sampling.sources.source import ArraySource
 from dask_sampling.storage.globs import files_named
 from dask_sampling.storage.location import Location
 from dask_sampling.tables.anndata import node_at, obs_of
 from dask_sampling.tables.rows import LabelRows
-from dask_sampling.tables.table import ColumnKey
+from dask_sampling.tables.table import ColumnKey, matches
 from dask_sampling.tables.values import Labels, labels_of
 
 
@@ -52,6 +60,8 @@ class Inputs:
     axis: int
     encoding: str | None
     join: str | None = None
+    #: Each ``--columns`` as it was typed.
+    kept: tuple[str, ...] = ()
 
     @property
     def has_labels(self) -> bool:
@@ -67,9 +77,11 @@ class Inputs:
 
     @contextmanager
     def root(self) -> Iterator[Node]:
-        """Open the first data file."""
+        """Open the first data file, or the first of a folder of tables."""
         with open_tree(self.data_files[0]) as root:
-            yield root
+            parts = paths_in_folder(root)
+            with open_tree(parts[0][0]) if parts else nullcontext(root) as first:
+                yield first
 
     @cached_property
     def array_path(self) -> str | None:
@@ -79,6 +91,18 @@ class Inputs:
         with self.root() as root:
             matrix = matrix_of(inside_wrapper(root))
             return matrix.path if matrix else None
+
+    @property
+    def kept_columns(self) -> list[str] | None:
+        """The names in ``--columns``. One that has a comma in it is quoted, as in CSV."""
+        lines = csv.reader(self.kept, skipinitialspace=True)
+        return [name.strip() for line in lines for name in line if name.strip()] or None
+
+    @cached_property
+    def table(self) -> DataTable | None:
+        """FILE as a table, if it is one."""
+        table = open_table(self.data_files)
+        return table.chosen(None, self.join) if table and self.dataset is None else table
 
     def open_data(self) -> ArraySource:
         return open_source(self.data_files, self.array_path, axis=self.axis)
@@ -112,6 +136,8 @@ class Inputs:
 
     def open_labels(self, data: Dimension) -> Any:
         """Return a label for each row of the data: in memory, or as a dask array if very many."""
+        if self.labels is None and self.table:
+            return NamedRows.of_table(self.table).labels([*map(self.table.title_of, self._wanted)])
         if found := columns_to_stream(self.label_files, self._wanted):
             columns, rows = found
             labels = da.concatenate([wrap_source(each.values) for each in columns])
@@ -136,6 +162,31 @@ class Inputs:
         require_same_rows(unmatched)
         return _remembering(labels, unmatched[0].rows)
 
+    def open_mask(self, text: str, data: Dimension) -> Any:
+        """Evaluate ``--where``. Its columns are those of FILE, or else of the label file."""
+        expression = Expression.parse(text)
+        names, own = list(expression.columns.values()), self._own_columns()
+        if own and (self.labels is None or all(matches(name, own.titles()) for name in names)):
+            return own.mask(expression)
+        columns = {}
+        for name in names:
+            if own and matches(name, own.titles()):
+                columns[name] = own.column(name).read()
+            else:
+                is_own = self.labels is None or (not own and has_name(self.data_files[0], name))
+                inputs = replace(self, columns=(name,), labels=None if is_own else self.labels)
+                columns[name] = inputs.open_labels(data)
+        return NamedMembers(columns, None).mask(expression)
+
+    def _own_columns(self) -> NamedRows | None:
+        if self.table:
+            return NamedRows.of_table(self.table)
+        with suppress(NotAnnData):
+            if not self.axis:
+                files = open_parts(self.data_files, group=self._cells_path, only_matrices=True)
+                return NamedRows.of_cells(files)
+        return None
+
 
 def _remembering(labels: Any, rows: LabelRows) -> Any:
     if labels.shape == (len(rows),):
@@ -145,24 +196,8 @@ def _remembering(labels: Any, rows: LabelRows) -> Any:
 
 def _matched_by_name(labels: FileLabels, data: Dimension) -> Labels:
     """Put the labels in the order of the data's rows, if both name the same rows."""
-    ours, theirs = np.arange(len(labels.rows)), np.arange(data.length)
-    token = data.table and data.table.token(theirs)
-    if data.table is None or token is None or labels.rows.token(ours) in (None, token):
-        return labels.values
-    wanted = data.table.names(theirs)
-    found = wanted and labels.rows.names(ours)
-    if not (wanted and found) or len(wanted.values) < data.length or len(found.values) < len(ours):
-        return labels.values
-    if np.array_equal(wanted.values, found.values):
-        return labels.values
-    names, own = (np.array([*map(str, each.values.tolist())], object) for each in (wanted, found))
-    places = places_of(names, own)
-    is_ambiguous = len(set(own.tolist())) < len(own) or len(set(names.tolist())) < len(names)
-    if (
-        is_ambiguous
-        or 2 * (places >= 0).sum() < min(len(names), len(own))
-        or np.array_equal(names, own)
-    ):
+    places = places_by_name(Dimension(len(labels.rows), table=labels.rows), data)
+    if places is None:
         return labels.values
     # A row that the labels do not name has none.
-    return labels_of(Coded(labels.values, np.where(places < 0, len(own), places)))
+    return labels_of(Coded(labels.values, np.where(places < 0, len(labels.rows), places)))

@@ -166,12 +166,29 @@ def info(n: int, as_json: bool, **inputs: Any) -> None:
 @click.option(
     "--exclude", metavar="LABEL", multiple=True, help="A label to leave out. May be repeated."
 )
+@click.option(
+    "--where",
+    metavar="EXPRESSION",
+    help="Draw only rows that pass a test of their columns, such as 'age > 30 and sex == \"F\"'.",
+)
 @click.option("--oversample", is_flag=True, help="Repeat the rows of clusters that are too small.")
 @click.option("--share-chunks", is_flag=True, help="Let clusters share chunks, to read fewer.")
 @click.option(
     "--seed", type=click.IntRange(0, 2**64 - 1), metavar="INTEGER", help="Repeat an earlier draw."
 )
-@click.option("--output", "-o", metavar="OUT", help="A .npz, .h5, .zarr or, for AnnData, .h5ad.")
+@click.option(
+    "--output",
+    "-o",
+    metavar="OUT",
+    help="A .npz, .h5 or .zarr. For AnnData also .h5ad, and for a table .parquet.",
+)
+@click.option(
+    "--columns",
+    "kept",
+    metavar="NAMES",
+    multiple=True,
+    help="The columns of a table to save, or the genes of an AnnData, with commas between them.",
+)
 @_overwrite
 @click.option("--dry-run", is_flag=True, help="Print the clusters and the plan; save nothing.")
 @_scheduler
@@ -180,7 +197,7 @@ def info(n: int, as_json: bool, **inputs: Any) -> None:
 @click.option(
     "--join",
     type=click.Choice(["inner", "outer"]),
-    help="For AnnData files whose genes or parts differ: keep what all have, or everything.",
+    help="For files whose columns, genes or parts differ: keep what all have, or everything.",
 )
 @click.option(
     "--skip-unsupported",
@@ -203,6 +220,7 @@ def sample(
     \b
     dask-sampling sample cells.h5ad --column leiden -o small.h5ad
     dask-sampling sample big.h5 -d features -l labels.csv -c cluster -o sample.npz
+    dask-sampling sample 'train-*.parquet' -c label --where 'score > 0.5' -o small.parquet
     """
     if output is None and not dry_run:
         raise click.UsageError("Give -o OUT to save the sample, or --dry-run to see its plan.")

@@ -9,18 +9,16 @@ import click
 
 from dask_sampling.align.indices import checked_axis
 from dask_sampling.api.draw import balanced_indices
-from dask_sampling.api.explain import explain
 from dask_sampling.choose.names import labels_typed_as
 from dask_sampling.choose.selection import Selection
 from dask_sampling.cli.inputs import Inputs
 from dask_sampling.cli.messages import say
 from dask_sampling.display import progress
 from dask_sampling.errors import ArgumentError
-from dask_sampling.graph.sharing import unit_along
 from dask_sampling.labels.blocks import tally_of
-from dask_sampling.sources.source import ArraySource
 from dask_sampling.storage.location import Location
-from dask_sampling.write.sample import Sampled, SampleWriter
+from dask_sampling.write.sample import Sampled, SampleWriter, open_sampled
+from dask_sampling.write.tables import SampledTable
 
 #: The options that a sample's origin names only if they were given.
 _RARE = ("axis", "join", "encoding")
@@ -34,11 +32,12 @@ class SampleOptions:
     per_cluster: int | None
     strategy: str
     exclude: tuple[str, ...]
+    where: str | None
     seed: int | None
     oversample: bool
     share_chunks: bool
 
-    def select(self, labels: Any, data: ArraySource, axis: int) -> Selection:
+    def select(self, labels: Any, where: Any, data: Sampled | SampledTable) -> Selection:
         strategy: Any = self.strategy
         exclude = None
         if self.exclude:
@@ -49,12 +48,15 @@ class SampleOptions:
             per_cluster=self.per_cluster,
             strategy=strategy,
             exclude=exclude,
+            where=where,
             rng=self.seed,
             oversample=self.oversample,
-            share_chunks=unit_along(data, (axis,)) if self.share_chunks else None,
+            share_chunks=data.unit() if self.share_chunks else None,
         )
         if not len(selection):
-            raise ArgumentError("No row can be drawn, as every label is missing or excluded.")
+            cause = "every label is missing or excluded"
+            cause += ", or --where keeps no row" if self.where else ""
+            raise ArgumentError(f"No row can be drawn, as {cause}.")
         return selection
 
 
@@ -72,25 +74,27 @@ def run_sample(
         if path is None
         else SampleWriter.of(path, overwrite=overwrite, skip_unsupported=skip_unsupported)
     )
-    data = Sampled.of(
+    data = open_sampled(
         inputs.data_files,
         path,
         dataset=inputs.array_path,
         axis=inputs.axis,
         joined_along=inputs.axis,
+        columns=inputs.kept_columns,
         join=inputs.join,
     )
     if writer is not None:
         writer.check(data, inputs.label_locations())
-    axis = checked_axis(inputs.axis, len(data.source.shape))
+    rows = data.dimensions.axes[checked_axis(inputs.axis, len(data.dimensions.axes))]
     with progress("Drawing", total=None):
-        selection = draw.select(inputs.open_labels(data.dimensions.axes[axis]), data.source, axis)
-        rows = data.rows(selection)
+        where = None if draw.where is None else inputs.open_mask(draw.where, rows)
+        selection = draw.select(inputs.open_labels(rows), where, data)
+        data.require_fit(selection)
     if draw.share_chunks and selection.chunk_shape is None:
         say("The rows can be read one by one, so there are no chunks to share.")
     click.echo(selection)
     if dry_run or writer is None:
-        click.echo(f"\n{explain(rows.lazy())}")
+        click.echo(f"\n{data.plan(selection)}")
         return
     with progress("Saving") as advance:
         writer.save(data, selection, _origin(inputs, draw), advance)
@@ -100,6 +104,8 @@ def run_sample(
 def _origin(inputs: Inputs, draw: SampleOptions) -> dict[str, Any]:
     """Say where a sample came from, without the credentials of any URL."""
     options = {name: value for name, value in asdict(draw).items() if value is not False}
+    options = {name: value for name, value in options.items() if name != "where" or value}
+    options |= {"kept_columns": inputs.kept_columns} if inputs.kept else {}
     options |= {name: value for name in _RARE if (value := getattr(inputs, name))}
     return {
         "file": _as_typed(inputs.file),

@@ -19,7 +19,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from types import ModuleType
 
-from dask_sampling.errors import FormatError, StorageError
+from dask_sampling.errors import FormatError, StorageError, import_extra
 from dask_sampling.formats.node import Node
 from dask_sampling.sources.source import ArraySource
 from dask_sampling.sources.stored import Address
@@ -43,6 +43,8 @@ _HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
 _ZIP_MAGIC = (b"PK\x03\x04", b"PK\x05\x06")
 _ADVICE = {
     b"CDF": "It is classic netCDF-3: convert it with `nccopy -k nc4`.",
+    b"\xff\xff\xff\xff": "If it is an Arrow stream, open it with datasets.Dataset.from_file.",
+    b"PARE": "It is encrypted Parquet: read it with pyarrow, and pass the table.",
     b"MATLAB": "It is a MATLAB file older than 7.3: save it with `-v7.3`.",
     b"version https://git-lfs": "It is a Git LFS pointer: fetch it with `git lfs pull`.",
     b"\x1f\x8b": "It is compressed with gzip: unpack it first.",
@@ -62,9 +64,13 @@ class Format:
     test: Test
     #: The package whose open arrays and groups it adopts.
     library: str | None = None
+    #: The optional package that it needs, and the extra that installs it.
+    needs: tuple[str, str] | None = None
 
     @property
     def module(self) -> ModuleType:
+        if self.needs:
+            import_extra(self.needs[0], extra=self.needs[1], purpose=f"Reading {self.title}")
         return importlib.import_module(f"{__package__}.{self.name}")
 
 
@@ -99,6 +105,8 @@ def _is_hdf5(reader: Reader, head: bytes | None) -> bool:
 FORMATS = [
     Format("npy", ".npy", starts_with(b"\x93NUMPY"), library="numpy"),
     Format("npz", ".npz", _is_npz),
+    Format("parquet", "Parquet", starts_with(b"PAR1"), needs=("pyarrow", "arrow")),
+    Format("arrow", "Arrow", starts_with(b"ARROW1"), needs=("pyarrow", "arrow")),
     Format("blosc2", "Blosc2", _is_blosc2, library="blosc2"),
     Format("hdf5", "HDF5", _is_hdf5, library="h5py"),
     Format("zarr", "Zarr", lambda reader, head: head is None, library="zarr"),

@@ -9,10 +9,10 @@ import weakref
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import dask
 import numpy as np
-from dask.array.core import Array
 from dask.base import get_scheduler
 from dask.delayed import Delayed
 from dask.task_spec import Task
@@ -30,6 +30,8 @@ from dask_sampling.plan.request import Shape
 from dask_sampling.sources.source import Ask
 from dask_sampling.storage.reader import metered
 
+Sample = TypeVar("Sample")
+
 # Another layout is suggested if a sample decodes this much, and this many times what it returns.
 _HINT_BYTES, _HINT_RATIO = 1 << 20, 200
 
@@ -46,27 +48,30 @@ class _KnownSample:
 _samples: dict[int, _KnownSample] = {}
 
 
-def remember(sample: Array, plan: SamplePlan, selection: Selection | None = None) -> Array:
-    """Keep a sample's plan for as long as the sample lives."""
-    _samples[id(sample)] = _KnownSample(sample.name, plan, selection)
+def remember(sample: Sample, plan: SamplePlan, selection: Selection | None = None) -> Sample:
+    """Keep the plan of a dask array or a table for as long as that lives."""
+    _samples[id(sample)] = _KnownSample(getattr(sample, "name", ""), plan, selection)
     weakref.finalize(sample, _samples.pop, id(sample), None)
     return sample
 
 
-def read_plan_of(sample: Array, *, analyze: bool) -> ReadPlan:
+def read_plan_of(sample: object, *, analyze: bool) -> ReadPlan:
     known = _samples.get(id(sample))
-    if known is None or known.name != sample.name:
+    if known is None or known.name != getattr(sample, "name", ""):
         raise ArgumentError(
             "explain needs a sample just as take, take_points or balanced_take returned it: "
-            "not computed, persisted or changed."
+            "not computed, persisted or changed. Of tables, it needs what subset read from files."
         )
-    plan = known.plan
+    return report_of(known.plan, known.selection, analyze=analyze)
+
+
+def report_of(plan: SamplePlan, selection: Selection | None, *, analyze: bool = False) -> ReadPlan:
     obstacles = [part for part in computed_parts(plan.source) if part.obstacle()]
     is_general = plan.picks or (obstacles and not plan.reads.tasks)
     found = _general(plan, obstacles, analyze) if is_general else _direct(plan, analyze)
-    if known.selection is None:
+    if selection is None:
         return found
-    hints = sharing_hint(plan.source, plan.request, known.selection), found._hint
+    hints = sharing_hint(plan.source, plan.request, selection), found._hint
     return replace(found, _hint=" ".join(filter(None, hints)) or None)
 
 
@@ -77,8 +82,9 @@ def _direct(plan: SamplePlan, analyze: bool) -> ReadPlan:
         tasks = [replace(task, exec_stats=stats) for task, stats in measured]
     demands: dict[int, list[Demand]] = defaultdict(list)
     for demand in plan.reads.demands:
-        demands[id(demand.leaf)].append(demand)
+        demands[id(demand.asked)].append(demand)
     leaves = {id(leaf): leaf for leaf in plan.source.leaves()}
+    leaves |= {number: own[0].leaf for number, own in demands.items() if number in leaves}
     axes = plan.reads.demands[0].request.axes if demands else ()
     groups, group_count = [np.empty(0, np.int64)], 0
     for number, leaf in leaves.items():
@@ -128,11 +134,11 @@ def _chunks_touched(demands: Sequence[Demand]) -> int:
 
 
 def _layout_hint(demands: Sequence[Demand], touched: dict[int, int], returned: int) -> str | None:
-    leaves = [each.leaf for each in demands if not each.leaf.cost(each.request).divisible]
-    sizes = [touched[id(leaf)] * leaf.nbytes(leaf.chunks) for leaf in leaves]
+    demands = [each for each in demands if not each.leaf.cost(each.request).divisible]
+    sizes = [touched[id(each.asked)] * each.leaf.nbytes(each.leaf.chunks) for each in demands]
     if sum(sizes) < max(_HINT_BYTES, _HINT_RATIO * returned):
         return None
-    worst = leaves[sizes.index(max(sizes))]
+    worst = demands[sizes.index(max(sizes))].leaf
     return (
         f"{format_bytes(returned)} of rows lie in {format_bytes(sum(sizes))} of chunks shaped "
         f"{worst.chunks}. To sample it often, {worst.advice}."

@@ -13,7 +13,7 @@ from dask_sampling.align.dimensions import Dimension, Dimensions
 from dask_sampling.align.rows import RowTable
 from dask_sampling.graph.recognise.traced import Traced
 from dask_sampling.libraries import is_anndata, is_data_array
-from dask_sampling.opening.columns import TableBehind
+from dask_sampling.opening.columns import table_behind
 from dask_sampling.opening.inputs import node_behind
 from dask_sampling.plan.request import Ints, rows_by_part
 from dask_sampling.sources.elementwise import Elementwise
@@ -88,8 +88,9 @@ class RowsBehind(StoredRows):
     def pieces(self, rows: Ints) -> Iterator[TablePiece]:
         for each in origins(self._source, self._axis, rows):
             key = each.source.token(), each.axis
-            table = self._tables.setdefault(key, TableBehind(each.source, each.axis))
-            yield TablePiece(table, each.rows, each.asked)
+            if key not in self._tables:
+                self._tables[key] = table_behind(each.source, each.axis)
+            yield TablePiece(self._tables[key], each.rows, each.asked)
 
 
 class LabelsBehind(RowsBehind):

@@ -26,6 +26,8 @@ AskNumber = tuple[int, int]
 class Demand:
     """The distinct boxes of one size and region that are asked of a leaf, in reading order."""
 
+    #: The leaf that was asked, and that leaf with the grid that this request needs.
+    asked: Leaf
     leaf: Leaf
     request: Request
     #: The position in ``request`` of each box of the concatenated asks, or ``None`` if nothing
@@ -39,11 +41,13 @@ class Demand:
     @classmethod
     def of(cls, asks: Mapping[AskNumber, Ask]) -> Demand:
         first, requests = next(iter(asks.values())), [ask.request for ask in asks.values()]
-        request, inverse = first.source.grid.sort(Request.joined(requests))
+        joined = Request.joined(requests)
+        leaf = first.source.for_request(joined)
+        request, inverse = leaf.grid.sort(joined)
         if not request.axes and len(requests) > 1:
             inverse = np.zeros(len(requests), np.int64)
         bounds = [0, *accumulate(map(len, requests))]
-        return cls(first.source, request, inverse, list(asks), bounds, first.annotations)
+        return cls(first.source, leaf, request, inverse, list(asks), bounds, first.annotations)
 
     def spans(self) -> list[tuple[int, int]]:
         """Return for each ask where its boxes begin and end among the distinct ones."""

@@ -202,7 +202,7 @@ class SamplePlan:
 
         A scheduler reuses the results of equal names, so content of unknown version gets a new one.
         """
-        request, leaves = self.request, {id(each.leaf): each.leaf for each in self.reads.demands}
+        request, leaves = self.request, {id(each.asked): each.leaf for each in self.reads.demands}
         revisions = [leaf.revision() for leaf in leaves.values()]
         if None in revisions:
             return uuid.uuid4().hex

@@ -36,8 +36,8 @@ def shared_chunks(share_chunks: Any, shape: Shape) -> SharedChunks | None:
     if isinstance(share_chunks, bool | np.bool_):
         if share_chunks:
             raise ArgumentError(
-                "share_chunks=True needs an array to look at, which only balanced_take has. "
-                "Pass the array itself, or its chunk's shape."
+                "share_chunks=True needs an array to look at, which only balanced_take or data= "
+                "gives. Pass the array itself, or its chunk's shape."
             )
         return None
     if getattr(share_chunks, "shape", ()):

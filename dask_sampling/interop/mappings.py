@@ -16,13 +16,14 @@ from dask_sampling.errors import ArgumentError, Message, SamplingError, message_
 from dask_sampling.graph.origins import dimensions_of
 from dask_sampling.graph.recognise import source_of
 from dask_sampling.graph.take import sample_at
+from dask_sampling.interop.tables import open_table
 from dask_sampling.labels.placement import (
     axes_of_labels,
     pairing_of_rows,
     place_labels,
 )
 from dask_sampling.labels.population import Labelled
-from dask_sampling.libraries import is_data_array, is_instance, is_pandas
+from dask_sampling.libraries import is_data_array
 from dask_sampling.opening.remembered import remembered_rows
 from dask_sampling.plan.request import Ints, Shape
 from dask_sampling.sources.source import ArraySource, Pins
@@ -55,7 +56,7 @@ def subset_mapping(
 
 @dataclass(frozen=True)
 class Member:
-    """An opened array or a pandas table, and the axes that it is sampled along."""
+    """An opened array or table, and the axes that it is sampled along."""
 
     role: str
     content: Any
@@ -64,9 +65,9 @@ class Member:
 
     @classmethod
     def opened(cls, role: str, value: Any, storage_options: Mapping[str, Any] | None) -> Member:
-        if is_pandas(value) or is_instance(value, "pandas", "Index"):
-            return cls(role, value, Dimensions.of(value, [len(value)]))
         with _blamed_on(role):
+            if (table := open_table(value, storage_options)) is not None:
+                return cls(role, table, table.dimensions())
             source = source_of(value, storage_options)
             return cls(role, source, remembered_rows(value) or dimensions_of(value, source))
 
@@ -175,17 +176,22 @@ class Members:
 
         return sorted(self.by_name.values(), key=rank)
 
-    def take(
-        self, rows: Ints, *, first: bool = False, selection: Selection | None = None
-    ) -> dict[Any, Any]:
-        """Return lazy arrays and tables at flat positions. With ``first``, that axis leads."""
+    def take(self, rows: Ints, selection: Selection | None = None) -> dict[Any, Any]:
+        """Return lazy arrays, and tables, at flat positions."""
         return {
-            name: member.content.take(rows)
-            if member.is_table
-            else sample_at(
-                member.content, member.axes, rows, first=first, selection=selection, pins=self.pins
-            )
-            for name, member in self.by_name.items()
+            name: each.content.take(rows, selection)
+            if each.is_table
+            else sample_at(each.content, each.axes, rows, selection=selection, pins=self.pins)
+            for name, each in self.by_name.items()
+        }
+
+    def lazy(self, rows: Ints) -> dict[Any, Any]:
+        """Return a dask collection for each member, with the rows along its first axis."""
+        return {
+            name: each.content.lazy(rows)
+            if each.is_table
+            else sample_at(each.content, each.axes, rows, first=True, pins=self.pins)
+            for name, each in self.by_name.items()
         }
 
 

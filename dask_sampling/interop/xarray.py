@@ -61,7 +61,7 @@ def _data_variables(data: Any) -> dict[Hashable, Any]:
     return {name: variables[name] for name in data.data_vars}
 
 
-def _source_of_variable(variable: Any) -> ArraySource:
+def source_of_variable(variable: Any) -> ArraySource:
     import xarray as xr
 
     # DataArray(variable) may load the values. The name is new, or a dimension might share it.
@@ -111,7 +111,7 @@ class _Picks:
         """Return a variable's sample. As in xarray, it lies where the first picked axis did."""
         import xarray as xr
 
-        source, dims = _source_of_variable(variable), variable.dims
+        source, dims = source_of_variable(variable), variable.dims
         at = {
             axis: self.positions[name] for axis, name in enumerate(dims) if name in self.positions
         }
@@ -139,7 +139,7 @@ def _picks(data: Any, rows: Any, axis: Any, dim: Any) -> _Picks:
         (along,), at = dims, checked_rows(rows, dims[0], shape[0])
         for each in _data_variables(data).values() if np.asarray(rows).min(initial=0) < 0 else ():
             if each.chunks and along in each.dims:
-                refuse_wrapping(rows, _source_of_variable(each), each.dims.index(along))
+                refuse_wrapping(rows, source_of_variable(each), each.dims.index(along))
         return _Picks({along: at}, along, selection)
     if SAMPLE in data.dims and SAMPLE not in dims:
         raise ArgumentError(

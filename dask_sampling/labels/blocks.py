@@ -157,7 +157,10 @@ class InProcess:
         """Python objects are coded under the GIL, and an unknown array may not be thread-safe."""
         arrays = [self.labels, *(term.mask for term in self.eligible.at_hand)]
         known = np.ndarray | Coded | StoredLabels | MaskOfRows
-        is_safe = all(isinstance(a, known) or is_stored_array(a) for a in arrays)
+        is_safe = all(
+            isinstance(each, known) or is_stored_array(each) or getattr(each, "is_thread_safe", 0)
+            for each in arrays
+        )
         return is_safe and getattr(self.labels, "dtype", np.dtype(int)).kind not in "OT"
 
     def _computed_masks(self, tile: tuple[int, ...]) -> Iterator[tuple[Box, Any]]:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping, Set
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import dask.array as da
 import numpy as np
@@ -24,6 +25,30 @@ from dask_sampling.tables.frames import coded_arrow, coded_pandas
 from dask_sampling.tables.meaning import fill_values, meaning_in
 
 _COLUMN_LIBRARIES = ("pandas", "pyarrow", "polars")
+
+
+@dataclass(frozen=True, eq=False)
+class ReadInBlocks:
+    """Labels or a mask along one axis, of which ``read`` gives a range of rows when it is asked."""
+
+    read: Callable[[slice], Any]
+    dimensions: Dimensions
+    chunks: tuple[int] = (1,)
+    is_thread_safe: bool = False
+    #: Only its size matters, as that sets the length of a block.
+    dtype: ClassVar[np.dtype] = np.dtype(np.int32)
+
+    @classmethod
+    def held(cls, values: Any, dimensions: Dimensions) -> ReadInBlocks:
+        """Give values that are in memory the rows of something else."""
+        return cls(lambda rows: values[rows,], dimensions, is_thread_safe=True)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.dimensions.shape
+
+    def __getitem__(self, region: tuple[slice]) -> Any:
+        return self.read(*region)
 
 
 def sliceable(labels: Any, argument: str) -> Any:
@@ -187,7 +212,10 @@ def _known_shape(array: Any, argument: str) -> tuple[int, ...]:
 
 def _not_an_array(labels: object, argument: str) -> ArgumentTypeError:
     if isinstance(labels, str | os.PathLike):
-        advice = "To read a file or one of its columns, use read_labels(source, column)."
+        advice = (
+            "For a column's name or an expression, pass the table as data=. To read a file, use "
+            "read_labels(source, column)."
+        )
     elif _library(labels) == "scipy":
         advice = "If its columns are one-hot classes, pass its argmax(axis=1)."
     else:

@@ -29,7 +29,14 @@ from dask_sampling.errors import ArgumentError, ArgumentTypeError, warn
 from dask_sampling.graph.origins import LabelsBehind
 from dask_sampling.graph.sharing import shared_chunks
 from dask_sampling.labels.blocks import AnyBlocks, blocks_of, open_blocks
-from dask_sampling.labels.containers import aligned, as_meant, fills_of, shape_of, stored_source_of
+from dask_sampling.labels.containers import (
+    ReadInBlocks,
+    aligned,
+    as_meant,
+    fills_of,
+    shape_of,
+    stored_source_of,
+)
 from dask_sampling.labels.filters import Filters
 from dask_sampling.libraries import is_data_array
 from dask_sampling.opening.remembered import remembered_rows
@@ -159,6 +166,8 @@ def dimensions_of_labels(labels: Any, argument: str = "labels") -> Dimensions:
         return drawn_from(labels)
     if isinstance(labels, LabelIndex):
         return labels.census.dimensions
+    if isinstance(labels, ReadInBlocks):
+        return labels.dimensions
     if (remembered := remembered_rows(labels)) is not None:
         return remembered
     if (source := stored_source_of(labels)) is not None:

@@ -21,6 +21,7 @@ from dask_sampling.libraries import is_anndata
 from dask_sampling.opening.inputs import entries, name_of, node_behind, opened, source_of_node
 from dask_sampling.opening.joining import Agreement, Description
 from dask_sampling.opening.search import find_array
+from dask_sampling.opening.table_files import paths_in_folder
 from dask_sampling.sources.joined import Joined
 from dask_sampling.sources.memory import mapped_root
 from dask_sampling.sources.source import ArraySource
@@ -50,7 +51,9 @@ def open_source(
     found = entries(source, storage_options)
     if len(found) == 1:
         with opened(found[0], dataset) as item:
-            return _array_in(found[0], item, dataset)[0]
+            if not (parts := paths_in_folder(item) if isinstance(item, Node) else []):
+                return _array_in(found[0], item, dataset)[0]
+        found = [location for location, _ in parts]
     arrays, named = [], False
     for number, entry in enumerate(found, 1):
         with opened(entry, dataset) as item:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 from dask_sampling.errors import FormatError, UnknownNameError
 from dask_sampling.formats.node import Node
+from dask_sampling.formats.table_file import ColumnArray
 from dask_sampling.opening.inputs import node_behind
 from dask_sampling.opening.search import find_array, inside_wrapper, survey
 from dask_sampling.sources.source import ArraySource
@@ -23,6 +24,7 @@ from dask_sampling.tables.conventions import (
     names_along,
     required_column,
 )
+from dask_sampling.tables.files import TableFile
 from dask_sampling.tables.meaning import is_packed, meaning_of
 from dask_sampling.tables.table import ColumnKey, Table, matches
 
@@ -109,6 +111,13 @@ def _in_only_array(root: Node, key: ColumnKey) -> FoundColumn:
         return FoundColumn(required_column(only, root, key))
     node = find_array(root, key if isinstance(key, str) else None, argument="column")
     return FoundColumn(required_column(node, root))
+
+
+def table_behind(source: ArraySource, axis: int) -> Table:
+    """Return the table that has a row for each position on an axis of a stored array."""
+    if isinstance(source, ColumnArray) and source.file and not axis:
+        return TableFile(source.file)
+    return TableBehind(source, axis)
 
 
 class TableBehind(Table):

@@ -14,7 +14,7 @@ from dask_sampling.errors import ArgumentError, ArgumentTypeError, StorageError
 from dask_sampling.formats.node import Node
 from dask_sampling.formats.registry import adopt, open_tree
 from dask_sampling.formats.sparse import SparseSource
-from dask_sampling.libraries import is_instance
+from dask_sampling.libraries import is_frame, is_instance
 from dask_sampling.plan.answers import is_sparse
 from dask_sampling.sources.custom import MEMBERS, CustomSource
 from dask_sampling.sources.memory import SparseInMemory
@@ -61,6 +61,10 @@ def _custom(array: Any) -> ArraySource:
     missing = [member for member in MEMBERS if not hasattr(array, member)]
     if not missing:
         return CustomSource(array)
+    if is_frame(array):
+        raise ArgumentTypeError(
+            f"A {type(array).__name__} is a table, and no array. Take its rows with subset."
+        )
     near = f", which this would be with {', '.join(missing)}" if hasattr(array, "read") else ""
     raise ArgumentTypeError(
         f"Cannot open a {type(array).__name__} as an array. Pass a path or URL, a NumPy, SciPy, "

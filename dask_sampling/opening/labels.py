@@ -23,15 +23,15 @@ from dask_sampling.libraries import is_anndata, is_instance
 from dask_sampling.opening.arrays import open_source
 from dask_sampling.opening.columns import FoundColumn, TableBehind, find_column
 from dask_sampling.opening.inputs import entries, name_of, opened
+from dask_sampling.opening.table_files import files_of
 from dask_sampling.sources.source import ArraySource
-from dask_sampling.storage.connect import connect
 from dask_sampling.storage.location import Location
 from dask_sampling.tables.column import Column
 from dask_sampling.tables.csv import CsvFile
 from dask_sampling.tables.csv.text import require_known
+from dask_sampling.tables.files import TableFile
 from dask_sampling.tables.joining import read_joined
 from dask_sampling.tables.meaning import require_same_meaning
-from dask_sampling.tables.parquet import ParquetFile, files_in_folder, is_parquet
 from dask_sampling.tables.rows import LabelRows
 from dask_sampling.tables.table import ColumnKey, OpenedTable, Table, part_of_array
 from dask_sampling.tables.values import Labels, decoded
@@ -79,9 +79,9 @@ def _joined(parts: Sequence[_FileColumn]) -> FileLabels:
     columns, title = [part.column for part in parts], parts[0].column.title
     values = read_joined(columns, [part.file for part in parts])
     files = [location for part in parts for location in part.locations]
-    rows = LabelRows([part.table for part in parts], list(map(len, columns)), title, files)
+    rows = LabelRows([part.table for part in parts], list(map(len, columns)), [title], files)
     others = zip(parts[0].others, values.shape[1:], strict=False)
-    return FileLabels(title, values, rows, [LabelRows([table], [n], "") for table, n in others])
+    return FileLabels(title, values, rows, [LabelRows([table], [n], []) for table, n in others])
 
 
 def require_same_rows(columns: Sequence[FileLabels]) -> None:
@@ -140,7 +140,7 @@ def columns_to_stream(
         return None
     for other in columns[1:]:
         require_same_meaning(columns[0].name, columns[0].meaning, other.name, other.meaning)
-    return columns, LabelRows(tables, list(map(len, columns)), columns[0].title)
+    return columns, LabelRows(tables, list(map(len, columns)), [columns[0].title])
 
 
 def require_one_each(shape: Sequence[int], rows: int, file: Location) -> None:
@@ -161,8 +161,8 @@ def require_one_each(shape: Sequence[int], rows: int, file: Location) -> None:
 
 
 @contextmanager
-def _contents(member: object) -> Iterator[Node | ArraySource | list[ParquetFile] | Location]:
-    """Yield a file's root, an open array, Parquet files, or else the location of a text file."""
+def _contents(member: object) -> Iterator[Node | ArraySource | list[TableFile] | Location]:
+    """Yield a file's root, an open array, table files, or else the location of a text file."""
     with ExitStack() as stack:
         item = None
         with suppress(UnknownFormat):
@@ -170,14 +170,8 @@ def _contents(member: object) -> Iterator[Node | ArraySource | list[ParquetFile]
         if not isinstance(member, Location):
             assert item is not None
             yield _with_attributes(member, item)
-        elif item is None:
-            with connect(member) as reader:
-                is_text = not is_parquet(reader)
-            yield member if is_text else [ParquetFile(member)]
         else:
-            # A folder with no metadata opens as a Zarr group.
-            is_folder = isinstance(item, Node) and not getattr(item, "key", True)
-            yield (is_folder and files_in_folder(member)) or item
+            yield (files_of(item) or item) if isinstance(item, Node) else member
 
 
 def _with_attributes(member: Any, item: Node | ArraySource) -> Node | ArraySource:

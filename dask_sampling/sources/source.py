@@ -158,6 +158,10 @@ class Leaf(ArraySource):
         """Tell whether only this process can read the right values."""
         return False
 
+    def for_request(self, request: Request) -> Leaf:
+        """Return this, or a copy with a finer grid if that is found only where it is needed."""
+        return self
+
     def for_tasks(self, requests: Sequence[Request]) -> Sequence[Leaf]:
         """Return what each read task carries: this, or a copy fitted to the task's request."""
         return [self] * len(requests)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import time
 from abc import abstractmethod
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 
@@ -68,15 +69,22 @@ class StoredSource(Leaf):
         return connect(self.address.location)
 
     def read(self, request: Request) -> np.ndarray:
+        with self.reading() as reader:
+            try:
+                values = self.raw(reader, request)
+            except NotOnAllowList:
+                with self.library(reader) as library:
+                    values = library.read(request)
+        return values.astype(self.dtype, copy=False)
+
+    @contextmanager
+    def reading(self) -> Iterator[Reader]:
+        """Give a reader, and afterwards raise unless it read the version that was opened."""
         key = self.address.key
         with self.connect() as reader:
             reader.pin(key, self.address.version)
             try:
-                try:
-                    values = self.raw(reader, request)
-                except NotOnAllowList:
-                    with self.library(reader) as library:
-                        values = library.read(request)
+                yield reader
             except FileChanged:
                 raise
             except StorageError:
@@ -88,7 +96,6 @@ class StoredSource(Leaf):
             reader.confirm([key])
             self._require_no_later_write(reader)
             reader.meter.versions[str(self.address)] = self.address.version
-        return values.astype(self.dtype, copy=False)
 
     def _require_no_later_write(self, reader: Reader) -> None:
         """Raise if a chunk file has changed since pinning, which the metadata would not show."""
@@ -106,7 +113,7 @@ class StoredSource(Leaf):
     def is_pinned(self) -> bool:
         return self.address.pinned_at is not None
 
-    def pinned(self) -> Leaf:
+    def pinned(self) -> Self:
         if self.is_pinned:
             return self
         return replace(self, address=replace(self.address, pinned_at=time.time_ns()))

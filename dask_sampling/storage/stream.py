@@ -22,9 +22,9 @@ _YOUNG_OBJECTS = 10_000
 class ReaderStream(io.RawIOBase):
     """A file object that caches blocks, because parsers make many small reads of nearby bytes."""
 
-    def __init__(self, reader: Reader, key: str = "") -> None:
+    def __init__(self, reader: Reader, key: str = "", *, is_cached: bool = True) -> None:
         super().__init__()
-        self._reader, self._key = reader, key
+        self._reader, self._key, self._is_cached = reader, key, is_cached
         self._size = (reader.pinned.get(key) or reader.require(key)).size
         self._position = 0
         self._blocks: OrderedDict[int, bytes] = OrderedDict()
@@ -55,7 +55,7 @@ class ReaderStream(io.RawIOBase):
         start, size = self._position, min(len(room), self._size - self._position)
         if size <= 0:
             return 0
-        if size >= _BLOCK:
+        if size >= _BLOCK or not self._is_cached:
             room[:size] = self._fetch(start, size)
         else:
             numbers = range(start // _BLOCK, (start + size - 1) // _BLOCK + 1)

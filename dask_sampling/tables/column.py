@@ -31,6 +31,9 @@ from dask_sampling.tables.values import (
 #: Turns stored values into labels or codes. It may need their file to be open.
 Decode = Callable[[Labels], Labels]
 
+#: Some positions, a range of them, or ``None`` for all.
+Wanted = Ints | slice | None
+
 _PIECE_BYTES = 32 << 20
 
 
@@ -84,8 +87,11 @@ class Column:
     @cached_property
     def numbering(self) -> Numbering:
         """Whether the values count the rows, from 0 as pandas does or from 1 as R does."""
-        is_number = self.is_plain and self.values.dtype.kind in "iu"
-        return Numbering.of(self.read()) if is_number else Numbering.NONE
+        return Numbering.of(self.read()) if self.holds_integers else Numbering.NONE
+
+    @property
+    def holds_integers(self) -> bool:
+        return self.is_plain and self.values.dtype.kind in "iu"
 
     def sources(self) -> Iterator[ArraySource]:
         yield from filter(None, (self.values, self.mask))
@@ -112,7 +118,7 @@ class Column:
             categories=self.categories and self.categories.pinned(),
         )
 
-    def read(self, rows: Ints | None = None) -> Labels:
+    def read(self, rows: Wanted = None) -> Labels:
         """Return the values of some rows, or of all. A missing one is NaN, NaT or ``None``."""
         if self.categories is not None:
             return labels_of(self.coded(rows))
@@ -124,7 +130,11 @@ class Column:
         values[missing] = None
         return values
 
-    def coded(self, rows: Ints | None = None) -> Coded:
+    def as_labels(self, rows: Wanted = None) -> Labels | Coded:
+        """Return what `read` does, but as codes where the column has those at hand."""
+        return self.read(rows) if self.categories is None else self.coded(rows)
+
+    def coded(self, rows: Wanted = None) -> Coded:
         """Return the categories of a column that has them, and the rows' positions in those."""
         assert self.categories is not None
         categories, codes = as_objects_if_text(self.categories.read()), self._decoded(rows)
@@ -139,7 +149,7 @@ class Column:
         positions[codes < 0] = count
         return Coded(categories, positions)
 
-    def to_pandas(self, rows: Ints | None = None) -> Any:
+    def to_pandas(self, rows: Wanted = None) -> Any:
         """Return some rows as the array that pandas would hold, with all the categories."""
         import pandas
 
@@ -161,9 +171,11 @@ class Column:
         held[missing] = None
         return pandas.array(held, text if values.dtype == object else None)
 
-    def stored(self, rows: Ints | None = None) -> Labels:
+    def stored(self, rows: Wanted = None) -> Labels:
         """Read values as they are stored, holding little of any other field at a time."""
         source = self.values
+        if isinstance(rows, slice):
+            return self._part_of(source.read_box((rows, *whole(source.shape[1:]))))
         if rows is not None:
             return self._part_of(
                 np.asarray(read(source, Request.at({0: rows}, source.shape)))[:, 0]
@@ -189,13 +201,13 @@ class Column:
             return rows
         return np.array(rows[self.part] if isinstance(self.part, str) else rows[..., self.part])
 
-    def _decoded(self, rows: Ints | None) -> Labels:
+    def _decoded(self, rows: Wanted) -> Labels:
         values = self.stored(rows)
         values = values if self.decode is None else self.decode(values)
         # What is in memory has been decoded, or is as its owner wants it.
         return values if isinstance(self.values, InMemory) else decoded(values)
 
-    def _missing(self, values: Labels, rows: Ints | None) -> NDArray[np.bool_] | None:
+    def _missing(self, values: Labels, rows: Wanted) -> NDArray[np.bool_] | None:
         if self.mask is not None:
             return np.asarray(Column(self.name, self.mask).stored(rows) != 0)
         if not self.fills or values.dtype.names:

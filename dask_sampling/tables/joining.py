@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
-from dask_sampling.choose.coding import Coded, is_missing
+from dask_sampling.choose.coding import Coded, encode, is_missing
 from dask_sampling.errors import FormatError
-from dask_sampling.tables.column import Column
+from dask_sampling.sources.memory import Range
+from dask_sampling.tables.column import Column, Wanted
 from dask_sampling.tables.meaning import require_same_meaning
 from dask_sampling.tables.values import Labels, labels_of
 
@@ -102,3 +105,51 @@ def _kind(array: Labels) -> str:
     else:
         kind = "text" if isinstance(example, str) else type(example).__name__
     return f"{kind} in rows of shape {array.shape[1:]}" if array.ndim > 1 else kind
+
+
+def joined_column(columns: Sequence[Column], files: Sequence[str]) -> Column:
+    """Return the columns of several files as one, of which any range of rows can be read."""
+    if len(columns) == 1:
+        return typed(columns[0])
+    for other in columns[1:]:
+        require_same_meaning(columns[0].name, columns[0].meaning, other.name, other.meaning)
+    first, length = columns[0], sum(map(len, columns))
+    parts = list(map(typed, columns))
+    return _JoinedColumn(first.name, Range((length,)), first.title, parts=parts, files=files)
+
+
+@dataclass(frozen=True, eq=False)
+class _JoinedColumn(Column):
+    parts: Sequence[Column] = field(kw_only=True)
+    files: Sequence[str] = field(kw_only=True)
+
+    def _touched(self, rows: Wanted) -> Iterator[tuple[Column, str, slice]]:
+        assert not isinstance(rows, np.ndarray)
+        start, stop, _ = (rows or slice(None)).indices(len(self))
+        for part, file in zip(self.parts, self.files, strict=True):
+            if max(start, 0) < min(stop, len(part)):
+                yield part, file, slice(max(start, 0), min(stop, len(part)))
+            start, stop = start - len(part), stop - len(part)
+
+    def as_labels(self, rows: Wanted = None) -> Labels | Coded:
+        found = [(part.as_labels(own), file) for part, file, own in self._touched(rows)]
+        coded = [each if isinstance(each, Coded) else encode(each) for each, _ in found]
+        if len(coded) < 2:
+            return coded[0] if coded else np.empty(0, object)
+        every = encode(_concatenate([each.values for each in coded], [file for _, file in found]))
+        own_codes = np.split(every.codes, np.cumsum([len(each.values) for each in coded[:-1]]))
+        codes = [
+            np.append(own, len(every.values))[each.codes]
+            for own, each in zip(own_codes, coded, strict=True)
+        ]
+        return Coded(every.values, np.concatenate(codes))
+
+    def read(self, rows: Wanted = None) -> Labels:
+        found = self.as_labels(rows)
+        return labels_of(found) if isinstance(found, Coded) else found
+
+    def to_pandas(self, rows: Wanted = None) -> Any:
+        import pandas
+
+        parts = [pandas.Series(part.to_pandas(own)) for part, _, own in self._touched(rows)]
+        return pandas.concat(parts).array if parts else np.empty(0, object)

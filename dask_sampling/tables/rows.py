@@ -52,6 +52,10 @@ class StoredRows(RowTable):
                 found.append((column, piece))
         return found
 
+    def identity(self, rows: Ints) -> str | None:
+        found = [(each.table.identity, each.rows.tobytes()) for each in self.pieces(rows)]
+        return digest(found) if found and all(identity for identity, _ in found) else None
+
     def token(self, rows: Ints) -> str | None:
         found = [(column.token(), piece.rows.tobytes()) for column, piece in self._opened(rows)]
         return digest(found) if found else None
@@ -118,13 +122,13 @@ class LabelRows(JoinedRows):
         self,
         tables: Sequence[Table],
         lengths: Sequence[int],
-        title: str,
+        titles: Sequence[str],
         files: Sequence[Location] = (),
     ) -> None:
         super().__init__(tables, lengths)
         #: Held so that a save can tell that they are inputs.
         self.files = files
-        self.checked_columns = (title,) if title else ()
+        self.checked_columns = tuple(filter(None, titles))
 
     @property
     def table_names(self) -> tuple[str, ...]:

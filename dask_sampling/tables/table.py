@@ -23,6 +23,8 @@ class Table(ABC):
     name: str
     #: Whether `row_names` are only a first column that looks as if it named the rows.
     guesses_row_names = False
+    #: Equal for two tables only if they are the same version of the same file.
+    identity: str | None = None
 
     @abstractmethod
     def titles(self) -> list[str]:

@@ -12,6 +12,7 @@ from typing import Any
 
 from dask_sampling.errors import SamplingError
 from dask_sampling.formats.registry import open_tree
+from dask_sampling.formats.table_file import TableNode
 from dask_sampling.graph.general import computed_parts
 from dask_sampling.interop.record import RECORD
 from dask_sampling.libraries import is_instance
@@ -76,6 +77,8 @@ def are_inputs_known(source: ArraySource) -> bool:
 
 def is_saved_sample(location: Location) -> bool:
     with suppress(SamplingError), open_tree(location) as root:
+        if isinstance(root, TableNode):
+            return RECORD.encode() in (root.table.schema.metadata or {})
         record = node_at(root, f"uns/{RECORD}") or root
         return all(record.child(name) for name in ("format_version", "seed", "indices", "origin"))
     return False

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from dask_sampling.align.dimensions import Dimensions
+from dask_sampling.align.indices import checked_axes
 from dask_sampling.choose.selection import Selection, drawn_from, in_row_order
 from dask_sampling.display import Advance, no_progress
 from dask_sampling.errors import (
@@ -23,16 +24,21 @@ from dask_sampling.errors import (
     UnknownNameError,
 )
 from dask_sampling.formats.anndata import MATRIX, split_path
+from dask_sampling.graph.explain import read_plan_of
 from dask_sampling.graph.origins import dimensions_of, meaning_behind
 from dask_sampling.graph.recognise import source_of
+from dask_sampling.graph.sharing import unit_along
 from dask_sampling.interop.anndata import NotAnnData, open_parts
 from dask_sampling.interop.cells import Cells, require_first_axis
 from dask_sampling.interop.record import RECORD, record_of
+from dask_sampling.interop.tables import open_table
 from dask_sampling.labels.containers import is_stored_array
 from dask_sampling.labels.placement import place_selection
 from dask_sampling.libraries import is_anndata, is_data_array
 from dask_sampling.opening.arrays import open_source
 from dask_sampling.opening.inputs import entries
+from dask_sampling.plan.report import ReadPlan
+from dask_sampling.plan.request import Shape
 from dask_sampling.sources.memory import Range
 from dask_sampling.sources.source import ArraySource, Pins
 from dask_sampling.storage.location import Location
@@ -41,7 +47,44 @@ from dask_sampling.write.cells import write_cells
 from dask_sampling.write.destination import OVERWRITE, Destination
 from dask_sampling.write.inputs import are_inputs_known, inputs_at, is_saved_sample, paths_held_by
 from dask_sampling.write.rows import SampledRows, write_rows
-from dask_sampling.write.sinks import SINKS, Hdf5Sink, write_array
+from dask_sampling.write.sinks import SINKS, Hdf5Sink, Sink, write_array
+from dask_sampling.write.tables import SampledTable
+
+_PARQUET = ".parquet"
+
+
+def open_sampled(
+    data: object,
+    target: str | os.PathLike[str] | None,
+    *,
+    dataset: str | None = None,
+    axis: Any = 0,
+    joined_along: int = 0,
+    columns: Any = None,
+    join: str | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Sampled | SampledTable:
+    """Open what `save_sample` is given. The command line also names a ``dataset``."""
+    table = None if dataset is not None else open_table(data, storage_options)
+    is_parquet = _suffix(target) == _PARQUET
+    if table is None and is_parquet:
+        raise ArgumentError(
+            f"Only a whole table can be saved as {_PARQUET}. Save an array as .npz, .h5 or .zarr, "
+            "and an AnnData as .h5ad."
+        )
+    if table is None:
+        return Sampled.of(data, target, dataset, axis, joined_along, columns, join, storage_options)
+    if target is not None and not is_parquet:
+        raise ArgumentError(
+            Message(
+                f"A table is saved as {_PARQUET}. To save one column as an array, name it as ",
+                Argument("dataset", wording="the dataset of open_array"),
+                ".",
+            )
+        )
+    if not np.array_equal(np.ravel(axis), [0]):
+        raise ArgumentError(Message("A table has only rows, so leave ", Argument("axis"), " out."))
+    return SampledTable(table.chosen(columns, join), data)
 
 
 @dataclass(frozen=True)
@@ -62,15 +105,13 @@ class Sampled:
         cls,
         data: object,
         target: str | os.PathLike[str] | None,
-        *,
-        dataset: str | None = None,
-        axis: Any = 0,
-        joined_along: int = 0,
-        columns: Any = None,
-        join: str | None = None,
-        storage_options: Mapping[str, Any] | None = None,
+        dataset: str | None,
+        axis: Any,
+        joined_along: int,
+        columns: Any,
+        join: str | None,
+        storage_options: Mapping[str, Any] | None,
     ) -> Sampled:
-        """Open what `save_sample` is given. The command line also names a ``dataset``."""
         found = entries(data, storage_options)
         files = [entry for entry in found if isinstance(entry, Location)]
         is_whole = _suffix(target) == ".h5ad"
@@ -93,6 +134,44 @@ class Sampled:
         """Return the rows of the array, once it has been found to fit the selection."""
         axes = place_selection(self.dimensions, selection, self.axis, "data")
         return SampledRows(self.source, selection.indices, axes, Pins([self.source]))
+
+    def require_fit(self, selection: Selection) -> None:
+        self.rows(selection)
+
+    def unit(self) -> Shape | None:
+        return unit_along(self.source, checked_axes(self.axis, len(self.source.shape)))
+
+    def plan(self, selection: Selection) -> ReadPlan:
+        return read_plan_of(self.rows(selection).lazy(), analyze=False)
+
+    def are_inputs_known(self, selection: Selection) -> bool:
+        self.rows(selection).lazy()  # Planning shows which blocks of a dask array are computed.
+        files = self.cells.files if self.cells else ()
+        matrices = [each for file in files for each in file.matrices.values()]
+        return all(map(are_inputs_known, [self.source, *matrices]))
+
+    def write(
+        self,
+        sink: Sink,
+        selection: Selection,
+        origin: Mapping[str, Any] | None,
+        advance: Advance,
+        *,
+        skip_unsupported: bool,
+    ) -> None:
+        rows, record = self.rows(selection), record_of(selection, origin)
+        if self.cells:
+            assert isinstance(sink, Hdf5Sink)
+            sample = self.cells.sample(rows.indices)
+            sample.small.uns[RECORD] = {
+                name: each if each.ndim else each[()] for name, each in record.items()
+            }
+            write_cells(sink, sample, rows.indices, advance, skip_unsupported=skip_unsupported)
+        else:
+            write_rows(sink, "rows", rows, advance, self.meaning(rows))
+            for name, values in {"shape": np.array(rows.shape, np.int64), **record}.items():
+                write_array(sink, name, values)
+        sink.finish()
 
     def meaning(self, rows: SampledRows) -> dict[str, Any]:
         """Return the packing, the fill value and so on that the sampled values have."""
@@ -153,20 +232,20 @@ class SampleWriter:
         destination = Destination.of(
             target, overwrite=overwrite, is_zarr=suffix == ".zarr", resumable=False
         )
-        if suffix not in SINKS:
+        if suffix not in (known := [*SINKS, _PARQUET]):
             raise ArgumentError(
-                f"The output {os.fspath(target)!r} must end in one of {', '.join(SINKS)}."
+                f"The output {os.fspath(target)!r} must end in one of {', '.join(known)}."
             )
         return cls(destination, suffix, skip_unsupported)
 
-    def check(self, data: Sampled, other_inputs: Iterable[Location] = ()) -> None:
+    def check(self, data: Sampled | SampledTable, other_inputs: Iterable[Location] = ()) -> None:
         """Refuse a target that may not be written, such as one of the data's files or of these."""
         distinct = {each.digest(): each for each in (*data.files, *other_inputs)}
         self.destination.check(distinct.values())
 
     def save(
         self,
-        data: Sampled,
+        data: Sampled | SampledTable,
         selection: Selection,
         origin: Mapping[str, Any] | None = None,
         advance: Advance = no_progress,
@@ -174,39 +253,21 @@ class SampleWriter:
         """Write the sample. ``origin`` tells people where it came from, and is stored as JSON."""
         self.check(data)
         selection = in_row_order(selection)
-        rows, record = data.rows(selection), record_of(selection, origin)
         if os.path.exists(self.destination.location.url):
-            self._refuse_hidden_input(data, selection, rows)
-        with self.destination.draft() as path, closing(SINKS[self.suffix](path)) as sink:
-            if data.cells:
-                assert isinstance(sink, Hdf5Sink)
-                sample = data.cells.sample(rows.indices)
-                sample.small.uns[RECORD] = {
-                    name: each if each.ndim else each[()] for name, each in record.items()
-                }
-                write_cells(
-                    sink, sample, rows.indices, advance, skip_unsupported=self.skip_unsupported
-                )
-            else:
-                write_rows(sink, "rows", rows, advance, data.meaning(rows))
-                for name, values in {"shape": np.array(rows.shape, np.int64), **record}.items():
-                    write_array(sink, name, values)
-            sink.finish()
+            self._refuse_hidden_input(data, selection)
+        with self.destination.draft() as path:
+            if isinstance(data, SampledTable):
+                data.write(path, selection, origin, advance)
+                return
+            with closing(SINKS[self.suffix](path)) as sink:
+                data.write(sink, selection, origin, advance, skip_unsupported=self.skip_unsupported)
 
-    def _refuse_hidden_input(self, data: Sampled, selection: Selection, rows: SampledRows) -> None:
+    def _refuse_hidden_input(self, data: Sampled | SampledTable, selection: Selection) -> None:
         """Refuse to replace a file of the data or the labels, or one that the data may read."""
-        target, paths = (
-            self.destination.location,
-            paths_held_by([data.given, drawn_from(selection)]),
-        )
+        target = self.destination.location
+        paths = paths_held_by([data.given, drawn_from(selection)])
         self.destination.refuse_to_change(inputs_at(target, paths or ()))
-        rows.lazy()  # Planning the sample shows which blocks of a dask array are computed.
-        matrices = (
-            [each for file in data.cells.files for each in file.matrices.values()]
-            if data.cells
-            else []
-        )
-        are_known = paths is not None and all(map(are_inputs_known, [data.source, *matrices]))
+        are_known = paths is not None and data.are_inputs_known(selection)
         if not (are_known or is_saved_sample(target)):
             raise TargetExistsError(
                 Message(

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Self
 
 import h5py
 import numpy as np
@@ -125,7 +126,7 @@ class Hdf5Source(StoredSource):
         with self.connect() as reader, self.library(reader) as slicer:
             return slicer.read(request).astype(self.dtype, copy=False)
 
-    def pinned(self) -> Leaf:
+    def pinned(self) -> Self:
         # A file that is being written has no version to hold on to.
         return self if self.is_pinned or self.in_process() else super().pinned()
 
