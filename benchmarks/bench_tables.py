@@ -54,7 +54,8 @@ def text_table(length: int) -> pa.Table:
     letters = rng.integers(97, 123, (20_000, 9), np.uint8)
     words = pa.array([bytes(row[: rng.integers(3, 10)]).decode() for row in letters])
     lists = pa.ListArray.from_arrays(
-        np.arange(length + 1) * 30, words.take(rng.zipf(1.2, length * 30) % len(words))
+        np.arange(length + 1) * 30,
+        words.take((len(words) ** rng.random(length * 30, "f4")).astype("i4") - 1),
     )
     return vectors_table(length).set_column(2, "value", pc.binary_join(lists, " "))
 

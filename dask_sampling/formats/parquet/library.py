@@ -28,9 +28,11 @@ from dask_sampling.storage.stream import ReaderStream
 
 # Hadoop's LZ4 is not listed, since pyarrow does not name it.
 _CODEC_NUMBERS = {"UNCOMPRESSED": 0, "SNAPPY": 1, "GZIP": 2, "BROTLI": 4, "ZSTD": 6, "LZ4": 7}
-# About how many bytes are decoded at once. Text can be far longer than its codes in a dictionary,
-# so rows are limited too.
-_BATCH_BYTES, _MOST_ROWS, _MOST_TEXT_ROWS = 8 << 20, 1 << 20, 1 << 16
+# About how many bytes are decoded at once: larger batches are slower, as each takes fresh memory.
+# Text can be far longer than its codes in a dictionary, so its rows are limited too.
+_BATCH_BYTES, _MOST_ROWS, _MOST_TEXT_ROWS = 1 << 20, 1 << 20, 1 << 15
+# With many columns, each still gets this much.
+_COLUMN_BYTES = 1 << 16
 
 
 def from_row_group(
@@ -65,8 +67,8 @@ def from_pages(
     if chunk.codec not in _CODEC_NUMBERS:
         raise NotOnAllowList
     try:
-        headers = list(map(Header.at, contents))
-        data = [header for header in headers if header.kind != DICTIONARY]
+        every = (Header.of_page(page).content for page in contents)
+        data = [each for each in every if each.kind != DICTIONARY]
         is_flat = not footer.metadata.schema.column(chunk.leaf).max_repetition_level
         counts = [each.n_values if is_flat else each.n_rows for each in data]
         is_counted = is_flat or all(each.kind != DATA_V1 for each in data)
@@ -94,7 +96,9 @@ def _rows_of(
     size = sum(max(chunk.decoded_size, 8 * chunk.n_values) for chunk in chunks)
     are_numbers = all(pa.types.is_primitive(field.arrow.type) for field in fields)
     most = _MOST_ROWS if are_numbers else _MOST_TEXT_ROWS
-    step = max(1, min(_BATCH_BYTES * chunks[0].rows // size, most))
+    step = max(
+        1, min(max(_BATCH_BYTES, _COLUMN_BYTES * len(chunks)) * chunks[0].rows // size, most)
+    )
     columns, done = [list[Any]() for _ in names], 0
     for batch in file.iter_batches(step, [group], names, use_threads=False):
         low, high = rows.searchsorted([done, done + len(batch)])

@@ -82,10 +82,11 @@ class Numbers:
     def dictionary(self, content: Buffer) -> np.ndarray:
         try:
             header, body = self._checked(content)
-            if header.kind != DICTIONARY or header.encoding not in (_PLAIN, *_BY_DICTIONARY):
+            kind, count, encoding, *_ = header.content
+            if kind != DICTIONARY or encoding not in (_PLAIN, *_BY_DICTIONARY):
                 raise NotOnAllowList
             values = self._decompressed(body, header.size, header.size)
-            return np.frombuffer(values, self.stored, header.n_values)
+            return np.frombuffer(values, self.stored, count)
         except _FAILURES:
             raise NotOnAllowList from None
 
@@ -99,9 +100,10 @@ class Numbers:
     def _pick(self, pages: list[StoredPage], wanted: Ints, dictionary: np.ndarray) -> np.ndarray:
         out, is_coded = np.empty(len(wanted), self.stored), np.zeros(len(wanted), bool)
         codes, edges = DictionaryCodes(), wanted.searchsorted([each.values.stop for each in pages])
-        for page, low, high in zip(pages, [0, *edges.tolist()], edges.tolist(), strict=False):
+        ends, lasts = edges.tolist(), np.append(0, wanted)[edges].tolist()
+        for page, low, high, last in zip(pages, [0, *ends], ends, lasts, strict=False):
             first = page.values.start
-            needed = int(wanted[high - 1]) - first + 1 if high > low else 0
+            needed = last - first + 1 if high > low else 0
             encoding, data = self._values_of(page, needed)
             if not needed:
                 continue
@@ -124,23 +126,24 @@ class Numbers:
     def _values_of(self, page: StoredPage, needed: int) -> tuple[int, Buffer]:
         """Check a page's levels; return its encoding and values, of which ``needed`` are valid."""
         (header, body), count = self._checked(page.content), len(page.values)
-        if header.kind == DICTIONARY or header.n_values != count:
+        content = header.content
+        if content.kind == DICTIONARY or content.n_values != count:
             raise NotOnAllowList
         # Plain values lie at the end, so decompressing can stop after the last one that is needed.
-        unneeded = (count - needed) * self.stored.itemsize if header.encoding == _PLAIN else 0
-        if header.kind == DATA_V1:
+        unneeded = (count - needed) * self.stored.itemsize if content.encoding == _PLAIN else 0
+        if content.kind == DATA_V1:
             data, levels = self._decompressed(body, header.size, header.size - unneeded), []
             has_levels = self.are_vectors, self.present
-            for is_there, is_rle in zip(has_levels, header.has_rle_levels, strict=True):
+            for is_there, is_rle in zip(has_levels, content.has_rle_levels, strict=True):
                 end = 4 + int.from_bytes(data[:4], "little") if is_there else 0
                 levels.append(data[4:end])
                 data = data[end:]
                 if is_there and not (is_rle and len(data) >= unneeded):
                     raise NotOnAllowList
         else:
-            split, end = header.level_bytes[0], sum(header.level_bytes)
+            split, end = content.level_bytes[0], sum(content.level_bytes)
             levels, data, size = [body[:split], body[split:end]], body[end:], header.size - end
-            if needed and header.is_compressed:
+            if needed and content.is_compressed:
                 data = self._decompressed(data, size, size - unneeded)
             elif needed and len(data) != size:
                 raise NotOnAllowList
@@ -149,10 +152,10 @@ class Numbers:
             raise NotOnAllowList
         if self.present and not _are(levels[1], count, self.present, 0, 0):
             raise NotOnAllowList
-        return header.encoding, data
+        return content.encoding, data
 
     def _checked(self, content: Buffer) -> tuple[Header, Buffer]:
-        header = Header.at(content)
+        header = Header.of_page(content)
         body = content[header.length :]
         is_intact = header.crc is None or header.crc % 2**32 == zlib.crc32(body)
         if (

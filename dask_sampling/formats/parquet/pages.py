@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -15,9 +16,11 @@ from dask_sampling.formats.parquet.footer import Chunk, Field, Footer
 from dask_sampling.formats.parquet.thrift import (
     SPAN,
     Buffer,
+    Struct,
     read_page_locations,
     read_struct,
     read_varint,
+    signed,
 )
 from dask_sampling.plan.request import Ints, run_bounds
 from dask_sampling.sources.arrow import storage_type
@@ -36,17 +39,22 @@ _HEADER_BYTES, _LONGEST_HEADER = 256, 16 << 20
 _MOST_HOPS, _SMALL_PAGE, _WINDOW = 256, 128 << 10, 1 << 20
 
 
-class Header(NamedTuple):
-    """The header of a page, which is ``length`` bytes long and is followed by ``stored_size``."""
+# A data page's header as every writer begins it: its kind, two sizes, perhaps a checksum, and the
+# fields that describe its content. Only statistics, which are of no use here, can follow.
+_NUMBER = rb"[\x80-\xff]{0,4}[\0-\x7f]"
+_USUAL_HEADER = re.compile(
+    rb"\x15([\0\6])\x15(N)\x15(N)(?:[\x2c\x5c]|\x15(N)[\x1c\x4c])".replace(b"N", _NUMBER)
+    + rb"((?:\x15N){4,6}[\x11\x12]?)(?=[\0\x1c\x2c])".replace(b"N", _NUMBER)
+)
+
+
+class Content(NamedTuple):
+    """What a page holds."""
 
     kind: int
-    length: int
-    stored_size: int
-    size: int
     n_values: int
     encoding: int
-    crc: int | None
-    #: In version 1, whether the levels are in the usual encoding.
+    #: In version 1, whether the repetition and the definition levels are in the usual encoding.
     has_rle_levels: tuple[bool, bool]
     #: In version 2: its rows, and the bytes of repetition and of definition levels.
     n_rows: int
@@ -54,27 +62,54 @@ class Header(NamedTuple):
     is_compressed: bool
 
     @classmethod
+    def of(cls, kind: int, fields: Struct) -> Content:
+        is_v2 = kind == DATA_V2
+        n_rows, levels = (fields[3], (fields[6], fields[5])) if is_v2 else (0, (0, 0))
+        if not all(0 <= count < 2**31 for count in (fields[1], n_rows, *levels)):
+            raise ValueError("a page has an impossible size")
+        has_rle = fields.get(4) == RLE, fields.get(3) == RLE
+        is_compressed = not is_v2 or fields.get(7, True)
+        return cls(
+            kind, fields[1], fields[4 if is_v2 else 2], has_rle, n_rows, levels, is_compressed
+        )
+
+
+@lru_cache(256)
+def _usual_content(kind: bytes, fields: bytes) -> Content:
+    return Content.of(kind[0] // 2, read_struct(fields + b"\0"))
+
+
+class Header(NamedTuple):
+    """The header of a page, which is ``length`` bytes long and is followed by ``stored_size``."""
+
+    content: Content
+    length: int
+    stored_size: int
+    size: int
+    crc: int | None
+
+    @classmethod
     def at(cls, data: Buffer, start: int = 0) -> Header:
         fields = read_struct(data, start)
-        kind, length = fields[1], fields[SPAN].stop - start
-        own = fields[{DATA_V1: 5, DICTIONARY: 7, DATA_V2: 8}[kind]]
-        is_v2 = kind == DATA_V2
-        n_rows, levels = (own[3], (own[6], own[5])) if is_v2 else (0, (0, 0))
-        if min(fields[3], fields[2], own[1], n_rows, *levels) < 0 or fields[2] | own[1] >= 2**31:
+        content = Content.of(fields[1], fields[{DATA_V1: 5, DICTIONARY: 7, DATA_V2: 8}[fields[1]]])
+        if not (0 <= fields[2] < 2**31 and 0 <= fields[3] < 2**31):
             raise ValueError("a page has an impossible size")
-        return cls(
-            kind,
-            length,
-            fields[3],
-            fields[2],
-            own[1],
-            own[4 if is_v2 else 2],
-            fields.get(4),
-            (own.get(4) == RLE, own.get(3) == RLE),
-            n_rows,
-            levels,
-            not is_v2 or own.get(7, True),
-        )
+        return cls(content, fields[SPAN].stop - start, fields[3], fields[2], fields.get(4))
+
+    @classmethod
+    def of_page(cls, page: Buffer) -> Header:
+        """Parse the header of a whole page. A sample may have many thousands of these."""
+        if usual := _USUAL_HEADER.match(page):
+            kind, size, stored, crc, fields = usual.groups()
+            stored_size, checksum = signed(stored), None if crc is None else signed(crc)
+            length = len(page) - stored_size
+            if usual.end() + 2 <= length <= len(page) and not (
+                page[length - 1] or page[length - 2]
+            ):
+                return cls(
+                    _usual_content(kind, fields), length, stored_size, signed(size), checksum
+                )
+        return cls.at(page)
 
 
 @dataclass(frozen=True, eq=False)
@@ -144,6 +179,9 @@ def _from_index(chunk: Chunk, content: Buffer) -> Pages | None:
 
 def _take_in_step(reader: Reader, walks: Sequence[_Walk]) -> None:
     """Read the next header of all chunks together, so that they share each round trip."""
+    for walk in () if reader.location.remote else walks:
+        while walk.ahead:
+            walk.advance(reader.read("", walk.at, walk.ahead))
     most = max(reader.batch_bytes // _WINDOW, 1)
     while walks := [walk for walk in walks if walk.ahead]:
         wide = [walk for walk in walks if walk.ahead >= _WINDOW][:most]
@@ -187,18 +225,19 @@ class _Walk:
 
     def _pass_page(self, data: Buffer, start: int) -> int:
         header = Header.at(data, start)
-        if header.kind == DICTIONARY:
+        kind, n_values = header.content.kind, header.content.n_values
+        if kind == DICTIONARY:
             if self.at != self.chunk.start:
                 raise ValueError("a dictionary follows another page")
         elif not self._repetition:
-            self._found.append((self.at, header.n_values, header.n_values, True))
-        elif header.kind == DATA_V2 and header.n_values:
+            self._found.append((self.at, n_values, n_values, True))
+        elif kind == DATA_V2 and n_values:
             # Version 2 should begin each page with a row, but older pyarrow did not.
             _, at = read_varint(data, start + header.length)
             begins_row = not data[at] & (1 << self._repetition.bit_length()) - 1
-            self._found.append((self.at, header.n_values, header.n_rows, begins_row))
+            self._found.append((self.at, n_values, header.content.n_rows, begins_row))
         else:
-            self._found.append((self.at, header.n_values, 0, False))
+            self._found.append((self.at, n_values, 0, False))
         self.at += header.length + header.stored_size
         return header.length + header.stored_size
 

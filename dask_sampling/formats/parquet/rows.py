@@ -24,9 +24,10 @@ from dask_sampling.storage.reader import Reader
 
 # About how many bytes of pages are decompressed at once.
 _BATCH_BYTES = 8 << 20
-# pyarrow is quicker than picking from a dictionary if over one row in this many is wanted.
-_FEW_ROWS_IN = 8
-_FEW_VALUES = 1 << 14
+# pyarrow is quicker than picking from a dictionary if over one row in eight is wanted.
+_FEW_ROWS_IN, _FEW_VALUES = 8, 1 << 14
+# It is also quicker on many short pages of single numbers, as each page costs a step in Python.
+_FEW_PAGES, _SHORT_PAGE = 32, 1 << 13
 
 
 @dataclass(frozen=True)
@@ -128,7 +129,7 @@ class _ByPage:
         # A stretch of many pages may be too large to hold.
         is_held = counts.max() == 1 or np.diff(pages.bounds)[chosen].sum() <= 2 * self._limit
         contents = self._fetch(chosen) if is_held else None
-        if numbers and self._is_worth_picking(numbers, len(rows), lengths.sum()):
+        if numbers and self._is_worth_picking(numbers, len(rows), lengths.sum(), len(chosen)):
             with suppress(NotOnAllowList):
                 return [self._picked(numbers, chosen, contents, rows)]
         if contents is None:
@@ -139,7 +140,9 @@ class _ByPage:
         field, length = self._part.field, int(lengths.sum())
         return from_pages(self._footer, field, self._chunk, contents, length, rows - shift)
 
-    def _is_worth_picking(self, numbers: Numbers, wanted: int, held: int) -> bool:
+    def _is_worth_picking(self, numbers: Numbers, wanted: int, held: int, pages: int) -> bool:
+        if not numbers.are_vectors and pages > _FEW_PAGES and held < pages * _SHORT_PAGE:
+            return False
         are_few = _FEW_ROWS_IN * wanted <= held or wanted * numbers.width <= _FEW_VALUES
         return are_few or not self._pages.dictionary_bytes
 

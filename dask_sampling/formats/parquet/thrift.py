@@ -31,6 +31,13 @@ def read_varint(data: Buffer, at: int) -> tuple[int, int]:
     return value | byte << shift, at + 1
 
 
+def signed(varint: bytes) -> int:
+    value = 0
+    for byte in reversed(varint):
+        value = value << 7 | byte & 127
+    return (value >> 1) ^ -(value & 1)
+
+
 def read_struct(data: Buffer, at: int = 0, *, until: int = -1, depth: int = 0) -> Struct:
     """Read a struct, or its fields up to the number ``until``.
 
@@ -44,9 +51,12 @@ def read_struct(data: Buffer, at: int = 0, *, until: int = -1, depth: int = 0) -
         kind, number = byte & 15, number + (byte >> 4)
         if byte < 16:
             number, at = _read_value(data, at, _I16, depth)
-        if _I16 <= kind <= _I64:  # The usual case is spared a call.
-            value, at = read_varint(data, at)
-            fields[number] = (value >> 1) ^ -(value & 1)
+        if _I16 <= kind <= _BINARY and kind != _DOUBLE:  # The usual cases are spared a call.
+            value, at = (data[at], at + 1) if data[at] < 128 else read_varint(data, at)
+            if kind == _BINARY:
+                fields[number], at = data[at : at + value], at + value
+            else:
+                fields[number] = (value >> 1) ^ -(value & 1)
         elif kind in (_TRUE, _FALSE):
             fields[number] = kind == _TRUE
         else:
