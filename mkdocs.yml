@@ -9,6 +9,8 @@ nav:
   - Guides:
       - choosing.md
       - labels.md
+      - tables.md
+      - no-labels.md
       - reading.md
       - sources.md
       - converting.md

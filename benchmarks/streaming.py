@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import time
 from pathlib import Path
+from typing import Any
 
 import dask.array as da
 import h5py
 import numpy as np
-import pyarrow as pa
 
-from dask_sampling import balanced_indices, subset
+from dask_sampling import balanced_indices, find_clusters, open_array, subset
 
 
 def draw_from_file(path: Path, container: str, period: int, seconds: Path) -> None:
@@ -27,5 +27,19 @@ def draw_from_file(path: Path, container: str, period: int, seconds: Path) -> No
         )
 
 
-def sample_table(data: object, share: bool, seed: int) -> pa.Table:
+def sample_table(data: object, share: bool, seed: int) -> Any:
     return subset(data, balanced_indices("label", 1000, data=data, share_chunks=share, rng=seed))
+
+
+def cluster_file(path: Path, seconds: Path) -> None:
+    start = time.perf_counter()
+    labels = find_clusters(open_array(path), rng=0)
+    seconds.write_text(str(time.perf_counter() - start))
+    assert labels.max() > 200
+
+
+def draw_weighted(path: Path, seconds: Path) -> None:
+    start = time.perf_counter()
+    selection = balanced_indices(None, 1000, p=open_array(path), rng=0)
+    seconds.write_text(str(time.perf_counter() - start))
+    assert len(np.unique(selection.indices)) == 1000

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from dask_sampling.api.allocate import allocate
     from dask_sampling.api.batches import iter_batches
+    from dask_sampling.api.clusters import find_clusters
     from dask_sampling.api.convert import hdf5_to_zarr
-    from dask_sampling.api.draw import Strata, balanced_indices, balanced_split
+    from dask_sampling.api.draw import Strata, balanced_folds, balanced_indices, balanced_split
     from dask_sampling.api.explain import explain
     from dask_sampling.api.labels import read_labels
     from dask_sampling.api.open import open_array, open_frames, range_array
@@ -27,10 +28,12 @@ __all__ = [
     "Source",
     "Strata",
     "allocate",
+    "balanced_folds",
     "balanced_indices",
     "balanced_split",
     "balanced_take",
     "explain",
+    "find_clusters",
     "hdf5_to_zarr",
     "iter_batches",
     "open_array",
@@ -52,10 +55,12 @@ _MODULES = {
     "Source": "sources.custom",
     "Strata": "api.draw",
     "allocate": "api.allocate",
+    "balanced_folds": "api.draw",
     "balanced_indices": "api.draw",
     "balanced_split": "api.draw",
     "balanced_take": "api.take",
     "explain": "api.explain",
+    "find_clusters": "api.clusters",
     "hdf5_to_zarr": "api.convert",
     "iter_batches": "api.batches",
     "open_array": "api.open",

@@ -33,7 +33,7 @@ from dask_sampling.batches.passes import Pass, Passes, Place  # It needs PyTorch
 
 __all__ = ["BalancedBatches"]
 
-_OTHER_ROWS = "other labels, eligible rows or shares"
+_OTHER_ROWS = "other labels, eligible rows, weights or shares"
 
 
 class BalancedBatches(torch.utils.data.IterableDataset[tuple[Any, Any]]):
@@ -47,6 +47,8 @@ class BalancedBatches(torch.utils.data.IterableDataset[tuple[Any, Any]]):
     ----------
     darr, labels, batch_size, strategy, clusters, exclude, where, format, rng, axis
         As for `iter_batches`.
+    p, per_cluster, classes
+        As for `iter_batches` too.
     n_batches
         The batches of each rank in an epoch. By default the eligible rows ÷ (``batch_size`` ×
         ranks), rounded up.
@@ -80,6 +82,9 @@ class BalancedBatches(torch.utils.data.IterableDataset[tuple[Any, Any]]):
         clusters: Any = None,
         exclude: Any = None,
         where: Any = None,
+        p: Any = None,
+        per_cluster: int | None = None,
+        classes: Any = None,
         format: BatchFormat = "torch",
         rank: int | None = None,
         world_size: int | None = None,
@@ -93,10 +98,14 @@ class BalancedBatches(torch.utils.data.IterableDataset[tuple[Any, Any]]):
             clusters=clusters,
             exclude=exclude,
             where=where,
+            p=p,
+            per_cluster=per_cluster,
             rng=rng,
             default_strategy="equal",
         )
-        self._batches = Batches.checked(darr, unwrapped(labels), design, batch_size, axis, format)
+        self._batches = Batches.checked(
+            darr, unwrapped(labels), design, batch_size, axis, format, classes
+        )
         self._is_one_pass = isinstance(self._batches.schedule, OnePass)
         self._is_seeded = rng is not None or self._is_one_pass
         self._rank, self._world_size, self._found = rank, world_size, _Processes()
@@ -105,7 +114,7 @@ class BalancedBatches(torch.utils.data.IterableDataset[tuple[Any, Any]]):
 
     @property
     def classes(self) -> NDArray[Any]:
-        """The label that each code stands for: all that the draw saw, sorted."""
+        """The label that each code stands for: those given, or all that the draw saw, sorted."""
         return natural_dtype(self._batches.classes())
 
     def __len__(self) -> int:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -40,6 +40,23 @@ class Dimension:
     def tells_rows_apart(self) -> bool:
         """Whether the coordinates say more than pandas' default index does."""
         return self.coords is not None and (self.name is not None or not self.coords.only_count)
+
+    def described_at(self, positions: Ints) -> Iterator[tuple[str, Any]]:
+        """Yield the title and the values of each kind of name or coordinate at some positions."""
+        distinct, places = np.unique(positions, return_inverse=True)
+        names = self.coords.kept(distinct) if self.coords and self.tells_rows_apart else None
+        if names is None and self.table and len(distinct):
+            names = self.table.names(distinct)
+        if names and len(names.values) == len(distinct):
+            index = names.values.take(places)
+            for level in range(levels := getattr(index, "nlevels", 1)):
+                values = index.get_level_values(level) if levels > 1 else index
+                title = getattr(values, "name", None) or self.name or "name"
+                yield str(title), getattr(values, "array", values)
+        if isinstance(self.table, CoordinateRows):
+            for title in self.table.variables:
+                if found := self.table.column(title, distinct):
+                    yield str(title), found.values.take(places)
 
     def remembered_at(self, positions: Ints | None) -> Dimension:
         coords = self.coords

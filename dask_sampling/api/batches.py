@@ -28,6 +28,9 @@ def iter_batches(
     clusters: Any = None,
     exclude: Any = None,
     where: Any = None,
+    p: Any = None,
+    per_cluster: int | None = None,
+    classes: Any = None,
     format: BatchFormat = "numpy",
     rank: int = 0,
     world_size: int = 1,
@@ -61,9 +64,18 @@ def iter_batches(
         If a batch is too small to hold every cluster, those that meet in one are random.
     clusters, exclude, where
         As for `balanced_indices`.
+    p
+        A weight for each row, as for `balanced_indices`. Within a cluster, rows are then drawn
+        with replacement, as by PyTorch's ``WeightedRandomSampler``.
+    per_cluster
+        Put ``batch_size / per_cluster`` different clusters in each batch, with this many rows of
+        each side by side, as metric learning needs.
+    classes
+        The labels that the codes of ``"torch"`` count, in order. By default they are all the
+        sorted labels, before ``where``, ``exclude`` or ``clusters``.
     format
         ``"numpy"``, ``"torch"``, ``"arrow"``, ``"pandas"`` or ``"list"``. With ``"torch"``, a label
-        is its position among all the sorted labels, before ``where``, ``exclude`` or ``clusters``.
+        is its position in ``classes``.
     rank, world_size
         This process's place among several. With the same ``rng``, ranks get different rows of a
         cluster until it runs out. They give each row of a `Selection` once, in equally many
@@ -98,10 +110,12 @@ def iter_batches(
         clusters=clusters,
         exclude=exclude,
         where=where,
+        p=p,
+        per_cluster=per_cluster,
         rng=rng,
         default_strategy="equal",
     )
-    batches = Batches.checked(darr, unwrapped(labels), design, batch_size, axis, format)
+    batches = Batches.checked(darr, unwrapped(labels), design, batch_size, axis, format, classes)
     if isinstance(batches.schedule, OnePass):
         stop = min(stop, batches.count(ranks))
     return batches.run(range(start, stop), ranks)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from dask_sampling.align.indices import whole_number
 from dask_sampling.choose.allocation import Strategy
 from dask_sampling.choose.amount import PerCluster
 from dask_sampling.choose.design import Design
@@ -19,6 +20,8 @@ from dask_sampling.choose.selection import Selection, natural_dtype
 from dask_sampling.choose.split import check_parts
 from dask_sampling.errors import ArgumentError
 from dask_sampling.interop.named import Arguments
+
+_MOST_FOLDS = 1000
 
 
 def balanced_indices(
@@ -30,6 +33,7 @@ def balanced_indices(
     clusters: Any = None,
     exclude: Any = None,
     where: Any = None,
+    p: Any = None,
     order: Order = "row",
     rng: Seed = None,
     oversample: bool = False,
@@ -48,6 +52,7 @@ def balanced_indices(
         One label for each row: a list, a pandas or Arrow column, or a NumPy, dask, xarray, h5py,
         zarr or blosc2 array of any shape. A DataFrame, or a list of Series, makes a cluster of
         each combination of its columns. Rows with a missing label are left out, with a warning.
+        None makes one cluster of all the rows of ``p`` or ``data``.
     N
         The total wanted; 1000 unless ``per_cluster`` is given. More than there is gives all rows.
     per_cluster
@@ -66,6 +71,10 @@ def balanced_indices(
     where
         The eligible rows: a boolean mask shaped like ``labels``, a `Selection`, or a list of
         selections for their union. Indices still refer to the original rows.
+    p
+        A weight of zero or more for each row, in any container that labels may be in. Within a
+        cluster, rows are then drawn as by ``Generator.choice(replace=False, p=...)``. A row of
+        weight 0 is not eligible. The clusters' counts do not depend on the weights.
     order
         ``"row"`` for ascending indices, ``"cluster"`` or ``"shuffle"``.
     rng
@@ -79,8 +88,8 @@ def balanced_indices(
         still gives a simple random sample, but a mean over all of them can be less precise. With
         ``data``, True stands for the chunks of its largest column or array.
     data
-        Anything that `subset` accepts. ``labels`` may then be the name of a column or a variable,
-        or a list of names, and ``where`` an expression over them, as in ``DataFrame.query``. Only
+        Anything that `subset` accepts. ``labels`` and ``p`` may then name a column or a variable,
+        and ``labels`` several. ``where`` may be an expression, as in ``DataFrame.query``. Only
         those columns are read. Labels that name their rows are matched to the data by name.
     storage_options
         Credentials and settings for a URL of ``data``, as fsspec takes them.
@@ -105,6 +114,7 @@ def balanced_indices(
         clusters=clusters,
         exclude=exclude,
         where=where,
+        p=p,
         order=order,
         rng=rng,
         oversample=oversample,
@@ -117,13 +127,13 @@ def balanced_indices(
 class Strata:
     """Labels indexed once, for many quick draws.
 
-    The index takes four bytes for each row of its clusters, and does not follow later changes to
-    the labels. A draw costs what the clusters it draws from cost, and gives the rows that
-    `balanced_indices` gives.
+    The index takes four bytes for each row of its clusters, or twelve with ``p``. It does not
+    follow later changes to the labels. A draw costs what the clusters it draws from cost, and gives
+    the rows that `balanced_indices` gives.
 
     Parameters
     ----------
-    labels, exclude, where, data, storage_options
+    labels, exclude, where, p, data, storage_options
         As for `balanced_indices`.
 
     Examples
@@ -141,10 +151,11 @@ class Strata:
         *,
         exclude: Any = None,
         where: Any = None,
+        p: Any = None,
         data: Any = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        design = Design.of(exclude=exclude, where=where)
+        design = Design.of(exclude=exclude, where=where, p=p)
         given = Arguments.of(unwrapped(labels), design, data, storage_options)
         self._index = given.labelled().indexed()
         #: What ``share_chunks=True`` stands for. Without data, it stays True, which is an error.
@@ -278,3 +289,46 @@ def balanced_split(
         )
     given = Arguments.of(labels, design, data, storage_options, groups)
     return given.labelled().split(given.design, checked, given.groups)
+
+
+def balanced_folds(
+    labels: Any,
+    k: int = 5,
+    *,
+    groups: Any = None,
+    clusters: Any = None,
+    exclude: Any = None,
+    where: Any = None,
+    data: Any = None,
+    storage_options: Mapping[str, Any] | None = None,
+    rng: Seed = None,
+) -> list[tuple[Selection, Selection]]:
+    """Cut the rows into folds for cross-validation, each with its share of every cluster.
+
+    Parameters
+    ----------
+    labels
+        One label for each row, as for `balanced_indices`.
+    k
+        The number of folds, from 2 to 1000.
+    groups, clusters, exclude, where, data, storage_options, rng
+        As for `balanced_split`.
+
+    Returns
+    -------
+    list of (Selection, Selection)
+        The rows to train on and to test on, for each fold. Every eligible row is in exactly one
+        test. The list works as the ``cv`` of scikit-learn.
+
+    Examples
+    --------
+    >>> labels = np.repeat(["common", "rare"], [90, 10])
+    >>> train, test = balanced_folds(labels, 5, rng=0)[0]
+    >>> train.counts, test.counts
+    (array([72,  8]), array([18,  2]))
+    """
+    if (k := whole_number(k, "k", least=2)) > _MOST_FOLDS:
+        raise ArgumentError(f"k must be at most {_MOST_FOLDS}, not {k:,}.")
+    design = Design.of(clusters=clusters, exclude=exclude, where=where, rng=rng)
+    given = Arguments.of(labels, design, data, storage_options, groups)
+    return given.labelled().folds(given.design, k, given.groups)

@@ -150,6 +150,7 @@ def balanced_take(
     clusters: Any = None,
     exclude: Any = None,
     where: Any = None,
+    p: Any = None,
     order: Order = "row",
     rng: Seed = None,
     oversample: bool = False,
@@ -175,7 +176,7 @@ def balanced_take(
         ``darr[:, y, x]``. If both have xarray's dimensions, these match by name instead.
     parallelism : int, optional
         As for `take`.
-    per_cluster, strategy, clusters, exclude, where, order, rng, oversample
+    per_cluster, strategy, clusters, exclude, where, p, order, rng, oversample
         As for `balanced_indices`.
     share_chunks : bool, int or tuple of int, optional
         As for `balanced_indices`, or True for the chunks that ``darr`` is stored in.
@@ -200,6 +201,7 @@ def balanced_take(
         clusters=clusters,
         exclude=exclude,
         where=where,
+        p=p,
         order=order,
         rng=rng,
         oversample=oversample,

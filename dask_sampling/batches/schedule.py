@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,7 @@ from dask_sampling.choose.design import Design
 from dask_sampling.choose.draw import NOTHING_ELIGIBLE, ClusterIndex, Rows
 from dask_sampling.choose.selection import Selection, cluster_numbers, labels_seen, natural_dtype
 from dask_sampling.choose.walk import Walk
+from dask_sampling.choose.weighted import WithReplacement
 from dask_sampling.errors import ArgumentError
 from dask_sampling.labels.population import LabelIndex
 from dask_sampling.plan.request import Ints, concatenated_ranges
@@ -64,16 +67,34 @@ class Endless:
     weights: NDArray[Any]
     seed: int
     seen: NDArray[Any]
+    p: NDArray[np.float64] | None
+    per_cluster: int | None
 
     @classmethod
-    def of(cls, index: LabelIndex, design: Design) -> Endless:
+    def of(cls, index: LabelIndex, design: Design, size: int) -> Endless:
         census = index.census
         scope, weights = design.scope(census), np.zeros(len(census.sizes), object)
         weights[scope.chosen] = scope.weights(scope.sizes)
         if not weights.any():
             raise ArgumentError(f"There are no batches: {NOTHING_ELIGIBLE}")
         clusters = natural_dtype(census.clusters)
-        return cls(clusters, index.members, weights, design.seed, census.seen)
+        per_cluster, count = design.amount.per_cluster, np.count_nonzero(weights)
+        assert per_cluster is None or isinstance(per_cluster, int)
+        if per_cluster and size // per_cluster > count:
+            raise ArgumentError(
+                f"A batch of {size:,} rows with per_cluster={per_cluster} holds "
+                f"{size // per_cluster:,} different clusters, but there are only {count:,}. Lower "
+                "batch_size, or raise per_cluster."
+            )
+        return cls(clusters, index.members, weights, design.seed, census.seen, index.p, per_cluster)
+
+    @property
+    def is_drawn_from(self) -> NDArray[np.bool_]:
+        return self.weights.astype(bool)
+
+    @cached_property
+    def _replacing(self) -> WithReplacement | None:
+        return None if self.p is None else WithReplacement(self.members, self.p)
 
     @property
     def sizes(self) -> NDArray[np.int64]:
@@ -87,10 +108,20 @@ class Endless:
         """Name the eligible rows and the clusters' shares, to tell a state of other batches."""
         sums = np.add.reduceat(self.members.rows, self.members.starts, dtype=np.uint64)
         shares = (self.weights / self.weights.sum()).astype(np.float64)
-        return digest(self.sizes.tobytes(), sums.tobytes(), shares.tobytes())
+        p = None if self.p is None else zlib.crc32(self.p.data)
+        return digest(self.sizes.tobytes(), sums.tobytes(), shares.tobytes(), p, self.per_cluster)
 
     def run(self, numbers: range, size: int, ranks: Ranks) -> Run:
-        walk = Walk(self.members, self.weights, self.seed, size, ranks.rank, ranks.world_size)
+        walk = Walk(
+            self.members,
+            self.weights,
+            self.seed,
+            size,
+            ranks.rank,
+            ranks.world_size,
+            self.per_cluster,
+            self._replacing,
+        )
 
         def rows_of(some: range) -> tuple[Rows, Ints]:
             return walk.batches(some), np.arange(1, len(some) + 1) * size
@@ -121,6 +152,10 @@ class OnePass:
     @property
     def n_rows(self) -> int:
         return len(self.drawn.rows)
+
+    @property
+    def is_drawn_from(self) -> NDArray[np.bool_]:
+        return np.bincount(self.drawn.cluster, minlength=len(self.sizes)) > 0
 
     def fingerprint(self) -> str:
         return digest(self.drawn.rows.tobytes())

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Mapping, Set
 from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,9 +15,10 @@ from dask_sampling.align.rule import Pairing
 from dask_sampling.batches.containers import BatchFormat, converter
 from dask_sampling.batches.schedule import Endless, OnePass, Ranks, Run
 from dask_sampling.batches.stretches import dense_row_bytes, read_batches
-from dask_sampling.choose.coding import positions_in
+from dask_sampling.choose.coding import as_objects, encode, positions_in
 from dask_sampling.choose.design import Design
 from dask_sampling.choose.draw import Rows
+from dask_sampling.choose.names import LabelLookup, name_clusters
 from dask_sampling.choose.selection import Selection
 from dask_sampling.choose.turns import FARTHEST
 from dask_sampling.errors import ArgumentError, ArgumentTypeError
@@ -48,15 +49,25 @@ class Batches:
     format: BatchFormat
     is_mapping: bool
     pairing: Pairing
+    #: The labels that the codes count, if the caller gave them.
+    given_classes: NDArray[Any] | None
 
     @classmethod
     def checked(
-        cls, darr: Any, labels: Any, design: Design, size: int, axis: Any, format: BatchFormat
+        cls,
+        darr: Any,
+        labels: Any,
+        design: Design,
+        size: int,
+        axis: Any,
+        format: BatchFormat,
+        classes: Any,
     ) -> Batches:
         size = whole_number(size, "batch_size", least=1)
         if isinstance(labels, Selection):
             design.refuse_for_selection()
             size = min(size, max(len(labels), 1))
+        _check_per_cluster(design, size)
         converter(format)
         with live_scheduler():
             members, labelled = _opened(darr, labels, design, axis)
@@ -69,7 +80,7 @@ class Batches:
             if isinstance(labels, Selection):
                 schedule, rows = OnePass.of(labels), labels.indices
             else:
-                schedule = Endless.of(labelled.indexed(), design)
+                schedule = Endless.of(labelled.indexed(), design, size)
                 rows = schedule.members.rows
             labelled.pairing.check_rows(rows[:: len(rows) // _FIRST_CHECKED + 1].astype(np.int64))
             return cls(
@@ -79,6 +90,7 @@ class Batches:
                 format,
                 _is_mapping(darr),
                 labelled.pairing,
+                None if classes is None else _checked_classes(classes, schedule),
             )
 
     def count(self, ranks: Ranks) -> int:
@@ -86,7 +98,9 @@ class Batches:
         return -(-self.schedule.n_rows // (self.size * ranks.world_size))
 
     def classes(self) -> NDArray[Any]:
-        """Return all the labels that the draw saw, sorted."""
+        """Return the labels that the caller gave, or else all that the draw saw, sorted."""
+        if self.given_classes is not None:
+            return self.given_classes.copy()
         try:
             return np.sort(self.schedule.seen)
         except TypeError as error:
@@ -105,7 +119,7 @@ class Batches:
             )
         labels = self.schedule.clusters
         if self.format == "torch":
-            labels = positions_in(self.classes(), labels).astype(np.int64)
+            labels = _codes(self.classes(), labels, are_given=self.given_classes is not None)
         run = self.schedule.run(numbers, self.size, ranks)
 
         def checked_rows_of(some: range) -> tuple[Rows, Ints]:
@@ -124,6 +138,48 @@ class Batches:
                     rows if self.is_mapping else rows[None],
                     convert.labels(labels[drawn.cluster], drawn.rows),
                 )
+
+
+def _check_per_cluster(design: Design, size: int) -> None:
+    if (count := design.amount.per_cluster) is None:
+        return
+    if not isinstance(count, int) or not count or size % count:
+        raise ArgumentError(
+            f"per_cluster must be a whole number that divides batch_size, {size}, not {count!r}."
+        )
+    if "strategy" in design.given:
+        raise ArgumentError(
+            "With per_cluster, all clusters come equally often. Leave strategy out."
+        )
+
+
+def _checked_classes(classes: Any, schedule: Endless | OnePass) -> NDArray[Any]:
+    if isinstance(classes, Set | Mapping | str) or not np.iterable(classes):
+        raise ArgumentTypeError(
+            f"classes must list the labels in the order of their codes, but is a "
+            f"{type(classes).__name__}."
+        )
+    given = np.fromiter(as_objects(classes) if isinstance(classes, np.ndarray) else classes, object)
+    if len(encode(given).values) < len(given):
+        raise ArgumentError("classes has a label twice, so that label would have two codes.")
+    codes = _codes(given, schedule.clusters, are_given=True)
+    if (unlisted := schedule.is_drawn_from & (codes == len(given))).any():
+        raise ArgumentError(
+            f"The batches hold {name_clusters(schedule.clusters[unlisted])}, which classes does "
+            "not list. Add it there, or leave it out of the draw."
+        )
+    return given
+
+
+def _codes(classes: NDArray[Any], clusters: NDArray[Any], *, are_given: bool) -> Ints:
+    """Return each cluster's position among the classes, or their number if it has none."""
+    if not are_given:
+        return positions_in(classes, clusters).astype(np.int64)
+    codes, lookup = np.full(len(clusters), len(classes)), LabelLookup(clusters)
+    for code, label in enumerate(classes):
+        if (at := lookup.find(label)) is not None:
+            codes[at] = code
+    return codes
 
 
 def _is_mapping(darr: Any) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
 from typing import Any, Protocol, TypeVar
@@ -47,13 +47,20 @@ class LabelBlock:
     where: NDArray[np.bool_] | None
     region: tuple[slice, ...]
     shape: tuple[int, ...]
+    #: Each row's weight, in a draw that has such. It is 0 for a row that is not eligible.
+    p: NDArray[Any] | None = None
 
     @classmethod
     def of(
         cls, labels: Any, where: Any, region: tuple[slice, ...], shape: tuple[int, ...]
     ) -> LabelBlock:
-        """Code an array of labels, unless it is `Coded` or its integers can serve as they are."""
+        """Code an array of labels, unless it is `Coded` or its integers can serve as they are.
+
+        ``where`` is a mask, or floats that are the rows' weights.
+        """
         where = None if where is None else where.ravel()
+        if where is not None and where.dtype.kind == "f":
+            return replace(cls.of(labels, where > 0, region, shape), p=where)._with_valid_weights()
         if (
             type(labels) in (np.ndarray, np.memmap)
             and (values := integer_range(labels)) is not None
@@ -61,6 +68,18 @@ class LabelBlock:
             return cls(values, np.asarray(labels).ravel(), int(values[0]), where, region, shape)
         coded = labels if isinstance(labels, Coded) else encode(labels)
         return cls(coded.values, coded.codes.ravel(), 0, where, region, shape)
+
+    def _with_valid_weights(self) -> LabelBlock:
+        assert self.p is not None
+        if self.p.size and not (self.p.min() >= 0 and self.p.max() < np.inf):
+            at = int(((self.p >= 0) & (self.p < np.inf)).argmin())
+            place = tuple(map(int, np.unravel_index(self.rows()[at], self.shape)))
+            raise ArgumentError(
+                f"p is {'missing' if np.isnan(self.p[at]) else self.p[at]} at row "
+                f"{place if place[1:] else place[0]}, but a weight must be a finite number, 0 or "
+                "more. Give it 0 to leave the row out."
+            )
+        return self
 
     @cached_property
     def unmasked_codes(self) -> NDArray[Any]:

@@ -20,8 +20,8 @@ from dask_sampling.errors import ArgumentError, warn
 class Design:
     """Which rows are eligible, how many each cluster gets, and in what order they come.
 
-    ``clusters``, ``exclude``, ``where`` and ``share_chunks`` are as the caller gave them, since
-    they mean something only beside the labels.
+    ``clusters``, ``exclude``, ``where``, ``p`` and ``share_chunks`` are as the caller gave them,
+    since they mean something only beside the labels.
     """
 
     amount: Amount
@@ -31,6 +31,7 @@ class Design:
     clusters: Any
     exclude: Any
     where: Any
+    p: Any
     share_chunks: Any
     #: The options that the caller did not leave at their defaults.
     given: tuple[str, ...]
@@ -45,6 +46,7 @@ class Design:
         clusters: Any = None,
         exclude: Any = None,
         where: Any = None,
+        p: Any = None,
         order: Order = "row",
         rng: Seed = None,
         oversample: bool = False,
@@ -63,13 +65,21 @@ class Design:
             "clusters": clusters is not None,
             "exclude": exclude is not None,
             "where": where is not None,
+            "p": p is not None,
             "order": order != "row",
             "rng": rng is not None,
             "oversample": amount.oversample,
             "share_chunks": share_chunks is not None and share_chunks is not False,
         }
         given = tuple(filter(is_given.get, is_given))
-        return cls(amount, strategy, order, seed, clusters, exclude, where, share_chunks, given)
+        return cls(amount, strategy, order, seed, clusters, exclude, where, p, share_chunks, given)
+
+    def refuse_for_weights(self) -> None:
+        for option in set(self.given) & {"share_chunks", "oversample"}:
+            raise ArgumentError(
+                f"Rows with weights p cannot be drawn with {option}, which treats the rows of a "
+                "cluster alike. Leave one of the two out."
+            )
 
     @property
     def shares_own_chunks(self) -> bool:

@@ -202,6 +202,21 @@ def index_clusters(
     return both[:k], both[k:]
 
 
+def weights_of_rows(blocks: LabelBlocks, members: ClusterIndex) -> NDArray[np.float64]:
+    """Return the weight of each of an index's rows."""
+    every = np.empty(blocks.shape)
+    for region, p in blocks.fold(_weights, _chain):
+        every[region] = p.reshape(every[region].shape)
+    if not (p := every.ravel()[members.rows]).all():
+        raise ArgumentError(LABELS_CHANGED)
+    return np.asarray(p)
+
+
+def _weights(block: LabelBlock) -> list[_Piece]:
+    assert block.p is not None
+    return [(block.region, block.p)]
+
+
 def cluster_of_rows(blocks: LabelBlocks, clusters: NDArray[Any]) -> NDArray[Any]:
     """Return each row's position in ``clusters``, or ``len(clusters)`` where it has none."""
     return _for_each_row(blocks, partial(_locate, clusters), len(clusters))

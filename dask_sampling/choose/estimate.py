@@ -63,6 +63,16 @@ def stratified_mean(
     return Estimate(mean.reshape(row_shape)[()], np.sqrt(variance).reshape(row_shape)[()])
 
 
+def weighted_mean(numbers: NDArray[np.float64], weights: NDArray[np.float64]) -> Estimate:
+    """Estimate from a draw with row weights."""
+    warn(
+        "The standard error is NaN, because the usual formula is too hopeful for rows that were "
+        "drawn with p. For an error bar, draw without p."
+    )
+    mean = np.asarray(np.average(numbers, axis=0, weights=weights))
+    return Estimate(mean[()], np.full_like(mean, np.nan)[()])
+
+
 class _ChunkGroups(NamedTuple):
     """Rows in ``order`` of chunk and cluster, and where each chunk and each such pair starts."""
 

@@ -24,7 +24,7 @@ G = np.uint64(0x9E3779B97F4A7C15)
 # Each use of randomness has its own stream number. Epochs count up from FIRST_EPOCH, and the
 # streams for shared chunks count down from 2**64.
 DRAW, SHUFFLE, GROUPS, FIRST_EPOCH = 0, 1, 2, 3
-TIES, ROUNDING, TURNS = 4 << 60, 5 << 60, 6 << 60
+TIES, ROUNDING, TURNS, REPLACEMENT, CLUSTERING = 4 << 60, 5 << 60, 6 << 60, 7 << 60, 8 << 60
 
 
 def resolve_seed(rng: Seed) -> int:

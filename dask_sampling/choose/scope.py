@@ -17,6 +17,7 @@ from dask_sampling.choose.draw import Rows, Sieve, draw_lowest, ranks
 from dask_sampling.choose.nested import Tree
 from dask_sampling.choose.priority import SHUFFLE, TIES, priorities, stream_key, unused_seed
 from dask_sampling.choose.selection import Selection, natural_dtype
+from dask_sampling.choose.weighted import WeightedSieve, draw_weighted
 
 Order = Literal["row", "cluster", "shuffle"]
 
@@ -76,17 +77,32 @@ class Scope:
     def draw(self, sieve: Sieve, counts: NDArray[np.int64]) -> Rows:
         """Draw each chosen cluster's count. A count above its size repeats rows."""
         distinct = np.minimum(counts, self.sizes)
-        every_count = np.zeros_like(self.census.sizes)
-        every_count[self.chosen] = distinct
-        drawn = draw_lowest(sieve, self.census.sizes, every_count, self.seed)
-        drawn = Rows(drawn.rows, np.searchsorted(self.chosen, drawn.cluster))
+        drawn = draw_lowest(sieve, self.census.sizes, self._of_all(distinct), self.seed)
+        drawn = self._among_chosen(drawn)
         if (distinct == counts).all():
             return drawn
         rounds, rest = np.divmod(counts, self.sizes)
         copies = rounds[drawn.cluster] + (ranks(distinct) < rest[drawn.cluster])
         return Rows(np.repeat(drawn.rows, copies), np.repeat(drawn.cluster, copies))
 
-    def selection(self, drawn: Rows, chunk_shape: tuple[int, ...] | None = None) -> Selection:
+    def draw_weighted(self, sieve: WeightedSieve, counts: NDArray[np.int64]) -> Selection:
+        drawn, weights = draw_weighted(sieve, self.census.sizes, self._of_all(counts), self.seed)
+        return self.selection(self._among_chosen(drawn), weights=weights)
+
+    def _of_all(self, counts: NDArray[np.int64]) -> NDArray[np.int64]:
+        every = np.zeros_like(self.census.sizes)
+        every[self.chosen] = counts
+        return every
+
+    def _among_chosen(self, drawn: Rows) -> Rows:
+        return Rows(drawn.rows, np.searchsorted(self.chosen, drawn.cluster))
+
+    def selection(
+        self,
+        drawn: Rows,
+        chunk_shape: tuple[int, ...] | None = None,
+        weights: NDArray[np.float64] | None = None,
+    ) -> Selection:
         """Put drawn rows in the order that was asked for."""
         if self.order == "shuffle":
             places = _told_apart(drawn.rows, math.prod(self.census.shape))
@@ -103,6 +119,7 @@ class Scope:
             shape=self.census.shape,
             _cluster=drawn.cluster[order],
             chunk_shape=chunk_shape,
+            _weights=None if weights is None else weights[order],
             _seen=self.census.seen,
             _seeds=self.census.seeds | {self.seed},
             _dimensions=self.census.dimensions.remembered_at(drawn.rows),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
 from weakref import WeakValueDictionary
@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from dask_sampling.align.dimensions import SAMPLE, Dimensions
 from dask_sampling.align.rule import require_sampled_names
 from dask_sampling.choose.chunks import SharedChunks
-from dask_sampling.choose.estimate import Estimate, as_numbers, stratified_mean
+from dask_sampling.choose.estimate import Estimate, as_numbers, stratified_mean, weighted_mean
 from dask_sampling.choose.names import LabelLookup, label_text, listed, name_clusters
 from dask_sampling.display import Summary
 from dask_sampling.errors import ArgumentError, import_extra, printable
@@ -80,6 +80,8 @@ class Selection:
     _seeds: frozenset[int] = frozenset()
     #: Whether whole groups of rows were chosen together, as in a split with ``groups``.
     _is_grouped: bool = False
+    #: The weights of a draw with ``p``.
+    _weights: NDArray[np.float64] | None = None
 
     def __post_init__(self) -> None:
         for array in (self.indices, self.clusters, self.sizes):
@@ -98,7 +100,12 @@ class Selection:
 
     @cached_property
     def weights(self) -> NDArray[np.float64]:
-        """How many eligible rows each sampled row stands for: its cluster's size ÷ count."""
+        """How many eligible rows each sampled row stands for: its cluster's size ÷ count.
+
+        In a draw with ``p``, a row that was less likely to be taken stands for more.
+        """
+        if self._weights is not None:
+            return _read_only(self._weights)
         return _read_only(self.sizes[self._cluster] / self.counts[self._cluster])
 
     @property
@@ -118,7 +125,7 @@ class Selection:
 
         With ``share_chunks``, the error allows for clusters that lie in the same chunks. Where it
         cannot be trusted, it is NaN and a warning says why: too few chunks carry the sample, or
-        the sample is a part of a split with ``groups``.
+        the sample is a part of a split with ``groups``, or it was drawn with ``p``.
 
         Parameters
         ----------
@@ -146,6 +153,8 @@ class Selection:
         numbers = as_numbers(_rows_first(self, values), len(self))
         covered = self._population(clusters)
         used = np.flatnonzero(covered[self._cluster])
+        if self._weights is not None:
+            return weighted_mean(numbers[used], self._weights[used])
         if (self.counts > self.sizes).any():
             used = used[np.unique(self.indices[used], return_index=True)[1]]
         cluster, chunk = (np.cumsum(covered) - 1)[self._cluster[used]], None
@@ -170,6 +179,30 @@ class Selection:
                 "rows. Draw from every cluster, or narrow the population with clusters=."
             )
         return covered
+
+    def to_frame(self) -> Any:
+        """Return a pandas table with a line for each sampled row. Needs the ``pandas`` extra.
+
+        Its columns are ``row``, ``label`` and ``weight``, and then the rows' names or coordinates
+        if the labels had them.
+
+        Examples
+        --------
+        >>> import pandas as pd
+        >>> from dask_sampling import balanced_indices
+        >>> kinds = pd.Series(["T", "T", "B"], pd.Index(["c1", "c2", "c3"], name="cell"))
+        >>> balanced_indices(kinds, clusters=["B"]).to_frame()
+           row label  weight cell
+        0    2     B     1.0   c3
+        """
+        pandas = import_extra("pandas", extra="pandas", purpose="Selection.to_frame()")
+        columns = {"row": self.indices, "label": self.labels, "weight": self.weights}
+        for axis, positions in zip(drawn_from(self).axes, self.coords, strict=True):
+            for title, values in axis.described_at(positions):
+                while title in columns:
+                    title += "_"
+                columns[title] = values
+        return pandas.DataFrame(columns, copy=True)
 
     def plot(self, *, ax: Axes | None = None) -> Axes:
         """Draw each cluster's size beside its count, on a log scale. Needs the ``plot`` extra.
@@ -209,6 +242,16 @@ class Selection:
         return tabulate_clusters(self).html()
 
 
+class FoldRows(Selection):
+    """A `Selection` that scikit-learn takes for indices, which it tells by their ``dtype``."""
+
+    dtype = np.dtype(np.int64)
+
+    @classmethod
+    def of(cls, selection: Selection) -> FoldRows:
+        return cls(**{each.name: getattr(selection, each.name) for each in fields(selection)})
+
+
 def are_drawn_indices(value: object) -> bool:
     """Tell the ``indices`` of a Selection, which look like any other integers."""
     return id(value) in _INDICES
@@ -236,7 +279,13 @@ def labels_seen(selection: Selection) -> NDArray[Any]:
 
 def in_row_order(selection: Selection) -> Selection:
     order = np.argsort(selection.indices, kind="stable")
-    return replace(selection, indices=selection.indices[order], _cluster=selection._cluster[order])
+    weights = None if selection._weights is None else selection._weights[order]
+    return replace(
+        selection,
+        indices=selection.indices[order],
+        _cluster=selection._cluster[order],
+        _weights=weights,
+    )
 
 
 def transposed(selection: Selection, axes: tuple[int, ...]) -> Selection:

@@ -12,13 +12,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dask_sampling.align.indices import whole_number
-from dask_sampling.choose.draw import ClusterIndex, Sieve, draw_lowest, ranks
+from dask_sampling.choose.draw import ClusterIndex, Rows, Sieve, draw_lowest, ranks
 from dask_sampling.choose.groups import Holdings, PartTargets, assign_groups
 from dask_sampling.choose.names import name_clusters
 from dask_sampling.choose.priority import ROUNDING, stream_key
 from dask_sampling.choose.rounding import PartCounts, cut, cut_to_totals, round_at_random
 from dask_sampling.choose.scope import Scope
-from dask_sampling.choose.selection import Selection
+from dask_sampling.choose.selection import FoldRows, Selection, cluster_numbers
 from dask_sampling.errors import ArgumentError, ArgumentTypeError, warn
 
 # Whole groups never make a fraction exactly, so only a miss by more than this is reported.
@@ -224,6 +224,22 @@ def split_groups(
         drawn = draw_lowest(own.sieve, own.sizes, count, scope.seed)
         selections[part.name] = replace(scope.selection(drawn), _is_grouped=True)
     return selections
+
+
+def with_complements(scope: Scope, tests: Sequence[Selection]) -> list[tuple[Selection, Selection]]:
+    """Put before each part of a split the rows of all the other parts."""
+    sizes = scope.census.sizes.copy()
+    sizes[scope.chosen] = tests[0].sizes  # Rows without a group are not counted.
+    scope = replace(scope, census=replace(scope.census, sizes=sizes))
+    rows = np.concatenate([test.indices for test in tests])
+    order = np.argsort(rows)
+    every = Rows(rows, np.concatenate(list(map(cluster_numbers, tests))))[order]
+    part = np.repeat(np.arange(len(tests)), list(map(len, tests)))[order]
+    others = (scope.selection(every[part != at]) for at in range(len(tests)))
+    return [
+        (FoldRows.of(replace(train, _is_grouped=test._is_grouped)), FoldRows.of(test))
+        for train, test in zip(others, tests, strict=True)
+    ]
 
 
 def _refuse_empty(parts: Sequence[SplitPart], counts: PartCounts, cause: str) -> None:

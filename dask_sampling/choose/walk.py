@@ -13,8 +13,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dask_sampling.choose.draw import ClusterIndex, Rows, limits_of, ranks, sieve_rows
-from dask_sampling.choose.priority import FIRST_EPOCH, TURNS, order_within, priorities, stream_key
+from dask_sampling.choose.priority import (
+    FIRST_EPOCH,
+    REPLACEMENT,
+    TURNS,
+    order_within,
+    priorities,
+    stream_key,
+    uniforms,
+)
+from dask_sampling.choose.rounds import Rounds
 from dask_sampling.choose.turns import Turns
+from dask_sampling.choose.weighted import WithReplacement
 
 # From this many rows, sorting a cluster by itself is quicker than sorting it among others.
 _SORTED_ALONE = 512
@@ -29,6 +39,8 @@ class Walk:
 
     Each cluster gives its rows in order of priority, with new priorities each time they are used
     up. Its ``j``-th turn takes position ``j × world_size + rank`` in that order.
+
+    With ``per_cluster``, a turn is that many rows. With ``replacing``, each row is drawn anew.
     """
 
     def __init__(
@@ -39,17 +51,25 @@ class Walk:
         size: int,
         rank: int,
         world_size: int,
+        per_cluster: int | None = None,
+        replacing: WithReplacement | None = None,
     ) -> None:
         self._members, self._seed, self._size = members, seed, size
         self._rank, self._world_size, self._live = rank, world_size, np.flatnonzero(weights)
-        self._turns = Turns.of(weights[self._live], size, stream_key(seed, TURNS + rank))
+        self._per_turn, self._replacing = per_cluster or 1, replacing
+        key, turns_in_batch = stream_key(seed, TURNS + rank), size // self._per_turn
+        self._turns: Turns | Rounds = (
+            Rounds(len(self._live), turns_in_batch, key)
+            if per_cluster
+            else Turns.of(weights[self._live], size, key)
+        )
         # Each cluster's first `_known` rows in its latest epoch, laid out as in the index.
         self._order = np.empty_like(members.rows)
         self._epoch, self._known = np.full(len(weights), -1), members.sizes.copy()
 
     def batches(self, numbers: range) -> Rows:
         """Return these batches, end to end. The numbers ascend."""
-        size, parts = self._size, []
+        size, parts = self._size // self._per_turn, []
         together = max(_TURNS_AT_ONCE // (size * numbers.step), 1)
         for at in range(0, len(numbers), together):
             some = numbers[at : at + together]
@@ -58,9 +78,17 @@ class Walk:
         return self._rows(*map(np.concatenate, zip(*parts, strict=True)))
 
     def _rows(self, live: NDArray[np.intp], turn: NDArray[np.int64]) -> Rows:
-        cluster = self._live[live]
-        step = turn * self._world_size + self._rank
-        epoch, offset = np.divmod(step, self._members.sizes[cluster])
+        cluster, count = self._live[live], self._per_turn
+        step, sizes = turn * self._world_size + self._rank, self._members.sizes[cluster]
+        if count > 1:
+            step = np.add.outer(step * count, np.arange(count)).ravel()
+            # The rows of a turn come from one shuffle, so they differ. Its last few go unused.
+            sizes = np.repeat(np.where(sizes < count, sizes, sizes - sizes % count), count)
+            cluster = np.repeat(cluster, count)
+        if self._replacing is not None:
+            keys = priorities(stream_key(self._seed, REPLACEMENT), cluster)
+            return Rows(self._replacing.rows(cluster, uniforms(keys, step)), cluster)
+        epoch, offset = np.divmod(step, sizes)
         rows = self._order[self._members.starts[cluster] + offset].astype(np.int64)
         fresh = np.flatnonzero((epoch != self._epoch[cluster]) | (offset >= self._known[cluster]))
         if len(fresh):

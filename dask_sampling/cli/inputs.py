@@ -15,6 +15,7 @@ import numpy as np
 
 from dask_sampling.align.dimensions import Dimension
 from dask_sampling.choose.coding import Coded
+from dask_sampling.errors import ArgumentError
 from dask_sampling.formats.anndata import split_path
 from dask_sampling.formats.node import Node
 from dask_sampling.formats.registry import open_tree
@@ -41,7 +42,7 @@ from dask_sampling.opening.search import inside_wrapper, matrix_of
 from dask_sampling.opening.table_files import paths_in_folder
 from dask_sampling.sources.source import ArraySource
 from dask_sampling.storage.globs import files_named
-from dask_sampling.storage.location import Location
+from dask_sampling.storage.location import Location, key_in
 from dask_sampling.tables.anndata import node_at, obs_of
 from dask_sampling.tables.rows import LabelRows
 from dask_sampling.tables.table import ColumnKey, matches
@@ -161,6 +162,23 @@ class Inputs:
             return labels
         require_same_rows(unmatched)
         return _remembering(labels, unmatched[0].rows)
+
+    def open_embedding(self, path: str | None, data: Dimension, sampled: ArraySource | None) -> Any:
+        """Return the array that ``--cluster-on`` names, or else the sampled one."""
+        if path is None and sampled is None:
+            raise ArgumentError("Name the table's column of vectors as --cluster-on.")
+        if sampled is not None and path is None:
+            return wrap_source(sampled).T if self.axis % 2 else sampled
+        assert path is not None
+        with self.root() as root:
+            names = [key_in(self._cells_path, each) for each in (path, f"obsm/{path}")]
+            path = next((each for each in names if node_at(inside_wrapper(root), each)), path)
+        source = open_source(self.data_files, path)
+        if source.shape[0] != data.length:
+            raise ArgumentError(
+                f"{path!r} has {source.shape[0]:,} rows, but the data has {data.length:,}."
+            )
+        return source
 
     def open_mask(self, text: str, data: Dimension) -> Any:
         """Evaluate ``--where``. Its columns are those of FILE, or else of the label file."""

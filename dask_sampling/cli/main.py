@@ -155,6 +155,17 @@ def info(n: int, as_json: bool, **inputs: Any) -> None:
 @_labels
 @_column
 @click.option("-n", "-N", type=click.IntRange(1), help="How many rows in all.  [default: 1000]")
+@click.option(
+    "--find-clusters",
+    type=click.IntRange(1),
+    metavar="K",
+    help="With no labels, find up to K clusters, such that rare kinds of row get their own.",
+)
+@click.option(
+    "--cluster-on",
+    metavar="PATH",
+    help="The array or column of FILE to find them in, such as obsm/X_pca.",
+)
 @click.option("--per-cluster", type=click.IntRange(1), help="How many from each, instead of -n.")
 @click.option(
     "--strategy",
@@ -226,10 +237,15 @@ def sample(
         raise click.UsageError("Give -o OUT to save the sample, or --dry-run to see its plan.")
     if given["n"] and given["per_cluster"]:
         raise click.UsageError("Give -n, the total, or --per-cluster, but not both.")
-    if given["labels"] is None and not given["columns"]:
+    has_labels = given["labels"] is not None or bool(given["columns"])
+    if given["find_clusters"] and (has_labels or given["exclude"]):
+        raise click.UsageError("--find-clusters makes the labels, so name none and exclude none.")
+    if given["cluster_on"] and not given["find_clusters"]:
+        raise click.UsageError("--cluster-on needs --find-clusters K.")
+    if not (has_labels or given["find_clusters"]):
         raise click.UsageError(
             "Say where the labels are: --column for those in FILE, which `dask-sampling info FILE` "
-            "lists, or --labels for another file."
+            "lists, or --labels for another file. If there are none, pass --find-clusters K."
         )
     from dask_sampling.cli.inputs import Inputs
     from dask_sampling.cli.sample import SampleOptions, run_sample

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import click
 
 from dask_sampling.align.indices import checked_axis
+from dask_sampling.api.clusters import find_clusters
 from dask_sampling.api.draw import balanced_indices
 from dask_sampling.choose.names import labels_typed_as
+from dask_sampling.choose.priority import resolve_seed
 from dask_sampling.choose.selection import Selection
 from dask_sampling.cli.inputs import Inputs
 from dask_sampling.cli.messages import say
@@ -21,7 +23,7 @@ from dask_sampling.write.sample import Sampled, SampleWriter, open_sampled
 from dask_sampling.write.tables import SampledTable
 
 #: The options that a sample's origin names only if they were given.
-_RARE = ("axis", "join", "encoding")
+_RARE, _OPTIONAL = ("axis", "join", "encoding"), ("where", "find_clusters", "cluster_on")
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,8 @@ class SampleOptions:
     seed: int | None
     oversample: bool
     share_chunks: bool
+    find_clusters: int | None
+    cluster_on: str | None
 
     def select(self, labels: Any, where: Any, data: Sampled | SampledTable) -> Selection:
         strategy: Any = self.strategy
@@ -84,11 +88,16 @@ def run_sample(
         join=inputs.join,
     )
     if writer is not None:
-        writer.check(data, inputs.label_locations())
+        writer.check(data, inputs.label_locations() if inputs.has_labels else ())
     rows = data.dimensions.axes[checked_axis(inputs.axis, len(data.dimensions.axes))]
+    found = None
+    if k := draw.find_clusters:
+        draw = replace(draw, seed=resolve_seed(draw.seed))  # One seed repeats both steps.
+        embedding = inputs.open_embedding(draw.cluster_on, rows, getattr(data, "source", None))
+        found = find_clusters(embedding, k, rng=draw.seed)
     with progress("Drawing", total=None):
         where = None if draw.where is None else inputs.open_mask(draw.where, rows)
-        selection = draw.select(inputs.open_labels(rows), where, data)
+        selection = draw.select(inputs.open_labels(rows) if found is None else found, where, data)
         data.require_fit(selection)
     if draw.share_chunks and selection.chunk_shape is None:
         say("The rows can be read one by one, so there are no chunks to share.")
@@ -104,7 +113,7 @@ def run_sample(
 def _origin(inputs: Inputs, draw: SampleOptions) -> dict[str, Any]:
     """Say where a sample came from, without the credentials of any URL."""
     options = {name: value for name, value in asdict(draw).items() if value is not False}
-    options = {name: value for name, value in options.items() if name != "where" or value}
+    options = {name: value for name, value in options.items() if name not in _OPTIONAL or value}
     options |= {"kept_columns": inputs.kept_columns} if inputs.kept else {}
     options |= {name: value for name in _RARE if (value := getattr(inputs, name))}
     return {

@@ -15,6 +15,7 @@ import numpy as np
 from dask_sampling.convert.elements import Unconvertible, numpy_dtype
 from dask_sampling.formats import anndata
 from dask_sampling.formats.hdf5.files import H5PY_FAILURES
+from dask_sampling.formats.hdf5.flags import Hdf5Attributes
 
 # These attributes only describe dimensions, which the store records as dimension names.
 _BOOKKEEPING = {
@@ -66,7 +67,7 @@ def read_attributes(
 
 def _value(attrs: h5py.AttributeManager, name: str) -> Any:
     try:
-        return attrs[name]
+        return Hdf5Attributes(attrs)[name]
     except H5PY_FAILURES as error:
         # h5py cannot read some types, such as tagged opaque ones. Any other failure means damage.
         if numpy_dtype(attrs.get_id(name)).base.kind == "V" or isinstance(error, TypeError):

@@ -33,6 +33,7 @@ from dask_sampling.choose.census import (
     merge_in_a_tree,
 )
 from dask_sampling.choose.coding import Coded
+from dask_sampling.graph.open import wrap_source
 from dask_sampling.graph.threads import shared_among_threads, thread_count
 from dask_sampling.labels.containers import fills_of, is_stored_array, sliceable, stored_source_of
 from dask_sampling.labels.filters import (
@@ -59,7 +60,17 @@ _MOST_GROWN = 32 * BLOCK_ROWS
 def open_blocks(labels: Any, filters: Filters = NO_FILTERS) -> AnyBlocks:
     """Check labels and their masks, and return them ready to be passed over."""
     array = sliceable(labels, "labels")
-    return blocks_of(array, filters.eligible(tuple(map(int, array.shape))))
+    readable = partial(_readable_beside, array)
+    return blocks_of(array, filters.eligible(tuple(map(int, array.shape)), readable))
+
+
+def _readable_beside(labels: Any, weights: Any) -> Any:
+    """Return stored weights so that they are read where the labels are, a block at a time."""
+    if is_dask_collection(labels) and _source_to_read(labels, ALL_ELIGIBLE) is None:
+        source = None if is_dask_collection(weights) else stored_source_of(weights)
+        return weights if source is None else wrap_source(source, labels.chunks)
+    source = _source_to_read(weights, ALL_ELIGIBLE)
+    return weights if source is None else StoredLabels(Pins([source]), source)
 
 
 def tally_of(labels: Any) -> Tally:
@@ -219,14 +230,14 @@ def make_block(labels: Any, where: Any, region: Box, shape: tuple[int, ...]) -> 
 
 
 @dataclass(frozen=True)
-class _BlockGraph:
+class BlockGraph:
     """A dask array's tasks, and the keys of its blocks in C order."""
 
     tasks: dict[Any, Any]
     keys: list[Any]
 
     @classmethod
-    def of(cls, darr: Any) -> _BlockGraph:
+    def of(cls, darr: Any) -> BlockGraph:
         # With dask's query planning on, an array has optimize() but no to_delayed() or blocks.
         ready = darr.optimize() if hasattr(darr, "optimize") else dask.optimize(darr)[0]
         return cls(dict(ready.__dask_graph__()), list(flatten(ready.__dask_keys__())))
@@ -234,7 +245,7 @@ class _BlockGraph:
 
 def computed_blocks(darr: Any) -> Iterator[tuple[Box, Any]]:
     """Compute a dask array's blocks one at a time."""
-    graph = _BlockGraph.of(darr)
+    graph = BlockGraph.of(darr)
     for region, key in zip(chunk_regions(darr.chunks), graph.keys, strict=True):
         yield region, Delayed(key, graph.tasks).compute()
 
@@ -276,23 +287,24 @@ class OnWorkers:
         return result
 
     @cached_property
-    def _labels(self) -> _BlockGraph:
-        return _BlockGraph.of(self.labels)
+    def _labels(self) -> BlockGraph:
+        return BlockGraph.of(self.labels)
 
     @cached_property
-    def _masks(self) -> _BlockGraph:
-        lazy, computed = self.eligible.lazy, _BlockGraph({}, [])
+    def _masks(self) -> BlockGraph:
+        lazy, computed = self.eligible.lazy, BlockGraph({}, [])
         if lazy is not None:
-            computed = _BlockGraph.of(lazy.rechunk(self.labels.chunks))
+            computed = BlockGraph.of(lazy.rechunk(self.labels.chunks))
         if not self.eligible.at_hand:
             return computed
         # An open file cannot go to a worker, so a mask that is here travels as one bit a row.
         name, tasks = f"label-mask-{uuid.uuid4().hex}", {}
         for at, region in enumerate(chunk_regions(self.labels.chunks)):
-            bits = np.packbits(self.eligible.read(region))
+            mask = self.eligible.read(region)
+            bits = np.packbits(mask) if mask.dtype == bool else mask
             other = TaskRef(computed.keys[at]) if computed.keys else None
             tasks[name, at] = Task((name, at), _unpack, bits, box_shape(region), other)
-        return _BlockGraph(computed.tasks | tasks, list(tasks))
+        return BlockGraph(computed.tasks | tasks, list(tasks))
 
 
 AnyBlocks = InProcess | OnWorkers
@@ -323,4 +335,6 @@ def _merge(merge: Callable[[list[Result]], Result], *parts: Result) -> Result:
 
 
 def _unpack(bits: Any, shape: tuple[int, ...], other: Any) -> Any:
-    return both(np.unpackbits(bits, count=math.prod(shape)).view(bool).reshape(shape), other)
+    if bits.dtype == np.uint8:
+        bits = np.unpackbits(bits, count=math.prod(shape)).view(bool).reshape(shape)
+    return both(bits, other)

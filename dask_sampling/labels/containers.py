@@ -13,6 +13,7 @@ import numpy as np
 
 from dask_sampling.align.dimensions import Dimensions
 from dask_sampling.align.rule import Pairing
+from dask_sampling.choose.selection import Selection
 from dask_sampling.errors import ArgumentError, ArgumentTypeError, import_extra
 from dask_sampling.graph.dask_compat import is_dask_array
 from dask_sampling.graph.general import computed_parts
@@ -79,6 +80,19 @@ def as_meant(labels: Any, argument: str = "labels") -> Any:
     columns = [each.array if is_pandas(each) else pd.array(each) for each in labels]
     names = pairing.merged().axes[0].coords
     return pd.DataFrame(dict(enumerate(columns)), index=names and names.values)
+
+
+def one_cluster(p: Any, data: Dimensions | None) -> Any:
+    """Return labels that are all 0, for the rows of the weights, or else for those of the data."""
+    if is_data_array(p):
+        return p.copy(data=one_cluster(p.data, None)).drop_attrs(deep=False)
+    if is_dask_array(p) and stored_source_of(p) is None:
+        return da.zeros(_known_shape(p, "p"), chunks=p.chunks, dtype=np.int8)
+    if p is None and data is None:
+        raise ArgumentTypeError("labels is None, so p or data must say how many rows there are.")
+    zeros = np.broadcast_to(np.int8(0), data.shape if data and p is None else shape_of(p, "p"))
+    is_named = data is not None and data.shape == zeros.shape == zeros.shape[:1]
+    return ReadInBlocks.held(zeros, data) if data and is_named else zeros
 
 
 def shape_of(labels: Any, argument: str) -> tuple[int, ...]:
@@ -155,7 +169,7 @@ def _from_array(labels: Any, argument: str) -> Any:
     if hasattr(labels, "to_dask_array"):
         return _from_dask_column(labels, argument)
     is_array = isinstance(getattr(labels, "dtype", None), np.dtype) and hasattr(labels, "shape")
-    if is_array and not isinstance(labels, np.matrix):
+    if is_array and not isinstance(labels, np.matrix | Selection):
         return labels
     if hasattr(labels, "__array__"):
         return np.asarray(labels)

@@ -1,4 +1,7 @@
-"""``where`` and ``exclude``: which rows a draw may take, and which labels it leaves out."""
+"""``where``, ``exclude`` and ``p``: which rows a draw may take, and which labels it leaves out.
+
+Weights travel as one more mask, of floats, in which 0 is false.
+"""
 
 from __future__ import annotations
 
@@ -6,8 +9,9 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Set, ValuesView
 from dataclasses import dataclass, replace
-from functools import reduce
-from operator import and_
+from decimal import Decimal
+from functools import partial, reduce
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -15,9 +19,10 @@ from dask.base import is_dask_collection
 from numpy.typing import NDArray
 
 from dask_sampling.choose.coding import Coded, encode, is_missing
+from dask_sampling.choose.design import Design
 from dask_sampling.choose.selection import Selection, are_drawn_indices, seeds_behind
 from dask_sampling.errors import ArgumentTypeError
-from dask_sampling.labels.containers import aligned, sliceable
+from dask_sampling.labels.containers import aligned, fills_of, sliceable
 from dask_sampling.plan.request import Box, Shape, box_shape
 
 Mask = NDArray[np.bool_]
@@ -34,9 +39,17 @@ class Filters:
     exclude: Any = None
     #: Whether several axes of the labels are known to be axes of the data.
     is_raster: bool = False
+    p: Any = None
 
     @classmethod
-    def checked(cls, where: Any, exclude: Any, labels_shape: Shape) -> Filters:
+    def checked(cls, design: Design, labels_shape: Shape) -> Filters:
+        if design.p is not None:
+            design.refuse_for_weights()
+        filters = cls._of_masks(design.where, design.exclude, labels_shape)
+        return replace(filters, p=list(design.p) if isinstance(design.p, Iterator) else design.p)
+
+    @classmethod
+    def _of_masks(cls, where: Any, exclude: Any, labels_shape: Shape) -> Filters:
         where, exclude = _unpacked(where), _unpacked(exclude)
         pools = tuple(where) if _lists_selections(where) else () if where is None else (where,)
         if len(pools) > 1 and not all(isinstance(pool, Selection) for pool in pools):
@@ -57,7 +70,7 @@ class Filters:
 
     @property
     def are_given(self) -> bool:
-        return bool(self.where or self.without) or self.exclude is not None
+        return bool(self.where or self.without) or self.exclude is not None or self.p is not None
 
     @property
     def seeds(self) -> frozenset[int]:
@@ -68,30 +81,41 @@ class Filters:
     def map(self, change: Callable[[Any, str], Any]) -> Filters:
         """Apply a function to each mask or selection, with the name of its argument."""
         where = tuple(change(each, "where") for each in self.where)
-        return replace(self, where=where, without=tuple(change(x, "exclude") for x in self.without))
+        without = tuple(change(each, "exclude") for each in self.without)
+        p = None if self.p is None else change(self.p, "p")
+        return replace(self, where=where, without=without, p=p)
 
     def by_argument(self) -> list[tuple[str, Any]]:
-        return [("where", each) for each in self.where] + [("exclude", x) for x in self.without]
+        masks = [("where", each) for each in self.where] + [("exclude", x) for x in self.without]
+        return masks if self.p is None else [*masks, ("p", self.p)]
 
-    def eligible(self, shape: Shape) -> Eligible:
-        """Check the masks against the labels, and return them ready to be read."""
-        terms = [_Term(_sliceable((each,), shape, "exclude"), False) for each in self.without]
+    def eligible(self, shape: Shape, readable: Callable[[Any], Any]) -> Eligible:
+        """Check the masks against the labels. ``readable`` decides where the weights are read."""
+        terms = [_Term(_sliceable((each,), shape, "exclude"), _dropped) for each in self.without]
         if self.where:
-            terms.append(_Term(_sliceable(self.where, shape, "where"), True))
+            terms.append(_Term(_sliceable(self.where, shape, "where"), _kept))
+        if self.p is not None:
+            weights = partial(_as_weights, fills_of(self.p))
+            terms.append(_Term(readable(aligned(self.p, shape, "p")), weights, float))
         lazy = [term.lazy() for term in terms if is_dask_collection(term.mask)]
         at_hand = tuple(term for term in terms if not is_dask_collection(term.mask))
-        return Eligible(reduce(and_, lazy) if lazy else None, at_hand)
+        return Eligible(reduce(_both_lazily, lazy) if lazy else None, at_hand)
 
 
 @dataclass(frozen=True)
 class _Term:
-    """A mask whose true rows are the only ones to keep, or else are the ones to drop."""
+    """An array, and what turns a part of it into a mask or into weights."""
 
     mask: Any
-    keeps: bool
+    passing: Callable[[Any], Any]
+    dtype: type = bool
 
     def lazy(self) -> Any:
-        return self.mask.map_blocks(_passing, self.keeps, dtype=bool, meta=np.empty(0, bool))
+        return self.mask.map_blocks(self.passing, dtype=self.dtype, meta=np.empty(0, self.dtype))
+
+
+def _both_lazily(mask: Any, other: Any) -> Any:
+    return mask.rechunk(other.chunks).map_blocks(both, other, meta=np.empty(0, other.dtype))
 
 
 @dataclass(frozen=True)
@@ -103,7 +127,7 @@ class Eligible:
 
     def read(self, region: Box) -> Any:
         """Return which rows of a region pass the masks at hand, or None if there are none."""
-        return reduce(both, (_passing(t.mask[region], t.keeps) for t in self.at_hand), None)
+        return reduce(both, (term.passing(term.mask[region]) for term in self.at_hand), None)
 
 
 NO_FILTERS, ALL_ELIGIBLE = Filters(), Eligible()
@@ -111,11 +135,33 @@ NO_FILTERS, ALL_ELIGIBLE = Filters(), Eligible()
 
 def both(one: Any, other: Any) -> Any:
     """Return the rows that pass two masks, of which None passes all."""
-    return other if one is None else one if other is None else one & other
+    if one is None or other is None:
+        return other if one is None else one
+    mask, rest = (one, other) if one.dtype == bool else (other, one)
+    return mask & rest if rest.dtype == bool else np.where(mask, rest, 0)
 
 
-def _passing(part: Any, keeps: bool) -> Mask:
-    return _as_mask(part, "where") if keeps else ~_as_mask(part, "exclude")
+def _kept(part: Any) -> Mask:
+    return _as_mask(part, "where")
+
+
+def _dropped(part: Any) -> Mask:
+    return ~_as_mask(part, "exclude")
+
+
+def _as_weights(fills: tuple[Any, ...], part: Any) -> NDArray[np.floating]:
+    """Return a part of ``p`` as floats, with NaN for a missing one."""
+    if isinstance(part, Coded):
+        return np.asarray(np.append(_as_weights(fills, part.values), np.nan)[part.codes])
+    array = np.asanyarray(part)
+    if array.dtype == object:
+        array = np.where(is_missing(array.ravel()).reshape(array.shape), np.nan, array)
+        is_number = all(isinstance(each, Real | Decimal | np.bool_) for each in array.flat)
+    if not (is_number if array.dtype == object else array.dtype.kind in "biuf"):
+        raise ArgumentTypeError(f"p must be numbers, but its dtype is {array.dtype}.")
+    weights = array if array.dtype in (np.float32, np.float64) else array.astype(np.float64)
+    weights = np.where(np.isin(array, fills), np.nan, weights) if fills else weights
+    return np.asarray(np.ma.filled(weights, np.nan))
 
 
 def _as_mask(part: Any, argument: str) -> Mask:
@@ -146,7 +192,9 @@ def _unpacked(given: Any) -> Any:
 
 
 def _lists_selections(given: Any) -> bool:
-    return isinstance(given, list | tuple) and Selection in set(map(type, given))
+    return isinstance(given, list | tuple) and any(
+        issubclass(kind, Selection) for kind in set(map(type, given))
+    )
 
 
 def _are_rows(given: Any, labels_shape: Shape) -> bool:

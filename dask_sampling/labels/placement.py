@@ -21,7 +21,7 @@ from dask_sampling.choose.selection import Selection, drawn_from, transposed
 from dask_sampling.errors import ArgumentError
 from dask_sampling.graph.origins import dimensions_of
 from dask_sampling.graph.sharing import reordered
-from dask_sampling.labels.containers import as_meant
+from dask_sampling.labels.containers import as_meant, one_cluster
 from dask_sampling.labels.filters import Filters
 from dask_sampling.labels.population import Labelled, dimensions_of_labels, turned
 from dask_sampling.libraries import is_data_array
@@ -45,7 +45,9 @@ def place_labels(
 ) -> Placed:
     """Lay labels, an index or a ``Selection`` along the data, or raise. No label is read."""
     labels = as_meant(labels)
-    filters = Filters.checked(design.where, design.exclude, dimensions_of_labels(labels).shape)
+    if labels is None:
+        labels = one_cluster(design.p, data.along(checked_axes(axis, len(data.shape))))
+    filters = Filters.checked(design, dimensions_of_labels(labels).shape)
     if None not in data.dims and is_data_array(labels) and labels.ndim:
         named = axes_by_name(dimensions_of_labels(labels), "labels", data, role)
         given, axis = checked_axes(axis, len(data.shape)), tuple(sorted(named))

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from dask_sampling.align.dimensions import Dimension, Dimensions, axes_by_name, is_labelled
 from dask_sampling.align.rule import Pairing
@@ -20,11 +22,17 @@ from dask_sampling.choose.draw import (
     cluster_of_rows,
     index_clusters,
     sieve_blocks,
+    weights_of_rows,
 )
 from dask_sampling.choose.scope import Scope
 from dask_sampling.choose.selection import Selection, drawn_from, transposed
 from dask_sampling.choose.sharing import sieve_shared_blocks, sieve_shared_index
-from dask_sampling.choose.split import SplitPart, split_groups, split_rows
+from dask_sampling.choose.split import SplitPart, split_groups, split_rows, with_complements
+from dask_sampling.choose.weighted import (
+    WeightedSieve,
+    weighted_sieve_of_blocks,
+    weighted_sieve_of_index,
+)
 from dask_sampling.errors import ArgumentError, ArgumentTypeError, warn
 from dask_sampling.graph.origins import LabelsBehind
 from dask_sampling.graph.sharing import shared_chunks
@@ -34,6 +42,7 @@ from dask_sampling.labels.containers import (
     aligned,
     as_meant,
     fills_of,
+    one_cluster,
     shape_of,
     stored_source_of,
 )
@@ -53,9 +62,8 @@ class Labelled:
     @classmethod
     def of(cls, labels: Any, design: Design) -> Labelled:
         """Check the labels against the design's masks. No label is read."""
-        labels = as_meant(labels)
-        dimensions = dimensions_of_labels(labels)
-        filters = Filters.checked(design.where, design.exclude, dimensions.shape)
+        labels = one_cluster(design.p, None) if labels is None else as_meant(labels)
+        filters = Filters.checked(design, dimensions_of_labels(labels).shape)
         return cls.paired(labels, filters)
 
     @classmethod
@@ -64,8 +72,8 @@ class Labelled:
         if isinstance(labels, LabelIndex):
             if filters.are_given:
                 raise ArgumentError(
-                    "A Strata has its eligible rows fixed. Give exclude and where to Strata(...) "
-                    "instead."
+                    "A Strata has its eligible rows fixed. Give exclude, where and p to "
+                    "Strata(...) instead."
                 )
             return cls(labels, filters, labels.pairing)
         pairing = Pairing.of(
@@ -83,6 +91,9 @@ class Labelled:
         if shared := shared_chunks(design.share_chunks, blocks.shape):
             blocks = blocks.keeping_whole(shared.chunk)
         census = self._census(blocks)
+        if self.filters.p is not None:
+            weighted = weighted_sieve_of_blocks(blocks, census.clusters)
+            return _drawn_with_weights(design, census, weighted, self.pairing)
         if shared:
             sieve = sieve_shared_blocks(blocks, census.clusters, shared)
         else:
@@ -98,9 +109,20 @@ class Labelled:
         if not np.array_equal(members.sizes, census.sizes):
             raise ArgumentError(LABELS_CHANGED)
         census = replace(census, dimensions=census.dimensions.remembered_at())
-        return LabelIndex(census, members, left_out, self.pairing.remembered())
+        p = None if self.filters.p is None else weights_of_rows(blocks, members)
+        return LabelIndex(census, members, left_out, self.pairing.remembered(), p)
 
     def split(self, design: Design, parts: list[SplitPart], groups: Any) -> dict[str, Selection]:
+        return self._split(design, parts, groups)[1]
+
+    def folds(self, design: Design, k: int, groups: Any) -> list[tuple[Selection, Selection]]:
+        parts = [SplitPart(f"fold {at}", fraction=Fraction(1, k)) for at in range(k)]
+        scope, tests = self._split(design, parts, groups)
+        return with_complements(scope, list(tests.values()))
+
+    def _split(
+        self, design: Design, parts: list[SplitPart], groups: Any
+    ) -> tuple[Scope, dict[str, Selection]]:
         blocks, pairing = self._blocks(), self.pairing
         if groups is not None:
             groups = turned(as_meant(groups, "groups"), "groups", pairing.merged(), "labels")
@@ -114,7 +136,7 @@ class Labelled:
             split = _split_by_group(scope, parts, blocks, groups)
         for part in split.values():
             pairing.check_rows(part.indices)
-        return split
+        return scope, split
 
     def _blocks(self) -> AnyBlocks:
         if isinstance(self.labels, Selection):  # Its indices would be taken for labels.
@@ -143,8 +165,14 @@ class LabelIndex:
     members: ClusterIndex
     left_out: ClusterIndex
     pairing: Pairing
+    #: The weight of each row of ``members``, if rows have weights.
+    p: NDArray[np.float64] | None = None
 
     def draw(self, design: Design) -> Selection:
+        if self.p is not None:
+            design.refuse_for_weights()
+            weighted = weighted_sieve_of_index(self.members, self.p)
+            return _drawn_with_weights(design, self.census, weighted, self.pairing)
         sieve: Sieve = self.members.sieve
         if shared := shared_chunks(design.share_chunks, self.census.shape):
             sieve = sieve_shared_index(self.members, self.left_out, shared)
@@ -158,6 +186,15 @@ def _drawn(
     drawn = scope.draw(sieve, design.amount.counts(scope))
     pairing.check_rows(drawn.rows)
     return scope.selection(drawn, shared.chunk if shared else None)
+
+
+def _drawn_with_weights(
+    design: Design, census: Census, sieve: WeightedSieve, pairing: Pairing
+) -> Selection:
+    scope = design.scope(census)
+    selection = scope.draw_weighted(sieve, design.amount.counts(scope))
+    pairing.check_rows(selection.indices)
+    return selection
 
 
 def dimensions_of_labels(labels: Any, argument: str = "labels") -> Dimensions:

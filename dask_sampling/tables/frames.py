@@ -43,7 +43,8 @@ def coded_arrow(labels: Any, argument: str) -> Any:
         raise ArgumentTypeError(f"{argument} must be a column, but is a {type(labels).__name__}.")
     if labels.null_count == len(labels):
         return np.full(len(labels), None)
-    if not labels.null_count and sys.modules["pyarrow"].types.is_integer(labels.type):
+    types = sys.modules["pyarrow"].types
+    if not labels.null_count and (types.is_integer(labels.type) or types.is_floating(labels.type)):
         return labels.to_numpy()
     try:
         array = labels.dictionary_encode()

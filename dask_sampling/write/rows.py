@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 from dask.array.core import Array
-from dask.callbacks import Callback
 
 from dask_sampling.display import Advance, no_progress
 from dask_sampling.errors import ArgumentError
 from dask_sampling.formats import anndata
 from dask_sampling.graph.dask_compat import block_bytes, default_parallelism
+from dask_sampling.graph.progress import computed_with_progress
 from dask_sampling.graph.take import sample_at
 from dask_sampling.plan.answers import Block
 from dask_sampling.plan.request import Ints, Shape
@@ -51,24 +51,7 @@ class SampledRows:
         step = max(1, block_bytes() // max(1, self.source.nbytes(self.shape[1:])))
         for start in range(0, count, step):
             share = min(step, count - start) / count
-            yield _computed(self.lazy(slice(start, start + step)), share, advance)
-
-
-def _computed(sample: Array, share: float, advance: Advance) -> Block:
-    """Compute a sample, and advance by ``share``: task by task here, at once on a cluster."""
-    done = 0.0
-
-    def after_task(key: object, result: object, graph: object, state: Any, worker: object) -> None:
-        nonlocal done
-        left = sum(len(state[stage]) for stage in ("ready", "waiting", "running"))
-        step = (share - done) / (left + 1)
-        done += step
-        advance(step)
-
-    with Callback(posttask=after_task):
-        block = sample.compute()
-    advance(share - done)
-    return block
+            yield computed_with_progress(self.lazy(slice(start, start + step)), share, advance)
 
 
 def write_rows(

@@ -41,13 +41,13 @@ def positions(labels=LABELS, batch_size=10, n_batches=30, rng=0, **options):
 @pytest.fixture
 def stretches(monkeypatch):
     """The number of distinct rows in each read that is planned."""
-    sizes, take = [], Members.take
+    sizes, take = [], Members.lazy
 
     def counted(members, rows, **options):
         sizes.append(len(rows))
         return take(members, rows, **options)
 
-    monkeypatch.setattr(Members, "take", counted)
+    monkeypatch.setattr(Members, "lazy", counted)
     return sizes
 
 

@@ -15,6 +15,10 @@ def mix(z):
     return z ^ z >> 31
 
 
+def priority(seed, stream, row):
+    return mix(mix(mix(seed + G) + stream) + (row + 1) * G)
+
+
 def by_priority(rows, seed, stream=0):
     key = mix(mix(seed + G) + stream)
     return sorted(map(int, rows), key=lambda row: mix(key + (row + 1) * G))

@@ -84,7 +84,9 @@ def test_windows_are_the_librarys_and_decode_each_chunk_once(stored, size, axes)
 
 @pytest.mark.parametrize("stored", LAYOUTS, indirect=True)
 def test_labels_and_info_work(stored):
-    assert_same(read_labels(stored.path, stored.layout.dataset), stored.values)
+    labels = read_labels(stored.path, stored.layout.dataset)
+    # A table has one label in each row, which here is a list.
+    assert_same(np.array(labels.tolist(), "i4") if labels.ndim == 1 else labels, stored.values)
     dataset = ["--dataset", stored.layout.dataset] if stored.layout.dataset else []
     shown = run_command(["info", str(stored.path), "--json", *dataset])
     assert json.loads(shown.stdout)["shape"] == list(SHAPE)

@@ -12,6 +12,7 @@ import h5py
 from dask_sampling.errors import ArgumentError, FormatError, Message, message_of
 from dask_sampling.formats.hdf5.dataset import Hdf5Source
 from dask_sampling.formats.hdf5.files import H5PY_FAILURES, open_file, path_of, require_filters
+from dask_sampling.formats.hdf5.flags import Hdf5Attributes
 from dask_sampling.formats.hdf5.missing import require_sources
 from dask_sampling.formats.hdf5.virtual import as_view
 from dask_sampling.formats.node import Node
@@ -50,7 +51,7 @@ class Hdf5Node(Node):
     @property
     def attrs(self) -> Mapping[str, Any]:
         try:
-            attrs: Mapping[str, Any] = self.item.attrs
+            attrs = Hdf5Attributes(self.item.attrs)
         except H5PY_FAILURES as error:  # Only now does h5py open the root group of a file.
             raise FormatError(f"{self} is corrupt: {error}") from error
         return attrs

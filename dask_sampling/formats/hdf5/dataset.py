@@ -23,6 +23,7 @@ from dask_sampling.formats.hdf5.files import (
     refuse_stale_handle,
     require_filters,
 )
+from dask_sampling.formats.hdf5.flags import are_flags, read_flags
 from dask_sampling.formats.hdf5.index import BTree, read_layout
 from dask_sampling.formats.hdf5.missing import require_sources
 from dask_sampling.formats.registry import address_of
@@ -96,9 +97,8 @@ class Hdf5Source(StoredSource):
         with counting, watching, open_file(reader) as file:
             dataset = self._dataset(file)
             name, chunks = str(self.address), _library_chunks(dataset)
-            slicer = Slicer(
-                partial(slice_elements, dataset), *_shape_and_dtype(dataset), chunks, name
-            )
+            getitem = partial(read_flags if are_flags(dataset.id) else slice_elements, dataset)
+            slicer = Slicer(getitem, *_shape_and_dtype(dataset), chunks, name)
             if (
                 dataset.ndim == 1
                 and h5py.check_string_dtype(dataset.dtype)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -17,9 +17,6 @@ from dask_sampling.formats.parquet.thrift import SPAN, Struct, read_struct
 from dask_sampling.plan.request import Ints
 from dask_sampling.storage.cache import IndexCache
 from dask_sampling.storage.reader import Reader
-
-if TYPE_CHECKING:
-    from dask_sampling.formats.parquet.pages import Pages
 
 MAGIC = b"PAR1"
 _TAIL_BYTES = 16 << 10
@@ -68,7 +65,8 @@ class Footer:
         #: Where each row group begins, followed by the number of rows.
         self.edges: Ints = np.cumsum([0, *lengths])
         self.fields = {each.arrow.name: each for each in self._fields()}
-        self.pages: dict[Chunk, Pages | None] = {}
+        #: What `find_pages` has found so far.
+        self.pages: dict[Chunk, Any] = {}
 
     @classmethod
     def of(cls, reader: Reader) -> Footer:

@@ -17,7 +17,7 @@ from dask_sampling.interop.named.base import Named
 from dask_sampling.interop.named.rows import NamedRows
 from dask_sampling.interop.tables import open_table
 from dask_sampling.interop.tables.base import DataTable
-from dask_sampling.labels.containers import ReadInBlocks, as_meant, shape_of
+from dask_sampling.labels.containers import ReadInBlocks, as_meant, one_cluster, shape_of
 from dask_sampling.labels.expression import Expression
 from dask_sampling.labels.population import Labelled, dimensions_of_labels
 from dask_sampling.libraries import is_anndata, is_instance, is_pandas
@@ -72,6 +72,11 @@ class Arguments:
             return cls(labels, design, groups)
         named = data if isinstance(data, Named) else open_named(data, storage_options)
         found = cls(as_meant(labels), design, groups, named)._matched()._looked_up()
+        if labels is None:
+            rows = (
+                named.all_rows() if found.design.p is None else dimensions_of_labels(found.design.p)
+            )
+            found = replace(found, labels=one_cluster(found.design.p, rows))
         if design.shares_own_chunks:
             unit = named.unit(dimensions_of_labels(found.labels))
             return replace(found, design=replace(found.design, share_chunks=unit))
@@ -80,7 +85,8 @@ class Arguments:
     @classmethod
     def in_first(cls, darr: Any, labels: Any, design: Design) -> Arguments:
         """Look up names among the columns of what is sampled, or of the files behind it."""
-        if not (isinstance(labels, str) or _may_be_names(labels) or isinstance(design.where, str)):
+        given = labels, design.where, design.p
+        if not (_may_be_names(labels) or any(isinstance(each, str) for each in given)):
             return cls(labels, design)
         first = darr[0] if isinstance(darr, list | tuple) and darr else darr
         is_xarray = is_instance(darr, "xarray", "DataArray", "Dataset")
@@ -113,11 +119,14 @@ class Arguments:
         )
         if isinstance(design.where, str):
             design = replace(design, where=data.mask(Expression.parse(design.where)))
+        if isinstance(design.p, str):
+            design = replace(design, p=data.labels([design.p]))
         return Arguments(labels, design, groups, data)
 
     def _matched(self) -> Arguments:
         assert self.data is not None
         given = {"labels": self.labels, "groups": self.groups, "where": self.design.where}
+        given |= {"p": self.design.p}
         given |= {"exclude": self.design.exclude} if is_pandas(self.design.exclude) else {}
         found = {role: self.data.matched(each) for role, each in given.items()}
         for role, each in given.items() if found["labels"] is not self.labels else ():
@@ -127,7 +136,7 @@ class Arguments:
                     "could be in the order of either. Give it the same index, or name a column."
                 )
         exclude = found.get("exclude", self.design.exclude)
-        design = replace(self.design, where=found["where"], exclude=exclude)
+        design = replace(self.design, where=found["where"], p=found["p"], exclude=exclude)
         return Arguments(found["labels"], design, found["groups"], self.data)
 
     def labelled(self) -> Labelled:

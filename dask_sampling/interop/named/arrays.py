@@ -16,7 +16,7 @@ from dask_sampling.errors import ArgumentError
 from dask_sampling.graph.open import wrap_source
 from dask_sampling.graph.recognise.xarray import is_in_memory
 from dask_sampling.graph.sharing import unit_along
-from dask_sampling.interop.mappings import Member
+from dask_sampling.interop.mappings import Member, Members
 from dask_sampling.interop.named.base import Named
 from dask_sampling.interop.named.rows import NamedRows
 from dask_sampling.interop.xarray import source_of_variable
@@ -84,6 +84,14 @@ class NamedVariables(Named):
         largest = max(along, key=lambda each: each.size * each.dtype.itemsize)
         source = source_of_variable(getattr(largest, "variable", largest))
         return unit_along(source, tuple(map(largest.dims.index, labels.dims)))
+
+    def all_rows(self) -> Dimensions:
+        if len(self.data.dims) != 1:
+            raise ArgumentError(
+                f"labels is None, and data has the dimensions {tuple(self.data.dims)}, so there is "
+                "no telling which are its rows. Pass a variable as p, or labels that are all alike."
+            )
+        return Dimensions.of_xarray(self.data, self.data.dims)
 
     def matched(self, labels: Any) -> Any:
         if not is_data_array(labels) or labels.ndim == 1:
@@ -207,6 +215,9 @@ class NamedMembers(Named):
         raise ArgumentError(
             f"The labels have shape {labels.shape}, but {largest.role} has {shape}."
         )
+
+    def all_rows(self) -> Dimensions:
+        return next(iter(Members.opened(self._data, self._options).by_name.values())).sampled
 
     def matched(self, labels: Any) -> Any:
         is_labelled = hasattr(labels, "index") or hasattr(labels, "dims") or remembered_rows(labels)

@@ -28,6 +28,10 @@ class Named(ABC):
     def unit(self, labels: Dimensions) -> Shape | None:
         """Return what its largest array decodes together, along the axes of these labels."""
 
+    @abstractmethod
+    def all_rows(self) -> Dimensions:
+        """Return the rows of a draw that has no labels."""
+
     def matched(self, labels: Any) -> Any:
         """Return labels that name their rows in the order of the data, and others as they are."""
         return labels

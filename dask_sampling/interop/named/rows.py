@@ -109,6 +109,9 @@ class NamedRows(Named):
         rows = self.decoded_rows()
         return (rows,) if rows and rows > 1 else None
 
+    def all_rows(self) -> Dimensions:
+        return self.describe(())
+
     def matched(self, labels: Any) -> Any:
         return matched_by_name(labels, self.describe(()))
 
