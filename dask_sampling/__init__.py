@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from dask_sampling.api.allocate import allocate
     from dask_sampling.api.batches import iter_batches
     from dask_sampling.api.clusters import find_clusters
-    from dask_sampling.api.convert import hdf5_to_zarr
+    from dask_sampling.api.convert import hdf5_to_zarr, to_zarr
     from dask_sampling.api.draw import Strata, balanced_folds, balanced_indices, balanced_split
     from dask_sampling.api.explain import explain
     from dask_sampling.api.labels import read_labels
@@ -44,6 +44,7 @@ __all__ = [
     "subset",
     "take",
     "take_points",
+    "to_zarr",
     "window_view",
 ]
 
@@ -71,6 +72,7 @@ _MODULES = {
     "subset": "api.subset",
     "take": "api.take",
     "take_points": "api.take",
+    "to_zarr": "api.convert",
     "window_view": "api.windows",
 }
 

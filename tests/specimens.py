@@ -12,6 +12,7 @@ import numcodecs
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import tifffile
 import zarr
 from zarr.codecs import BytesCodec, ShardingCodec, ZstdCodec
 
@@ -71,6 +72,14 @@ class Hdf5(Specimen):
     def library(self, path, rows):
         with h5py.File(path) as file:
             return np.array([file["x"][row] for row in rows], file["x"].dtype)
+
+
+class Tiff(Specimen):
+    def save(self, path, values):
+        tifffile.imwrite(path, values, photometric="minisblack", **self.options)
+
+    def library(self, path, rows):
+        return tifffile.imread(path, maxworkers=1)[rows]
 
 
 class Parquet(Specimen):
@@ -254,6 +263,8 @@ SPECIMENS = {
     "parquet-indexed": Parquet((900, 20), {"distinct": 900, "write_page_index": True}),
     "parquet-v2": Parquet((900, 20), {"distinct": 900, "data_page_version": "2.0", **NO_SCHEMA}),
     "parquet-numbers": Parquet((12_000,), {"compression": "zstd", "use_dictionary": False}),
+    "tiff-flat": Tiff((6, 4)),
+    "tiff-tiles": Tiff((40, 20), {"tile": (16, 16), "compression": "zlib"}),
     "hdf5-contiguous": Hdf5((6, 4)),
     "hdf5-chunks": Hdf5((12, 4), {"chunks": (3, 2), "fillvalue": -1}),
     "hdf5-gzip": Hdf5((40, 4), {"chunks": (10, 4), **GZIP}),

@@ -56,6 +56,11 @@ SIGNATURES = {
     "subset": "(data, rows, *, axis=0, dim=None, columns=None, join=None, storage_options=None)",
     "take": "(darr, indices, *, axis=0, parallelism=None)",
     "take_points": "(darr, *coords, parallelism=None)",
+    "to_zarr": (
+        "(source, target, *, dataset=None, layout='sampling', chunks=None, shards=None, "
+        "compressors='auto', zarr_format=3, overwrite=False, verify=True, storage_options=None, "
+        "skip_unsupported=False)"
+    ),
     "window_view": "(darr, size, *, axis=0, before=None, fill=0)",
     "Strata": "(labels, *, exclude=None, where=None)",
     "Strata.draw": (

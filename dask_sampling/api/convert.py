@@ -12,7 +12,7 @@ from dask_sampling.convert.report import ConversionReport
 _Size = int | Sequence[int]
 
 
-def hdf5_to_zarr(
+def to_zarr(
     source: Any,
     target: str | os.PathLike[str],
     *,
@@ -27,19 +27,22 @@ def hdf5_to_zarr(
     storage_options: Mapping[str, Any] | None = None,
     skip_unsupported: bool = False,
 ) -> ConversionReport:
-    """Copy an HDF5 file, or one group or dataset of it, to a Zarr store that samples fast.
+    """Copy an HDF5 file, a Zarr store or any array to a Zarr store that samples fast.
 
     The copy runs on dask's current scheduler, in bounded memory. Nothing in the target opens until
-    all of it is whole, and after an interruption the same call resumes.
+    all of it is whole, and after an interruption the same call resumes. A source that has no
+    version, such as a computed dask array, starts again.
 
     Parameters
     ----------
-    source : path, URL or h5py object
-        The HDF5 file, which is never written.
+    source : path, URL, list, glob, or array
+        An HDF5 file or a Zarr store, or an open group of either, keeps its groups and attributes.
+        A dask array, or anything else that `open_array` accepts, becomes one array. The source is
+        never written.
     target : path or URL
         The store to make.
     dataset : str, optional
-        A group or a dataset to copy in place of the whole file. It becomes the root of the store.
+        A group or an array to copy in place of the whole file. It becomes the root of the store.
     layout : {"sampling", "keep"}
         Small chunks in large shards, or the source's own chunks.
     chunks, shards : int, tuple or mapping, optional
@@ -75,7 +78,7 @@ def hdf5_to_zarr(
     >>> folder = tempfile.TemporaryDirectory()
     >>> with h5py.File(f"{folder.name}/a.h5", "w") as file:
     ...     file["x"] = np.arange(200_000).reshape(-1, 2)
-    >>> report = hdf5_to_zarr(f"{folder.name}/a.h5", f"{folder.name}/a.zarr")
+    >>> report = to_zarr(f"{folder.name}/a.h5", f"{folder.name}/a.zarr")
     >>> report.arrays[0].chunks
     (1024, 2)
     >>> take(open_array(f"{folder.name}/a.zarr", "x"), [7]).compute()
@@ -84,15 +87,61 @@ def hdf5_to_zarr(
     """
     from dask_sampling.convert.conversion import convert
     from dask_sampling.convert.design import ConversionOptions, share_out
-    from dask_sampling.convert.inventory import Origin
+    from dask_sampling.convert.origin import Origin
+    from dask_sampling.storage.location import Location
     from dask_sampling.write.destination import Destination
 
     options = ConversionOptions.parse(layout, chunks, shards, compressors, zarr_format)
-    origin = Origin.of(source, dataset)
+    origin = source if isinstance(source, Origin) else Origin.of(source, dataset)
     store = Destination.of(target, overwrite=overwrite, is_zarr=True, resumable=True)
     read, written = share_out(storage_options, origin.location, store.location)
-    origin, store = replace(origin, location=read), replace(store, location=written)
-    store.check([origin.location])
+    origin = origin.with_options(read)
+    store = replace(store, location=Location.of(store.location.url, written))
+    store.check([origin.location] if origin.location else [])
     return convert(
         origin, store, options, verify=bool(verify), skip_unsupported=bool(skip_unsupported)
+    )
+
+
+def hdf5_to_zarr(
+    source: Any,
+    target: str | os.PathLike[str],
+    *,
+    dataset: str | None = None,
+    layout: Literal["sampling", "keep"] = "sampling",
+    chunks: _Size | Mapping[str, _Size] | None = None,
+    shards: _Size | Mapping[str, _Size] | None = None,
+    compressors: Any = "auto",
+    zarr_format: int = 3,
+    overwrite: bool = False,
+    verify: bool = True,
+    storage_options: Mapping[str, Any] | None = None,
+    skip_unsupported: bool = False,
+) -> ConversionReport:
+    """Do what `to_zarr` does, for a path, a URL or an h5py object that must be HDF5.
+
+    Examples
+    --------
+    >>> import tempfile
+    >>> import h5py
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     with h5py.File(f"{folder}/a.h5", "w") as file:
+    ...         file["x"] = [1, 2, 3]
+    ...     hdf5_to_zarr(f"{folder}/a.h5", f"{folder}/a.zarr").verified
+    True
+    """
+    from dask_sampling.convert.origin import Origin
+
+    return to_zarr(
+        Origin.of_hdf5(source, dataset),
+        target,
+        layout=layout,
+        chunks=chunks,
+        shards=shards,
+        compressors=compressors,
+        zarr_format=zarr_format,
+        overwrite=overwrite,
+        verify=verify,
+        storage_options=storage_options,
+        skip_unsupported=skip_unsupported,
     )

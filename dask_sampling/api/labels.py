@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from dask_sampling.errors import ArgumentError, ArgumentTypeError, import_extra
 from dask_sampling.opening.labels import read_columns, require_same_rows
-from dask_sampling.opening.remembered import remember_rows
+from dask_sampling.opening.remembered import remember_dimensions, remember_rows
 from dask_sampling.tables.table import ColumnKey
 
 
@@ -28,9 +29,9 @@ def read_labels(
     Parameters
     ----------
     source : path, URL, list or glob of those, or an open h5py, zarr or blosc2 object
-        An HDF5, Zarr, AnnData, Blosc2, ``.npy``, ``.npz``, CSV, TSV or Parquet file, told by its
-        content, or a folder of Parquet files. Several files are joined in the order in which
-        :func:`open_array` joins them.
+        An HDF5, Zarr, AnnData, Blosc2, TIFF, ``.npy``, ``.npz``, CSV, TSV, Parquet or Arrow file,
+        told by its content, or a folder of Parquet files. Several files are joined in the order
+        in which :func:`open_array` joins them.
     column : str, int or list of those, optional
         A column's name or position (``-1`` is the last), an AnnData ``obs`` column's bare name,
         a dataset's path, or ``"table[field]"``. It may be left out when there is only one.
@@ -61,7 +62,9 @@ def read_labels(
     """
     if column is None or isinstance(column, str) or not np.iterable(column):
         (found,) = read_columns(source, [_checked(column)], storage_options, encoding)
-        if len(found.values) == len(found.rows):
+        if found.dimensions is not None:
+            remember_dimensions(found.values, replace(found.dimensions, bare="{}.copy()"))
+        elif len(found.values) == len(found.rows):
             remember_rows(found.values, [found.rows, *found.others])
         return found.values
     keys = list(map(_checked, column))

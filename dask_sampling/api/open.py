@@ -27,12 +27,12 @@ def open_array(
     Parameters
     ----------
     source : path, URL, list or glob of those, array, or Source
-        An HDF5, Zarr, Blosc2, ``.npy`` or ``.npz`` file, told by its content; several such files,
-        joined along axis 0; an open h5py, zarr, blosc2 or NumPy array; a zarr ``Store``; or a
-        `Source`.
+        An HDF5, Zarr, Blosc2, TIFF, Parquet, Arrow, ``.npy`` or ``.npz`` file, told by its content;
+        several such files, joined along axis 0; an open h5py, zarr, blosc2 or NumPy array; a zarr
+        ``Store``; or a `Source`.
     dataset : str, optional
-        The array's path inside the file. It may be left out when the file holds one array, and
-        for AnnData's ``X``.
+        The array's path inside the file, a table's column, or the number of a TIFF's series or
+        level. It may be left out for a file's only array, AnnData's ``X`` and a TIFF's first image.
     chunks : optional
         The dask blocks, in any form that dask accepts. ``"auto"`` gives multiples of the storage
         chunks of about ``array.chunk-size``. The cost of a sample does not depend on them.

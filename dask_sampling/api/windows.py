@@ -14,7 +14,7 @@ from dask.array.core import Array
 
 from dask_sampling.align.dimensions import Dimension, Dimensions
 from dask_sampling.align.indices import checked_axes, whole_number
-from dask_sampling.errors import ArgumentError, ArgumentTypeError
+from dask_sampling.errors import ArgumentError, ArgumentTypeError, UnknownNameError, list_nearest
 from dask_sampling.graph.open import wrap_source
 from dask_sampling.graph.origins import dimensions_of
 from dask_sampling.graph.recognise import source_of
@@ -26,7 +26,7 @@ def window_view(
     darr: Any,
     size: int | tuple[int, ...],
     *,
-    axis: int | tuple[int, ...] = 0,
+    axis: int | str | tuple[int | str, ...] = 0,
     before: int | tuple[int, ...] | None = None,
     fill: Any = 0,
 ) -> Array:
@@ -42,8 +42,8 @@ def window_view(
         The array to view. The windows of a sparse matrix are dense.
     size : int or tuple of int
         The window's length, or one for each of ``axis``.
-    axis : int or tuple of int
-        The axes to window.
+    axis : int, str, or tuple of those
+        The axes to window, by number or by the name of their dimension.
     before : int or tuple of int, optional
         How much of the window lies before its position; by default ``size // 2``.
     fill : scalar
@@ -66,7 +66,8 @@ def window_view(
     (500, 600, 3, 32, 32)
     """
     source = source_of(darr)
-    axes = checked_axes(axis, len(source.shape))
+    dimensions = dimensions_of(darr, source)
+    axes = checked_axes(_numbered(axis, dimensions), len(source.shape))
     sizes = [whole_number(each, "size", least=1) for each in _for_each(size, axes, "size")]
     if before is None:
         before = tuple(each // 2 for each in sizes)
@@ -74,9 +75,18 @@ def window_view(
     view = Windows(source, axes, sizes, befores, _checked_fill(fill, source.dtype))
     if view.nbytes(tuple(sizes)) > MOST_WINDOW_BYTES:
         raise ArgumentError(f"size={size} makes windows of more than 64 GiB. Choose a smaller one.")
-    if None not in (dimensions := dimensions_of(darr, source)).dims:
+    if None not in dimensions.dims:
         view.dimensions = _windowed(dimensions, axes, sizes)
     return wrap_source(view)
+
+
+def _numbered(axis: Any, dimensions: Dimensions) -> Any:
+    if isinstance(axis, tuple | list):
+        return tuple(_numbered(each, dimensions) for each in axis)
+    if isinstance(axis, str) and axis not in dimensions.dims:
+        known = list_nearest(axis, filter(None, dimensions.dims)) or "no names for its axes"
+        raise UnknownNameError(f"The array has no dimension {axis!r}. It has {known}.")
+    return dimensions.dims.index(axis) if isinstance(axis, str) else axis
 
 
 def _for_each(given: Any, axes: tuple[int, ...], argument: str) -> tuple[Any, ...]:

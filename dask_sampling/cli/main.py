@@ -297,12 +297,16 @@ def sample(
 def convert(
     source: str, target: str, scheduler: str | None, options: dict[str, Any], **settings: Any
 ) -> None:
-    """Copy an HDF5 file to a Zarr store that samples fast."""
-    from dask_sampling.api.convert import hdf5_to_zarr
+    """Copy SOURCE to a Zarr store that samples fast.
+
+    An HDF5 file or a Zarr store keeps its groups and attributes. Any other file, a quoted glob or a
+    folder of files becomes one array.
+    """
+    from dask_sampling.api.convert import to_zarr
 
     try:
         with _scheduler_at(scheduler):
-            report = hdf5_to_zarr(source, target, storage_options=options, **settings)
+            report = to_zarr(source, target, storage_options=options, **settings)
     except KeyboardInterrupt:
         say("Run the same command again to resume.")
         raise

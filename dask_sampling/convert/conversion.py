@@ -1,45 +1,51 @@
-"""Runs a conversion: lists a file's contents, designs each array, copies it, writes metadata."""
+"""Runs a conversion: lists the source, designs each array, copies it, writes metadata."""
 
 from __future__ import annotations
 
 import hashlib
+import itertools
+import json
 import math
 import sys
 import time
-import uuid
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
-import dask.threaded
-from dask.base import get_scheduler
-from dask.callbacks import Callback
-from dask.task_spec import Task
+import numpy as np
 
 from dask_sampling.convert import elements, plan
-from dask_sampling.convert.attributes import without_nan
+from dask_sampling.convert.contents import DatasetValues
 from dask_sampling.convert.design import ArrayDesign, ConversionOptions, design, strings_to_measure
-from dask_sampling.convert.inventory import FoundArray, Inventory, Origin, take_inventory
+from dask_sampling.convert.hdf5.attributes import without_nan
+from dask_sampling.convert.inventory import FoundArray, Inventory
+from dask_sampling.convert.origin import Origin
 from dask_sampling.convert.report import ConversionReport, CopiedArray
+from dask_sampling.convert.running import run_tasks
 from dask_sampling.convert.tasks import (
-    AnyPart,
     CopiedPart,
     MeasuredPart,
     copy_parts,
     group_into_tasks,
     measure_parts,
 )
-from dask_sampling.convert.workspace import FORMAT_VERSION, begin, publish
-from dask_sampling.display import no_progress, progress
-from dask_sampling.errors import report_unsupported
-from dask_sampling.graph.dask_compat import block_bytes, default_parallelism
+from dask_sampling.convert.workspace import FORMAT_VERSION, Workspace, begin, publish
+from dask_sampling.errors import Message, TargetExistsError, report_unsupported
+from dask_sampling.formats.zarr.array import ZarrSource
+from dask_sampling.graph.dask_compat import block_bytes
+from dask_sampling.labels.blocks import BlockGraph
 from dask_sampling.plan.answers import item_bytes
-from dask_sampling.plan.boxes import whole_chunks
-from dask_sampling.write.destination import Destination
+from dask_sampling.plan.boxes import times, whole_chunks
+from dask_sampling.plan.request import Shape, grid_shape
+from dask_sampling.storage.connect import connect
+from dask_sampling.storage.unfinished import MARKER
+from dask_sampling.write.destination import OVERWRITE, Destination, Occupant
+from dask_sampling.write.inputs import inputs_at
 from dask_sampling.write.zarr_metadata import (
+    COMPRESSORS,
+    ArrayFormat,
     Chunking,
     consolidated,
     group_documents,
@@ -47,12 +53,7 @@ from dask_sampling.write.zarr_metadata import (
 )
 
 _STAMP = {"dask_sampling": {"format_version": FORMAT_VERSION, "must_understand": False}}
-Result = TypeVar("Result")
-Key = tuple[str, int]
-# Tasks are submitted in graphs of this size, to bound the scheduler's memory.
-_TASKS_IN_GRAPH = 4096
-# A smaller job gets no progress bar, as it would end before anyone could read one.
-_PROGRESS_FROM_BYTES = 64 << 20
+_STAGING_CODECS = (*COMPRESSORS["lz4"], {"id": "crc32c"})
 
 
 def convert(
@@ -66,27 +67,27 @@ def convert(
     started = time.perf_counter()
     # The usual file systems of macOS and Windows ignore case in names.
     fold_case = not target.location.remote and sys.platform in ("darwin", "win32")
-    with origin.open() as top:
-        found = take_inventory(top, zarr_format=options.zarr_format, fold_case=fold_case)
-    report_unsupported(
-        f"converted from {origin}", list(map(str, found.skipped)), skip=skip_unsupported
-    )
-    files = origin.files(found)
-    target.refuse_to_change(files.locations())
+    found = origin.inventory(zarr_format=options.zarr_format, fold_case=fold_case)
+    problems = list(map(str, found.skipped))
+    report_unsupported(f"converted from {found.name}", problems, skip=skip_unsupported)
+    _refuse_inputs(target, found)
     designs = _design_arrays(found, options)
-    documents = _documents(found, designs, options.zarr_format)
+    documents, version = _documents(found, designs, options.zarr_format), found.version()
 
-    workspace = begin(target, _fingerprint(f"{origin} {files}", documents))
-    tasks = list(group_into_tasks(part for each in designs for part in _copied_parts(each)))
-    written = run_tasks("hdf5-to-zarr", partial(copy_parts, workspace, verify), tasks)
-    files.require_unchanged()
+    fingerprint = _fingerprint(version or found.name, documents)
+    workspace = begin(target, fingerprint, can_resume=version is not None)
+    inputs: dict[Any, Any] = {}
+    staged = [_staged(each, at, workspace, verify=verify) for at, each in enumerate(designs)]
+    tasks = list(group_into_tasks(part for each in staged for part in _copied_parts(each, inputs)))
+    written = run_tasks("to-zarr", partial(copy_parts, workspace, verify), tasks, inputs)
+    found.require_unchanged()
     publish(target, workspace, documents)
 
     stored: Counter[str] = Counter()
     for task in written:
         stored.update(task.stored_bytes)
     return ConversionReport(
-        source=str(origin),
+        source=found.name,
         target=target.location.name(),
         arrays=tuple(_described(each, stored[each.array.path]) for each in designs),
         groups=tuple(found.groups),
@@ -100,6 +101,23 @@ def convert(
     )
 
 
+def _refuse_inputs(target: Destination, found: Inventory) -> None:
+    target.refuse_to_change([*found.files, *inputs_at(target.location, found.held_paths)])
+    if found.are_files_known or not Occupant.at(target.location).is_finished_store:
+        return
+    with connect(target.location) as reader:
+        roots = reader.read_whole(["zarr.json", ".zmetadata"])
+    if not any(json.dumps(_STAMP)[1:-1].encode() in root for root in roots if root):
+        raise TargetExistsError(
+            Message(
+                f"There is no telling which files the array reads, and {target.location.name()} "
+                "may be one, so ",
+                OVERWRITE,
+                " replaces only an earlier conversion. Choose another path, or remove the store.",
+            )
+        )
+
+
 def _design_arrays(found: Inventory, options: ConversionOptions) -> list[ArrayDesign]:
     shapes = {array.path: array.contents.values.shape for array in found.arrays}
     options.chunks.check_applies(shapes)
@@ -108,15 +126,12 @@ def _design_arrays(found: Inventory, options: ConversionOptions) -> list[ArrayDe
         array.path: elements.measure(array.contents.fill, strings_to_measure(array))
         for array in found.arrays
     }
-    tasks = list(
-        group_into_tasks(part for array in found.arrays for part in _measured_parts(array))
-    )
-    for task in run_tasks("measure-strings", measure_parts, tasks):
+    inputs: dict[Any, Any] = {}
+    parts = (part for array in found.arrays for part in _measured_parts(array, inputs))
+    for task in run_tasks("measure-strings", measure_parts, list(group_into_tasks(parts)), inputs):
         for path, more in task:
             measures[path] = elements.merged(measures[path], more)
-    return [
-        design(array, measures[array.path], options, netcdf=found.netcdf) for array in found.arrays
-    ]
+    return [design(array, measures[array.path], options) for array in found.arrays]
 
 
 def _documents(
@@ -127,26 +142,63 @@ def _documents(
     if found.netcdf and zarr_format == 3:
         # TensorStore refuses an array whose own document has a NaN. xarray reads the root's copy.
         nodes |= {each.array.path: without_nan(nodes[each.array.path]) for each in designs}
-    return store_documents(nodes, allow_nan=found.netcdf)
+    return store_documents(nodes, allow_nan=found.keeps_nan)
 
 
-def _measured_parts(array: FoundArray) -> Iterator[MeasuredPart]:
+def _measured_parts(array: FoundArray, inputs: dict[Any, Any]) -> Iterator[MeasuredPart]:
     if not (fields := strings_to_measure(array)):
         return
     contents, values = array.contents, array.contents.values
     itemsize = item_bytes(values.dtype)
     box = whole_chunks(values.shape, values.block, plan.TASK_BYTES // itemsize)
     chunking = Chunking(values.shape, box)
-    for tile in plan.tiles(chunking, chunking.chunks, contents.objects_written(chunking)):
-        yield MeasuredPart(array.path, values, tile.box, itemsize, fields)
+    tiles = plan.tiles(chunking, chunking.chunks, contents.objects_written(chunking))
+    for tile, block in zip(tiles, _blocks(array, box, inputs), strict=False):
+        yield MeasuredPart(array.path, values, tile.box, itemsize, fields, block=block)
 
 
-def _copied_parts(each: ArrayDesign) -> Iterator[CopiedPart]:
+def _tile_shape(each: ArrayDesign) -> Shape:
+    block = each.array.contents.values.block
+    return plan.tile_shape(each.form.chunking, each.itemsize, block, block_bytes())
+
+
+def _copied_parts(each: ArrayDesign, inputs: dict[Any, Any]) -> Iterator[CopiedPart]:
+    array, shape = each.array, _tile_shape(each)
+    tiles = plan.tiles(each.form.chunking, shape, each.objects)
+    readers = array.contents.values.for_boxes([tile.box for tile in tiles])
+    for tile, own, block in zip(tiles, readers, _blocks(array, shape, inputs), strict=False):
+        yield CopiedPart(array.path, own, tile.box, each.itemsize, each.form, tile, block=block)
+
+
+def _blocks(array: FoundArray, tile: Shape, inputs: dict[Any, Any]) -> Iterator[Any]:
+    """Return the key of the dask block that each tile is, and add their tasks to ``inputs``."""
+    if array.computed is None:
+        return itertools.repeat(None)
+    graph = BlockGraph.of(array.computed.rechunk(tile, method="tasks"))
+    inputs.update(graph.tasks)
+    return iter(graph.keys)
+
+
+def _staged(each: ArrayDesign, number: int, workspace: Workspace, *, verify: bool) -> ArrayDesign:
+    """Copy an array whose chunks lie across the tiles to the scratch folder, and read it there."""
     values, form = each.array.contents.values, each.form
-    tile_shape = plan.tile_shape(form.chunking, each.itemsize, values.block, block_bytes())
-    tiles = plan.tiles(form.chunking, tile_shape, each.objects)
-    for tile, own in zip(tiles, values.for_boxes([tile.box for tile in tiles]), strict=True):
-        yield CopiedPart(each.array.path, own, tile.box, each.itemsize, form, tile)
+    room = block_bytes() // each.itemsize
+    staging = plan.staging(values.shape, _tile_shape(each), values.block, room)
+    if staging is None or each.objects is not None or form.dtype.kind not in "biufc":
+        return each
+    chunking, path = Chunking(values.shape, staging[1]), f"{workspace.scratch}/array-{number}"
+    first = ArrayFormat(3, chunking, form.dtype, np.zeros((), form.dtype), _STAGING_CODECS)
+    tiles = plan.tiles(chunking, times(grid_shape(*staging), chunking.chunks))
+    readers = values.for_boxes([tile.box for tile in tiles])
+    tasks = [
+        [CopiedPart(path, own, tile.box, each.itemsize, first, tile)]
+        for tile, own in zip(tiles, readers, strict=True)
+    ]
+    run_tasks("rearrange", partial(copy_parts, workspace, verify), tasks, {})
+    with connect(workspace.location) as reader:
+        source = ZarrSource.of(reader, path, MARKER, first.document)
+    contents = replace(each.array.contents, values=DatasetValues(source))
+    return replace(each, array=replace(each.array, contents=contents))
 
 
 def _fingerprint(source: str, documents: Mapping[str, bytes]) -> str:
@@ -167,59 +219,3 @@ def _described(each: ArrayDesign, stored_bytes: int) -> CopiedArray:
         nbytes,
         stored_bytes,
     )
-
-
-def run_tasks(
-    name: str, work: Callable[[Sequence[AnyPart]], Result], tasks: Sequence[Sequence[AnyPart]]
-) -> list[Result]:
-    """Return ``work(parts)`` for each task. After an error or Ctrl-C, no further task starts."""
-    # The keys must be new, as a cluster may still hold the results of an earlier call.
-    label = f"{name}-{uuid.uuid4().hex}"
-    weights = [sum(part.nbytes for part in parts) for parts in tasks]
-    results: list[Result] = []
-    total = sum(weights)
-    is_long = total >= _PROGRESS_FROM_BYTES
-    with progress(name, total, in_bytes=True) if is_long else nullcontext(no_progress) as advance:
-        for first in range(0, len(tasks), _TASKS_IN_GRAPH):
-            graph = {
-                (label, number): Task((label, number), partial(work, parts))
-                for number, parts in enumerate(tasks[first : first + _TASKS_IN_GRAPH], first)
-            }
-            results += _compute(graph, lambda key: advance(weights[key[1]]))
-    return results
-
-
-def _compute(graph: Mapping[Key, Task], finished: Callable[[Key], None]) -> list[Any]:
-    get = get_scheduler() or dask.threaded.get
-    client = getattr(get, "__self__", None)
-    if hasattr(client, "scheduler_info"):
-        return _on_cluster(client, graph, finished)
-
-    def after_task(key: Any, *state: object) -> None:
-        # dask also calls this for graphs that other threads compute.
-        if key in graph:
-            finished(key)
-
-    with Callback(posttask=after_task):
-        if get is not dask.threaded.get or dask.config.get("pool", None):
-            return list(get(graph, list(graph)))
-        # Leaving the pool waits for running tasks, so that none writes after this call has ended.
-        with ThreadPoolExecutor(default_parallelism()) as pool:
-            return list(get(graph, list(graph), pool=pool))
-
-
-def _on_cluster(
-    client: Any, graph: Mapping[Key, Task], finished: Callable[[Key], None]
-) -> list[Any]:
-    from distributed import as_completed
-
-    futures = client.get(graph, list(graph), sync=False)
-    try:
-        for future in as_completed(futures, loop=client.loop):
-            if future.status != "finished":
-                future.result()
-            finished(future.key)
-        return list(client.gather(futures))
-    except BaseException:
-        client.cancel(futures)
-        raise

@@ -8,7 +8,7 @@ import struct
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import h5py
@@ -17,8 +17,8 @@ import numpy as np
 from numcodecs.abc import Codec
 
 from dask_sampling.convert import elements, plan
-from dask_sampling.convert.attributes import FILL
-from dask_sampling.convert.inventory import FoundArray
+from dask_sampling.convert.contents import Contents
+from dask_sampling.convert.inventory import FILL, FoundArray
 from dask_sampling.convert.report import Note
 from dask_sampling.errors import (
     Argument,
@@ -126,17 +126,17 @@ class ConversionOptions:
             int(zarr_format),
         )
 
-    def chunking(
-        self, path: str, shape: Shape, dtype: np.dtype, itemsize: int, source_chunks: Shape | None
-    ) -> Chunking:
-        """Return how to store an array. ``source_chunks`` is ``None`` if it is contiguous."""
+    def chunking(self, path: str, dtype: np.dtype, itemsize: int, source: Contents) -> Chunking:
+        """Return how to store an array."""
+        shape, source_chunks = source.values.shape, source.chunks
         # zarr 3.1 cannot read compound or opaque items from a shard.
         can_shard = self.zarr_format == 3 and dtype.kind != "V"
         sharded = can_shard and self.layout == "sampling"
         chunks = self.chunks.for_array(path, shape)
+        kept_shards = None
         if chunks is None and self.layout == "keep":
-            chunks = source_chunks
-        shards = self.shards.for_array(path, shape, chunks) if can_shard else None
+            chunks, kept_shards = source_chunks, source.shards
+        shards = (self.shards.for_array(path, shape, chunks) or kept_shards) if can_shard else None
         if chunks is None:
             nbytes = plan.INNER_CHUNK_BYTES if sharded or shards else plan.FILE_CHUNK_BYTES
             chunks = plan.row_chunks(shape, itemsize, nbytes)
@@ -170,13 +170,13 @@ def _size(name: str, given: Any) -> int | Shape:
 
 
 def share_out(
-    given: Mapping[str, Any] | None, source: Location, target: Location
-) -> tuple[Location, Location]:
-    """Return the source and the target, each with the ``storage_options`` that are meant for it."""
+    given: Mapping[str, Any] | None, source: Location | None, target: Location
+) -> list[Any]:
+    """Return the ``storage_options`` that are meant for the source, and those for the target."""
     if not isinstance(given, Mapping | None):
         raise ArgumentTypeError(f"storage_options must be a dict, not a {type(given).__name__}.")
     options = dict(given or {})
-    kinds = [end.protocols[-1] if end.remote else None for end in (source, target)]
+    kinds = [end.protocols[-1] if end and end.remote else None for end in (source, target)]
     shares: list[Any] = [options, options]
     if set(options) <= {"source", "target"}:
         shares = [options.get("source"), options.get("target")]
@@ -184,7 +184,12 @@ def share_out(
         # One server's keys must not be sent to another.
         grouped = set(options) <= set(kinds)
         shares = [options.get(str(kind)) for kind in kinds] if grouped else [None, options]
-    return Location.of(source.url, shares[0]), Location.of(target.url, shares[1])
+    for share in shares:
+        if not isinstance(share, Mapping | None):
+            raise ArgumentTypeError(
+                f"storage_options must be a dict, not a {type(share).__name__}."
+            )
+    return shares
 
 
 def _parse_compressors(compressors: object, zarr_format: int) -> tuple[Json, ...]:
@@ -251,24 +256,27 @@ class ArrayDesign:
 def strings_to_measure(array: FoundArray) -> list[str | None]:
     """Return the fields whose values decide the stored type."""
     dtype = array.contents.values.dtype
-    if dtype.kind == "S" and anndata.is_marked_as_text(array.attributes):
+    if dtype.kind == "S" and array.may_be_text and anndata.is_marked_as_text(array.attributes):
         return [None]
     return elements.string_fields(dtype)
 
 
 def design(
-    array: FoundArray, measures: elements.Measures, options: ConversionOptions, *, netcdf: bool
+    array: FoundArray, measures: elements.Measures, options: ConversionOptions
 ) -> ArrayDesign:
     contents, values = array.contents, array.contents.values
+    keeps_bytes = values.dtype == object and not array.may_be_text
+    if keeps_bytes:
+        measures = {None: replace(measures[None], are_utf8=False)}
     dtype = elements.stored_dtype(values.dtype, measures)
     itemsize = elements.bytes_in_memory(dtype, measures)
-    chunking = options.chunking(array.path, values.shape, dtype, itemsize, contents.chunks)
+    chunking = options.chunking(array.path, dtype, itemsize, contents)
     unwritten = elements.converted(contents.fill, dtype)
     blank = elements.converted(elements.blank(values.dtype), dtype)
     mask = _mask(array.attributes.get(FILL), dtype)
     fill: np.ndarray | None = _plain_nan(unwritten)
     # xarray reads format 2's fill value as "missing", so it is set only where it means that.
-    is_not_a_mask = netcdf or dtype.kind == "V" or elements.identical(unwritten, blank)
+    is_not_a_mask = array.follows_cf or dtype.kind == "V" or elements.identical(unwritten, blank)
     if options.zarr_format == 2 and (is_not_a_mask or mask is not None):
         fill = mask
     absent = blank if fill is None and _reads_as_blank(dtype) else fill
@@ -277,7 +285,7 @@ def design(
         objects = contents.objects_written(chunking)
     form = ArrayFormat(options.zarr_format, chunking, dtype, fill, options.compressors)
     attributes, changes = _attributes(array, form, mask)
-    changes += _changes_of_type(measures)
+    changes += [] if keeps_bytes else _changes_of_type(measures)
     notes = [Note(array.origin, change) for change in changes]
     documents = array_documents(form, attributes, array.dimensions)
     return ArrayDesign(array, form, itemsize, documents, objects, notes)
@@ -330,7 +338,7 @@ def _attributes(
     array: FoundArray, form: ArrayFormat, mask: np.ndarray | None
 ) -> tuple[Json, list[str]]:
     attributes, changes = dict(array.attributes), []
-    if FILL in attributes and form.zarr_format == 3:
+    if FILL in attributes and form.zarr_format == 3 and (array.follows_cf or array.may_be_text):
         if mask is not None and form.dtype.kind not in "ST":
             attributes[FILL] = _xarray_fill(mask)
         elif mask is not None and form.dtype.kind == "T":

@@ -1,4 +1,4 @@
-"""Maps HDF5's element types to those that every supported release of zarr reads."""
+"""Maps element types to those that every supported release of zarr reads."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import h5py
 import numpy as np
 
+from dask_sampling.errors import FormatError
 from dask_sampling.plan.answers import item_bytes
 from dask_sampling.write.zarr_chunks import as_words
 from dask_sampling.write.zarr_metadata import TEXT
@@ -32,8 +33,13 @@ class StringSizes:
     @classmethod
     def of(cls, values: np.ndarray) -> StringSizes:
         items = values.ravel().tolist()
+        if not (kinds := set(map(type, items))) <= {bytes} and kinds != {str}:
+            names = ", ".join(sorted(kind.__name__ for kind in kinds))
+            raise FormatError(f"Of Python objects, Zarr holds only text or bytes, not {names}.")
         lengths = list(map(len, items))
         sizes = len(items), sum(lengths), max(lengths, default=0)
+        if str in kinds:
+            return cls(*sizes, are_utf8=True)
         try:
             b"\n".join(items).decode()
         except UnicodeDecodeError:
@@ -66,6 +72,14 @@ def refusal(dtype: np.dtype) -> str | None:
     if dtype.char in "gG" and np.finfo(dtype).bits > 64:
         return "Zarr has no type for floats of more than 64 bits"
     return None if dtype.itemsize else "Zarr has no type of size zero"
+
+
+def require_storable(dtype: np.dtype) -> None:
+    """Refuse a type that is not HDF5's, unless one array can hold it. Objects must be text."""
+    if dtype.names and not fits_one_array(dtype, nesting=False):
+        raise Unconvertible("Zarr has no records whose fields are arrays, records or objects")
+    if not (dtype.names or dtype.hasobject) and (cause := refusal(dtype)):
+        raise Unconvertible(cause)
 
 
 def fits_one_array(dtype: np.dtype, *, nesting: bool) -> bool:
@@ -120,23 +134,23 @@ def in_memory(stored: np.dtype) -> np.dtype:
 
 
 def converted(values: np.ndarray, stored: np.dtype) -> np.ndarray:
-    """Convert values that h5py read to the stored type."""
+    """Convert values that were read to the stored type."""
     if stored.names and values.dtype.hasobject:
         out = np.empty(values.shape, stored)
         for name in stored.names:
             out[name] = converted(values[name], stored[name])
         return out
-    if stored.kind in "TU" and values.dtype.kind in "OS":
-        text = np.empty(values.size, object)
-        text[:] = list(map(bytes.decode, values.ravel().tolist()))
+    if stored.kind in "TU" and values.dtype.kind in "OST":
+        text, items = np.empty(values.size, object), values.ravel().tolist()
+        text[:] = items if items and isinstance(items[0], str) else list(map(bytes.decode, items))
         return text.reshape(values.shape).astype(in_memory(stored), copy=False)
     return values.astype(stored, copy=False)
 
 
 def blank(dtype: np.dtype) -> np.ndarray:
-    """Return the item that HDF5 gives where nothing was written and no fill value is set."""
+    """Return the item that is read where nothing was written and no fill value is set."""
     item = np.zeros((), dtype)
-    for name in string_fields(dtype):
+    for name in () if dtype.kind == "T" else string_fields(dtype):
         (item if name is None else item[name])[...] = b""
     return item
 

@@ -11,7 +11,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dask_sampling.plan.boxes import cells_in, clipped_to, fitted, pieces, times, whole
+from dask_sampling.plan.boxes import (
+    cells_in,
+    clipped_to,
+    fitted,
+    pieces,
+    times,
+    whole,
+    whole_chunks,
+)
 from dask_sampling.plan.request import Box, Ints, Shape, concatenated_ranges, grid_shape
 from dask_sampling.write.zarr_metadata import Chunking
 
@@ -26,6 +34,8 @@ _MOST_CHUNKS_IN_SHARD = 1 << 14
 _OBJECTS_IN_TASK = 1024
 # A tile stops growing along an axis when it decodes no more than this multiple of what it keeps.
 _TOLERATED_WASTE = 1.125
+# Decoding each chunk more often than this takes longer than copying it twice.
+_MOST_DECODES = 4
 
 
 @dataclass(frozen=True)
@@ -116,6 +126,23 @@ def tile_shape(chunking: Chunking, itemsize: int, source_chunks: Shape, budget: 
         count = most(axis, room)
         counts[axis] = count if count == available[axis] else count - count % counts[axis]
     return times(tuple(counts), unit)
+
+
+def staging(
+    shape: Shape, tile: Shape, source_chunks: Shape, room: int
+) -> tuple[Shape, Shape] | None:
+    """Plan a first copy for chunks that lie across the tiles, as columns lie across rows.
+
+    Each tile would decode them all, in quadratic time. So boxes of whole source chunks, of about
+    ``room`` items, are first cut into pieces that fit the tiles too. Return the box and the piece.
+    """
+    decodes = math.prod(
+        -(-min(c, n) // t) for c, n, t in zip(source_chunks, shape, tile, strict=True)
+    )
+    if decodes <= _MOST_DECODES:
+        return None
+    box = whole_chunks(shape, source_chunks, room)
+    return box, tuple(map(min, box, tile))
 
 
 def tiles(chunking: Chunking, tile: Shape, objects: Ints | None = None) -> list[Tile]:

@@ -35,7 +35,7 @@ class CopiedArray:
 
 @dataclass(frozen=True, repr=False)
 class ConversionReport:
-    """What :func:`hdf5_to_zarr` did. It prints as a table, in a terminal or a notebook.
+    """What :func:`to_zarr` did. It prints as a table, in a terminal or a notebook.
 
     Attributes
     ----------
@@ -50,7 +50,8 @@ class ConversionReport:
         What was left out, and what is stored in another form. Each has ``path`` and ``reason``.
         In a path, ``/x@units`` is an attribute and ``/x['age']`` a field.
     source_bytes, target_bytes : int
-        The stored size of the arrays, before and after.
+        The stored size of the arrays, before and after. For a source that is neither one HDF5 file
+        nor a Zarr store, the first is its size in memory.
     seconds : float
     verified : bool
         Whether every value was read back and compared.

@@ -6,18 +6,18 @@ import hashlib
 import json
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import reduce
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numcodecs
 import numpy as np
 
 from dask_sampling.convert import elements, plan
-from dask_sampling.convert.datasets import DatasetValues
+from dask_sampling.convert.contents import DatasetValues
 from dask_sampling.convert.workspace import ObjectSizes, Workspace
-from dask_sampling.errors import StorageError
+from dask_sampling.errors import ArgumentError, StorageError
 from dask_sampling.formats.zarr.array import ZarrSource
 from dask_sampling.plan.answers import item_bytes
 from dask_sampling.plan.boxes import bounded_reads, part_of, within
@@ -25,6 +25,7 @@ from dask_sampling.plan.request import Box, Request, box_shape, grid_shape
 from dask_sampling.storage.connect import connect
 from dask_sampling.storage.location import Location, key_in
 from dask_sampling.storage.unfinished import MARKER
+from dask_sampling.write.rows import without_mask
 from dask_sampling.write.zarr_chunks import write_objects
 from dask_sampling.write.zarr_metadata import TEXT, ArrayFormat
 
@@ -43,6 +44,13 @@ class ArrayPart:
     values: DatasetValues
     box: Box
     itemsize: int
+    #: For a dask array: the key of the block that is this box, and in the task that block itself.
+    block: Any = field(default=None, kw_only=True)
+
+    def read(self, box: Box) -> np.ndarray:
+        if self.block is None:
+            return self.values.read(box)
+        return part_of(self.block, within(box, self.box))
 
     @property
     def nbytes(self) -> int:
@@ -69,6 +77,7 @@ class Written:
 
 
 AnyPart = TypeVar("AnyPart", bound=ArrayPart)
+Result = TypeVar("Result")
 
 
 def group_into_tasks(parts: Iterable[AnyPart]) -> Iterator[list[AnyPart]]:
@@ -85,6 +94,27 @@ def group_into_tasks(parts: Iterable[AnyPart]) -> Iterator[list[AnyPart]]:
         yield task
 
 
+def with_blocks(
+    work: Callable[[Sequence[AnyPart]], Result], parts: Sequence[AnyPart], *blocks: Any
+) -> Result:
+    """Hand the parts of dask arrays their computed blocks, and do the work."""
+    left = iter(blocks)
+    return work(
+        [p if p.block is None else replace(p, block=_checked(next(left), p)) for p in parts]
+    )
+
+
+def _checked(block: Any, part: ArrayPart) -> np.ndarray:
+    values, dtype = np.asarray(without_mask(block)), part.values.dtype
+    is_kept = np.can_cast(values.dtype, dtype)
+    if values.shape != box_shape(part.box) or not is_kept:
+        raise ArgumentError(
+            f"The dask array declares a block of shape {box_shape(part.box)} and dtype {dtype}, "
+            f"but computed one of {values.shape} and {values.dtype}. Declare what it computes."
+        )
+    return values
+
+
 def measure_parts(parts: Sequence[MeasuredPart]) -> list[tuple[str, elements.Measures]]:
     return [(part.path, reduce(elements.merged, _measures(part))) for part in parts]
 
@@ -92,7 +122,7 @@ def measure_parts(parts: Sequence[MeasuredPart]) -> list[tuple[str, elements.Mea
 def _measures(part: MeasuredPart) -> Iterator[elements.Measures]:
     # Read few strings at a time, as their lengths are not known yet.
     for box in bounded_reads(part.box, part.values.block, _STRINGS_AT_ONCE):
-        yield elements.measure(part.values.read(box), part.fields)
+        yield elements.measure(part.read(box), part.fields)
 
 
 def copy_parts(workspace: Workspace, verify: bool, parts: Sequence[CopiedPart]) -> Written:
@@ -109,7 +139,7 @@ def copy_parts(workspace: Workspace, verify: bool, parts: Sequence[CopiedPart]) 
 
 
 def _read(part: CopiedPart) -> np.ndarray:
-    return elements.converted(part.values.read(part.box), part.form.dtype)
+    return elements.converted(part.read(part.box), part.form.dtype)
 
 
 def _copy(workspace: Workspace, parts: Sequence[CopiedPart], verify: bool) -> ObjectSizes:

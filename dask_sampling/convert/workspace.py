@@ -82,7 +82,7 @@ class Workspace:
         return sizes if found == list(expected.values()) else None
 
 
-def begin(target: Destination, fingerprint: str) -> Workspace:
+def begin(target: Destination, fingerprint: str, *, can_resume: bool) -> Workspace:
     """Return where to write: an unfinished store of this very conversion, or an empty one."""
     _finish_replacing(target)
     found, name, marker = target.require_free(), target.location.name(), _marker_of(fingerprint)
@@ -96,7 +96,7 @@ def begin(target: Destination, fingerprint: str) -> Workspace:
             )
         )
     if not found.is_store or found.marker == marker:
-        return _open(target.location, found, fingerprint)
+        return _open(target.location, found, fingerprint, can_resume)
     if target.beside is None:
         raise TargetExistsError(
             Message(
@@ -114,7 +114,7 @@ def begin(target: Destination, fingerprint: str) -> Workspace:
                 " builds the new store there. Move it.",
             )
         )
-    return _open(target.beside, found, fingerprint)
+    return _open(target.beside, found, fingerprint, can_resume)
 
 
 def publish(target: Destination, workspace: Workspace, documents: Mapping[str, bytes]) -> None:
@@ -138,8 +138,9 @@ def publish(target: Destination, workspace: Workspace, documents: Mapping[str, b
     folder.sync([])
 
 
-def _open(location: Location, found: Occupant, fingerprint: str) -> Workspace:
-    workspace = Workspace(location, fingerprint, resuming=found.marker == _marker_of(fingerprint))
+def _open(location: Location, found: Occupant, fingerprint: str, can_resume: bool) -> Workspace:
+    resuming = can_resume and found.marker == _marker_of(fingerprint)
+    workspace = Workspace(location, fingerprint, resuming)
     folder = folder_at(location)
     if found.marker is not None and not workspace.resuming:
         empty_store(location)

@@ -28,6 +28,8 @@ class Node(ABC):
     #: The path from the file's root, with no slash at either end.
     path: str
     is_array: bool
+    #: The path of the array that a group stands for when none is named.
+    main: str | None = None
     #: The metadata of a Zarr node, beside its attributes.
     document: dict[str, Any] = {}  # noqa: RUF012
 

@@ -94,7 +94,7 @@ class CompressedMember(StoredSource):
     """A compressed member. It counts as one chunk, so one task reads a sample in one pass."""
 
     array: FlatArray
-    advice = "save it without compression, or as Zarr in small chunks"
+    advice = "save it without compression, or convert it with to_zarr"
 
     def raw(self, reader: Reader, request: Request) -> np.ndarray:
         assert isinstance(reader, ArchiveReader)

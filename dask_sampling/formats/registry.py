@@ -41,6 +41,7 @@ _NAMED_AS_STORE = re.compile(r"(zarr[^.]*|/)$", re.IGNORECASE)
 _HEAD_BYTES = 32
 _HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
 _ZIP_MAGIC = (b"PK\x03\x04", b"PK\x05\x06")
+_TIFF_MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _ADVICE = {
     b"CDF": "It is classic netCDF-3: convert it with `nccopy -k nc4`.",
     b"\xff\xff\xff\xff": "If it is an Arrow stream, open it with datasets.Dataset.from_file.",
@@ -74,7 +75,7 @@ class Format:
         return importlib.import_module(f"{__package__}.{self.name}")
 
 
-def starts_with(magic: bytes) -> Test:
+def starts_with(*magic: bytes) -> Test:
     return lambda reader, head: head is not None and head.startswith(magic)
 
 
@@ -107,6 +108,7 @@ FORMATS = [
     Format("npz", ".npz", _is_npz),
     Format("parquet", "Parquet", starts_with(b"PAR1"), needs=("pyarrow", "arrow")),
     Format("arrow", "Arrow", starts_with(b"ARROW1"), needs=("pyarrow", "arrow")),
+    Format("tiff", "TIFF", starts_with(*_TIFF_MAGIC), needs=("tifffile", "tiff")),
     Format("blosc2", "Blosc2", _is_blosc2, library="blosc2"),
     Format("hdf5", "HDF5", _is_hdf5, library="h5py"),
     Format("zarr", "Zarr", lambda reader, head: head is None, library="zarr"),

@@ -49,6 +49,9 @@ def place_labels(
         labels = one_cluster(design.p, data.along(checked_axes(axis, len(data.shape))))
     filters = Filters.checked(design, dimensions_of_labels(labels).shape)
     if None not in data.dims and is_data_array(labels) and labels.ndim:
+        sizes = dict(zip(data.dims, data.shape, strict=True))
+        single = [name for name, n in labels.sizes.items() if n == 1 != sizes.get(name)]
+        labels = labels.squeeze(single[: labels.ndim - 1], drop=True)
         named = axes_by_name(dimensions_of_labels(labels), "labels", data, role)
         given, axis = checked_axes(axis, len(data.shape)), tuple(sorted(named))
         if given != _DEFAULT_AXES and sorted(given) != list(axis):

@@ -208,6 +208,8 @@ def dimensions_of_labels(labels: Any, argument: str = "labels") -> Dimensions:
     if (remembered := remembered_rows(labels)) is not None:
         return remembered
     if (source := stored_source_of(labels)) is not None:
+        if isinstance(own := source.dimensions, Dimensions):
+            return replace(own, bare="np.asarray({})")
         axes = (Dimension(n, table=LabelsBehind(source, at)) for at, n in enumerate(source.shape))
         return Dimensions(tuple(axes), bare="np.asarray({})")
     return Dimensions.of(labels, () if is_labelled(labels) else shape_of(labels, argument))

@@ -49,6 +49,8 @@ class FileLabels:
     rows: LabelRows
     #: What the first file says of the other axes, if the labels are a raster.
     others: Sequence[LabelRows]
+    #: The grid of a map that is one file.
+    dimensions: Dimensions | None = None
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,7 @@ class _FileColumn:
     table: Table
     others: Sequence[Table] = ()
     locations: Sequence[Location] = ()
+    dimensions: Dimensions | None = None
 
 
 def read_columns(
@@ -81,7 +84,8 @@ def _joined(parts: Sequence[_FileColumn]) -> FileLabels:
     files = [location for part in parts for location in part.locations]
     rows = LabelRows([part.table for part in parts], list(map(len, columns)), [title], files)
     others = zip(parts[0].others, values.shape[1:], strict=False)
-    return FileLabels(title, values, rows, [LabelRows([table], [n], []) for table, n in others])
+    tables = [LabelRows([table], [length], []) for table, length in others]
+    return FileLabels(title, values, rows, tables, None if parts[1:] else parts[0].dimensions)
 
 
 def require_same_rows(columns: Sequence[FileLabels]) -> None:
@@ -221,6 +225,7 @@ def _of_file(found: FoundColumn, file: str, encoding: str | None) -> _FileColumn
         _detached(found, file),
         others,
         column.locations(),
+        column.values.dimensions if column.is_plain else None,
     )
 
 

@@ -25,7 +25,10 @@ def remember_rows(labels: Any, tables: Sequence[RowTable], bare: str = "{}.copy(
     """Keep a table for each of the first axes. ``bare`` says how to get labels without them."""
     shape = (len(labels),) if is_pandas(labels) else labels.shape
     axes = (Dimension(n, table=table) for n, table in itertools.zip_longest(shape, tables))
-    dimensions = Dimensions(tuple(axes), bare=bare)
+    remember_dimensions(labels, Dimensions(tuple(axes), bare=bare))
+
+
+def remember_dimensions(labels: Any, dimensions: Dimensions) -> None:
     _REMEMBERED[id(labels)] = _spaced(labels).copy(), dimensions
     weakref.finalize(labels, _REMEMBERED.pop, id(labels), None)
 

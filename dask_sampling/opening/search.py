@@ -89,7 +89,8 @@ def find_array(root: Node, dataset: str | None, *, argument: str = "dataset") ->
     if dataset is None or not dataset.strip("/"):
         if holds_array(root):
             return root
-        return matrix_of(inside_wrapper(root)) or _only_array(root, argument)
+        main = root.child(root.main) if root.main else matrix_of(inside_wrapper(root))
+        return main or _only_array(root, argument)
     if root.is_array:
         raise UnknownNameError(
             Message(
@@ -136,3 +137,11 @@ def _suggest(group: Node, dataset: str) -> str:
     if not found.complete and parent is not None:
         paths |= dict.fromkeys(map(parent.path_to, parent.names(_NAMES_LOOKED_AT)))
     return f"It has {list_nearest(dataset, paths)}." if paths else "No array was found in it."
+
+
+def no_such_member(root: Node, dataset: str) -> UnknownNameError:
+    known = {*root.names(_NAMES_LOOKED_AT), *(node.path for node in survey(root).arrays)}
+    return UnknownNameError(
+        f"{root} has no group or dataset {dataset!r}. "
+        f"It has {list_nearest(dataset, sorted(known)) or 'none'}."
+    )

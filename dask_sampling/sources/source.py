@@ -117,7 +117,7 @@ class Leaf(ArraySource):
     #: Why the format's own library decodes, or ``None`` where raw bytes are read.
     reason: str | None
     #: How to get a layout that samples well.
-    advice = "rewrite the array in small chunks of whole rows"
+    advice = "convert it once with to_zarr, which writes small chunks of whole rows"
 
     @property
     def is_pinned(self) -> bool:

@@ -24,10 +24,10 @@ class ReaderStream(io.RawIOBase):
 
     def __init__(self, reader: Reader, key: str = "", *, is_cached: bool = True) -> None:
         super().__init__()
+        self._blocks: OrderedDict[int, bytes] = OrderedDict()
         self._reader, self._key, self._is_cached = reader, key, is_cached
         self._size = (reader.pinned.get(key) or reader.require(key)).size
         self._position = 0
-        self._blocks: OrderedDict[int, bytes] = OrderedDict()
         #: The first failed read. Parsers hide errors, or mistake them for a missing member.
         self.failure: SamplingError | None = None
 
@@ -36,6 +36,10 @@ class ReaderStream(io.RawIOBase):
 
     def seekable(self) -> bool:
         return True
+
+    def close(self) -> None:
+        self._blocks.clear()
+        super().close()
 
     def tell(self) -> int:
         return self._position

@@ -88,7 +88,7 @@ def _write_dense(
                     f"The sample has missing values, which are stored as {fill!r}"
                 )
         if block.size:
-            append(as_stored(_without_mask(block), dtype))
+            append(as_stored(without_mask(block), dtype))
 
 
 def _needs_attributes(cause: str) -> ArgumentError:
@@ -98,7 +98,7 @@ def _needs_attributes(cause: str) -> ArgumentError:
     )
 
 
-def _without_mask(block: Any) -> Any:
+def without_mask(block: Any) -> Any:
     """Return masked floats as NaN, and masked times as NaT. No other type can show a gap."""
     if not np.ma.isMaskedArray(block):
         return block
@@ -107,7 +107,7 @@ def _without_mask(block: Any) -> Any:
         return np.where(np.ma.getmaskarray(block), gap, block.data)
     if np.ascontiguousarray(np.ma.getmaskarray(block)).reshape(-1).view(bool).any():
         raise ArgumentError(
-            f"The sample has masked values, which a saved array of {block.dtype} cannot mark. Cast "
+            f"There are masked values, which a stored array of {block.dtype} cannot mark. Cast "
             "the array to floats, whose masked values are saved as NaN, or fill them."
         )
     return block.data

@@ -156,7 +156,7 @@ def group_documents(zarr_format: int, attributes: Json) -> Json:
 
 
 def array_documents(
-    form: ArrayFormat, attributes: Json, dimensions: Sequence[str] | None = None
+    form: ArrayFormat, attributes: Json, dimensions: Sequence[str | None] | None = None
 ) -> Json:
     """Return an array's documents by name."""
     if form.zarr_format == 2:

@@ -9,7 +9,7 @@ import pytest
 import zarr
 
 from dask_sampling import SamplingError, hdf5_to_zarr
-from dask_sampling.convert.names import safe_names
+from dask_sampling.convert.hdf5.names import safe_names
 from tests.arrays import assert_same, positional
 from tests.convert.stores import VALUES, assert_copy_of, read, read_with_tensorstore, snapshot
 
@@ -167,7 +167,7 @@ def test_links_are_copied_but_cycles_and_dead_ends_are_not(file, convert, target
 
 
 def test_links_that_double_at_every_level_do_not_explode(file, convert, monkeypatch):
-    monkeypatch.setattr("dask_sampling.convert.inventory._MOST_COPIES_OF_GROUP", 4)
+    monkeypatch.setattr("dask_sampling.convert.hdf5.walk._MOST_COPIES_OF_GROUP", 4)
     group = file
     for _ in range(40):
         group["b"] = group.create_group("a")

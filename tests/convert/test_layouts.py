@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from zarr.codecs import BloscCodec, Crc32cCodec, GzipCodec, ZstdCodec
 
 from dask_sampling import SamplingError, explain, hdf5_to_zarr, open_array, take
-from dask_sampling.convert import conversion, datasets, plan
+from dask_sampling.convert import contents, plan, running
 from dask_sampling.formats.hdf5.dataset import Hdf5Source
 from dask_sampling.opening.arrays import open_source
 from tests.arrays import assert_same, positional
@@ -183,10 +183,10 @@ def test_columns_are_decoded_as_often_as_the_memory_bound_forces(
 
 
 def test_a_tile_of_tall_chunks_never_holds_the_whole_array(columns, monkeypatch):
-    monkeypatch.setattr(datasets, "_READ_BYTES", 200_000)
+    monkeypatch.setattr(contents, "_READ_BYTES", 200_000)
     with h5py.File(columns) as file:
         expected = file["x"][-1000:]
-    reader = datasets.DatasetValues(open_source(columns, "x"))
+    reader = contents.DatasetValues(open_source(columns, "x"))
     with allocating_under(50_000 * 40 * 4 / 3):
         found = reader.read((slice(49_000, 50_000), slice(0, 40)))
     assert_same(found, expected)
@@ -214,8 +214,8 @@ def test_progress_shows_on_a_terminal_only(
     stderr = io.StringIO()
     stderr.isatty = lambda: terminal
     monkeypatch.setattr(sys, "stderr", stderr)
-    monkeypatch.setattr(conversion, "_PROGRESS_FROM_BYTES", 1)
-    monkeypatch.setattr(conversion, "_TASKS_IN_GRAPH", 4)
+    monkeypatch.setattr(running, "_PROGRESS_FROM_BYTES", 1)
+    monkeypatch.setattr(running, "_TASKS_IN_GRAPH", 4)
     monkeypatch.setenv("TERM", "xterm")
     hdf5_to_zarr(source, target, **SMALL)
     assert ("16.8/16.8 kB" in stderr.getvalue()) if terminal else not stderr.getvalue()

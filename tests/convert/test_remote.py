@@ -148,14 +148,14 @@ def test_no_array_data_passes_through_the_client(cluster, tmp_path, target, monk
     expected, travelled = positional((20_000, 25), "f4"), []
     source, real = source_in(tmp_path, expected), conversion.run_tasks
 
-    def watched(name, work, parts):
-        results = real(name, work, parts)
-        travelled.append(pickle.dumps((work, parts, results)))
+    def watched(*arguments):
+        results = real(*arguments)
+        travelled.append(pickle.dumps((arguments, results)))
         return results
 
     monkeypatch.setattr(conversion, "run_tasks", watched)
     # Workers have their own copy of this module, so only a read in this process would fail.
-    monkeypatch.setattr("dask_sampling.convert.datasets.DatasetValues.read", None)
+    monkeypatch.setattr("dask_sampling.convert.contents.DatasetValues.read", None)
     with dask.config.set({"array.chunk-size": "500kB"}):
         hdf5_to_zarr(source, target, shards=5000)
     assert sum(map(len, travelled)) < expected.nbytes / 100

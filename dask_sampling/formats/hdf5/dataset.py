@@ -44,7 +44,6 @@ class Hdf5Source(StoredSource):
     #: Contiguous data, or how chunks are stored, or ``None`` where h5py reads.
     storage: FlatArray | ChunkStorage | None
     other_files: OtherFiles | None
-    advice = "convert it once with hdf5_to_zarr, which writes small chunks of whole rows"
 
     @classmethod
     def of(cls, reader: Reader, dataset: h5py.Dataset, file: h5py.File) -> Hdf5Source:

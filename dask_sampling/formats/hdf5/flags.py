@@ -45,7 +45,7 @@ class Hdf5Attributes(Mapping[str, Any]):
         return name in self._attrs
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._attrs)
+        yield from self._attrs
 
     def __len__(self) -> int:
         return len(self._attrs)

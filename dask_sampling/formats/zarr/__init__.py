@@ -43,6 +43,18 @@ def adopt(item: object) -> Node | ArraySource | None:
     return source_of_array(item) if isinstance(item, zarr.Array) else None
 
 
+def place_of(item: object) -> tuple[Location, str] | None:
+    """Return the store of one of zarr's objects, and its path there."""
+    if not isinstance(item, Store | StorePath | zarr.Group | zarr.Array):
+        return None
+    node = (
+        _node_in_store(item, "")
+        if isinstance(item, Store)
+        else _node_in_store(item.store, item.path)
+    )
+    return node.location, node.path
+
+
 def _node_at(reader: Reader, path: str) -> ZarrNode:
     node = ZarrNode.at(reader, path)
     if node is None or not node.key:

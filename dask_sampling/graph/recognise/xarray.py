@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from dask_sampling.graph.recognise.functions import SURPRISES, NotAView, is_named
+from dask_sampling.graph.recognise.rioxarray import view_of_raster
 from dask_sampling.opening.arrays import open_source
 from dask_sampling.opening.inputs import node_behind
 from dask_sampling.plan.grid import Grid
@@ -53,7 +54,10 @@ def adapted_source_of(wrapped: Any, encoding: Mapping[str, Any]) -> ArraySource 
     """Return the source of what xarray gave ``from_array``, if this is such a thing."""
     if not _is(wrapped, _ADAPTER):
         return None
-    return _source(wrapped, wrapped, encoding.get("chunksizes") or encoding.get("chunks"))
+    chunks = encoding.get("chunksizes") or encoding.get("chunks")
+    if "rasterio_dtype" in encoding:  # rioxarray lists the lengths of a tile as y, x and band.
+        chunks = [1, *encoding.get("preferred_chunks", {}).values()][:3]
+    return _source(wrapped, wrapped, chunks)
 
 
 def _source(lazy: Any, indexable: Any, chunks: Any) -> ArraySource:
@@ -108,6 +112,8 @@ def _view(lazy: Any) -> Step:
             decoder, "xarray", "_apply_mask", "_scale_offset_decoding"
         ):
             return Elementwise(Call(lazy.func, {}), [_view(lazy.array)])
+    if is_named(type(lazy), "rioxarray", "RasterioArrayWrapper"):
+        return view_of_raster(lazy, _held_path)
     stored = _stored(lazy)
     if (stored.shape, stored.dtype) != (lazy.shape, lazy.dtype) or stored.dtype.kind not in "biufc":
         raise NotAView
@@ -163,12 +169,16 @@ def _source_of_zarr(array: Any) -> ArraySource:
 
 def _source_of_netcdf4(variable: Any, mode: str) -> ArraySource:
     group, name = variable.group(), variable.name
-    path = os.path.realpath(group.filepath())
     # A variable that shares its name with a dimension may be stored under another.
     if mode != "r" or name in group.dimensions:
         raise NotAView
-    # netCDF4 does not tell which file it holds, and the path may lead to another by now.
+    return open_source(_held_path(group.filepath()), f"{group.path}/{name}".lstrip("/"))
+
+
+def _held_path(given: str) -> str:
+    """A library does not tell which file it holds, and its path may lead to another by now."""
+    path = os.path.realpath(given)
     held = {os.path.realpath(entry.path) for entry in os.scandir("/proc/self/fd")}
     if path not in held or f"{path} (deleted)" in held:
         raise NotAView
-    return open_source(path, f"{group.path}/{name}".lstrip("/"))
+    return path

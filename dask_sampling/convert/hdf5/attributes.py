@@ -13,6 +13,7 @@ import h5py
 import numpy as np
 
 from dask_sampling.convert.elements import Unconvertible, numpy_dtype
+from dask_sampling.convert.inventory import FILL
 from dask_sampling.formats import anndata
 from dask_sampling.formats.hdf5.files import H5PY_FAILURES
 from dask_sampling.formats.hdf5.flags import Hdf5Attributes
@@ -26,8 +27,6 @@ _BOOKKEEPING = {
     "_nc3_strict",
 }
 _OF_SCALES = {"CLASS", "NAME"}
-#: The attribute that marks missing values. xarray expects it in a special form in each format.
-FILL = "_FillValue"
 
 
 @dataclass

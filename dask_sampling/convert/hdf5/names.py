@@ -11,7 +11,7 @@ from typing import Any
 
 import h5py
 
-from dask_sampling.convert.dimensions import is_bare_dimension
+from dask_sampling.convert.hdf5.dimensions import is_bare_dimension
 from dask_sampling.formats.hdf5 import Hdf5Node
 from dask_sampling.formats.hdf5.files import H5PY_FAILURES
 from dask_sampling.storage.unfinished import UNFINISHED

@@ -1,0 +1,138 @@
+"""Lists one array that is neither an HDF5 file nor a Zarr store: joined files, or a dask array."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import dask
+import dask.array as da
+import numpy as np
+
+from dask_sampling.convert import elements
+from dask_sampling.convert.contents import Contents, DatasetValues
+from dask_sampling.convert.inventory import FILL, FoundArray, Inventory, SourceFile
+from dask_sampling.convert.stores import version_of_store
+from dask_sampling.errors import FormatError
+from dask_sampling.formats.anndata import SPARSE_MEMBERS, sparse_attributes
+from dask_sampling.formats.zarr.array import ZarrSource
+from dask_sampling.graph.dask_compat import is_dask_array
+from dask_sampling.graph.general import computed_parts
+from dask_sampling.graph.open import wrap_source
+from dask_sampling.graph.origins import meaning_behind
+from dask_sampling.plan.request import Shape
+from dask_sampling.sources.memory import Range
+from dask_sampling.sources.source import ArraySource, Leaf
+from dask_sampling.sources.stored import StoredSource
+from dask_sampling.storage.location import Location
+from dask_sampling.write.inputs import are_inputs_known, paths_held_by
+from dask_sampling.write.zarr_metadata import Json
+
+
+def array_inventory(given: object, source: ArraySource, name: str) -> Inventory:
+    """List an array as the root of the store. A sparse one is stored as anndata stores it."""
+    try:
+        elements.require_storable(source.dtype)
+    except elements.Unconvertible as error:
+        raise FormatError(f"{name} cannot be converted: {error}.") from error
+    leaves = list(source.versioned())
+    is_stored = not computed_parts(source) and not any(leaf.in_process() for leaf in leaves)
+    is_stored = is_stored and all(leaf.locations() for leaf in leaves)
+    paths = set() if is_stored else paths_held_by(given)
+    files = {at: _as_it_is(at, leaf) for leaf in leaves for at in leaf.locations()}
+    found = Inventory(
+        name, files=files, are_files_all=is_stored, stored_bytes=source.nbytes(source.shape)
+    )
+    found.held_paths = paths or set()
+    found.are_files_known = paths is not None and are_inputs_known(source)
+    darr = None
+    if source.sparse or not is_stored:
+        darr = given if is_dask_array(given) else wrap_source(source)
+    if source.sparse:
+        found.groups[""] = sparse_attributes("csr", source.shape)
+        found.arrays += map(_computed, SPARSE_MEMBERS, _sparse_members(darr))
+        return found
+    meaning = meaning_behind(source, 0, np.zeros(min(source.shape[0], 1), np.int64))
+    attributes = meaning | getattr(getattr(source, "place", None), "attrs", {})
+    array = _computed("", darr) if darr is not None else _array("", source)
+    names = source.dimensions and source.dimensions.dims
+    array = replace(array, attributes=_as_json(attributes), dimensions=names)
+    found.arrays.append(replace(array, follows_cf=FILL in attributes, may_be_text=True))
+    return found
+
+
+def _as_it_is(location: Location, leaf: Leaf) -> SourceFile | None:
+    if isinstance(leaf, ZarrSource):
+        return version_of_store(location, leaf.address.dataset)
+    if isinstance(leaf, StoredSource) and leaf.address.key and not location.archive:
+        return None  # A folder has no version of its own.
+    return SourceFile.at(replace(location, archive=False))
+
+
+def _array(path: str, source: ArraySource) -> FoundArray:
+    chunks = source.chunks if source.decoded_unit() else None
+    values = DatasetValues(
+        source if 0 not in source.shape else np.empty(source.shape, source.dtype)
+    )
+    contents = Contents(values, chunks, elements.blank(source.dtype), None)
+    return FoundArray(path, f"/{path}", contents, {}, None)
+
+
+class _Outline(Range):
+    """The shape and the dtype of an array whose blocks are handed to the tasks."""
+
+    def __init__(self, shape: Shape, dtype: np.dtype) -> None:
+        super().__init__(shape)
+        self.dtype = dtype
+
+    def block_unit(self) -> Shape:
+        return (1,) * len(self.shape)
+
+
+def _computed(path: str, darr: Any) -> FoundArray:
+    chunks = tuple(max(*own, 1) for own in darr.chunks)
+    outline = _Outline(darr.shape, darr.dtype) if darr.size else np.empty(darr.shape, darr.dtype)
+    contents = Contents(DatasetValues(outline), chunks, elements.blank(darr.dtype), None)
+    return FoundArray(path, f"/{path}", contents, {}, None, computed=darr if darr.size else None)
+
+
+def _sparse_members(darr: Any) -> list[Any]:
+    """Return ``data``, ``indices`` and ``indptr``. Their lengths take a pass of their own."""
+    blocks = darr.rechunk({1: -1}).to_delayed().ravel()
+    lengths = dask.compute(*(dask.delayed(_row_lengths)(block) for block in blocks))
+    indptr = np.append(0, np.cumsum(np.concatenate(lengths)))
+    # SciPy would make both int64 if either needed it.
+    index = np.dtype(np.int32 if max(indptr[-1], *darr.shape) < 2**31 else np.int64)
+
+    def member(name: str, dtype: np.dtype) -> Any:
+        parts = (dask.delayed(_member)(block, name, dtype) for block in blocks)
+        sizes = [(int(own.sum()),) for own in lengths]
+        return da.concatenate(
+            [da.from_delayed(*pair, dtype) for pair in zip(parts, sizes, strict=True)]
+        )
+
+    return [
+        member("data", darr.dtype),
+        member("indices", index),
+        da.from_array(indptr.astype(index)),
+    ]
+
+
+def _row_lengths(block: Any) -> np.ndarray:
+    return np.diff(np.asarray(block.tocsr().indptr))
+
+
+def _member(block: Any, name: str, dtype: np.dtype) -> np.ndarray:
+    return np.asarray(getattr(block.tocsr(), name), dtype)
+
+
+def _as_json(attributes: Mapping[str, Any]) -> Json:
+    def plain(value: Any) -> Any:
+        if isinstance(value, bytes):
+            return value.decode(errors="replace")
+        return value.item() if value.size == 1 else value.tolist()
+
+    loaded: Json = json.loads(json.dumps(dict(attributes), default=plain))
+    return loaded
