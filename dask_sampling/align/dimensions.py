@@ -41,6 +41,20 @@ class Dimension:
         """Whether the coordinates say more than pandas' default index does."""
         return self.coords is not None and (self.name is not None or not self.coords.only_count)
 
+    @property
+    def id_title(self) -> str | None:
+        """What its index, or else its column of ids, is called."""
+        title = self.coords and getattr(self.coords.values, "name", None)
+        if isinstance(title, str):
+            return title
+        return self.table.id_title() if self.table and not self.tells_rows_apart else None
+
+    def titled(self, title: str, rows: Ints) -> Names | None:
+        """Return the index or the column of this title, at some ascending rows."""
+        if self.coords and getattr(self.coords.values, "name", None) == title:
+            return self.coords.kept(rows)
+        return self.table.column(title, rows) if self.table else None
+
     def described_at(self, positions: Ints) -> Iterator[tuple[str, Any]]:
         """Yield the title and the values of each kind of name or coordinate at some positions."""
         distinct, places = np.unique(positions, return_inverse=True)

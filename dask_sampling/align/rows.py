@@ -20,6 +20,14 @@ class RowTable:
     def names(self, rows: Ints) -> Names | None:
         return None
 
+    def id_title(self) -> str | None:
+        """Return the title of the column that seems to identify the rows, even by counting them."""
+        return None
+
+    def has_index(self) -> bool:
+        """Tell whether `names` are declared as such, and are not a guess."""
+        return True
+
     def column(self, title: Hashable, rows: Ints) -> Names | None:
         return None
 
@@ -58,6 +66,23 @@ class FrameRows(RowTable):
         if not is_instance(self.frame, "pandas", "DataFrame") or title not in self.frame:
             return None
         return Names(self.frame[title].iloc[rows].to_numpy(), rows)
+
+
+@dataclass(eq=False)
+class DrawnRows(RowTable):
+    """The values that some columns had at the rows of a sample."""
+
+    columns: Mapping[Hashable, Names | None]
+
+    def __post_init__(self) -> None:
+        self.checked_columns = tuple(self.columns)
+
+    def column(self, title: Hashable, rows: Ints) -> Names | None:
+        found = self.columns.get(title)
+        return found and found.kept(rows)
+
+    def remembered_at(self, rows: Ints | None) -> RowTable:
+        return self
 
 
 @dataclass(eq=False)

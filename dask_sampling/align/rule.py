@@ -191,12 +191,15 @@ def _compare_tables(axes: Sequence[_Axis], rows: Ints) -> None:
     distinct = {(axis.table and axis.table.identity(rows)) or axis: axis for axis in ranked}
     if len(axes := [axis for axis in axes if axis in distinct.values()]) < 2:
         return
+    agreed = {frozenset((a, b)) for a, b in combinations(axes, 2) if _compare_ids(a, b, rows)}
     # A label file may have to be parsed, so it comes last, and only if another side has names.
     *others, last = (axis for axis in ranked if axis in axes)
     named = [axis for axis in others if axis.has_names(rows)]
     named += [last] if named and last.has_names(rows) else []
-    names_of, agreed = cache(lambda axis: axis.names(rows)), set[frozenset[_Axis]]()
+    names_of = cache(lambda axis: axis.names(rows))
     for a, b in combinations([axis for axis in axes if axis in named], 2):
+        if frozenset((a, b)) in agreed:
+            continue
         if _are_one_table(a, b, rows) or (
             names_of(a)
             and names_of(b)
@@ -207,6 +210,21 @@ def _compare_tables(axes: Sequence[_Axis], rows: Ints) -> None:
         for title, b in itertools.product(a.table.checked_columns if a.table else (), axes):
             if a.table and b.table and a is not b and frozenset((a, b)) not in agreed:
                 _compare_column(title, a.side, a.table, b.side, b.table, rows)
+
+
+def _compare_ids(a: _Axis, b: _Axis, rows: Ints) -> bool:
+    """Compare one side's ids with the other's column of that title. Return whether it has one."""
+    if a.dimension.name is not None and b.dimension.name is not None:
+        return False
+    title = a.dimension.id_title
+    theirs = b.dimension.titled(title, rows) if title else None
+    ours = a.dimension.titled(title, rows) if title and theirs else None
+    if not (ours and theirs):
+        return False
+    if found := difference(ours, theirs, allow_affix=True):
+        problem = f"different row names ({title!r}): {_shown(found, a.side, b.side)}"
+        raise _refusal(a.side, b.side, problem, "Put them in one order, as with reindex(names)")
+    return True
 
 
 def _are_one_table(a: _Axis, b: _Axis, rows: Ints) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
@@ -74,7 +75,7 @@ def _dense(rows: Any) -> NDArray[Any]:
         if gapped:
             rows = rows.astype(dict.fromkeys(gapped, object))
             rows[gapped] = rows[gapped].where(rows[gapped].notna(), None)
-        rows = np.asarray(rows.to_records(index=False))
+        rows = _with_vectors(np.asarray(rows.to_records(index=False)))
     elif _is_columnar(rows):
         rows = as_records(_as_arrow(rows))
     elif is_sparse(rows):
@@ -83,7 +84,30 @@ def _dense(rows: Any) -> NDArray[Any]:
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
+def _with_vectors(records: NDArray[Any]) -> NDArray[Any]:
+    """Stack each column whose cells are vectors of numbers, all of one length."""
+    columns = {name: records[name] for name in records.dtype.names or ()}
+    for name, cells in columns.items():
+        if cells.dtype == object and all(isinstance(each, np.ndarray | list) for each in cells):
+            with suppress(ValueError):
+                if (stacked := np.array(cells.tolist())).dtype.kind in "biufc":
+                    columns[name] = stacked
+    fields = [(name, each.dtype, each.shape[1:]) for name, each in columns.items()]
+    return np.asarray(np.rec.fromarrays(list(columns.values()), fields)) if fields else records
+
+
+def _as_objects(column: NDArray[Any]) -> list[Any]:
+    """``tolist`` makes bare integers of times in nanoseconds."""
+    if column.dtype.kind not in "Mm" or np.datetime_data(column.dtype)[0] != "ns":
+        return list(column.tolist())
+    coarse = column.astype(f"{column.dtype.kind}8[us]")
+    return list(coarse.tolist() if np.array_equal(coarse, column, equal_nan=True) else column)
+
+
 def _to_list(rows: Any) -> Any:
+    if is_instance(rows, "pandas", "DataFrame"):
+        records = _dense(rows)
+        return list(zip(*(_as_objects(records[n]) for n in records.dtype.names or ()), strict=True))
     if _is_columnar(rows):
         return list(zip(*(each.to_pylist() for each in _as_arrow(rows).columns), strict=True))
     return _dense(rows).tolist()
@@ -98,7 +122,7 @@ def _to_torch(torch: Any, values: NDArray[Any]) -> Any:
             "A tensor cannot hold masked values. Fill them first, as with dask.array.ma.filled."
         )
     if values.dtype.kind not in "biufc":
-        return values.tolist()
+        return _as_objects(values)
     try:
         # The dtype is named anew, as PyTorch knows only one of C's two 64-bit unsigned types.
         return torch.from_numpy(np.require(np.asarray(values), None, "W").view(values.dtype.str))

@@ -71,6 +71,7 @@ class Batches:
         converter(format)
         with live_scheduler():
             members, labelled = _opened(darr, labels, design, axis)
+            _refuse_transforms(members)
             if size > MOST_BATCH_ROWS or size * dense_row_bytes(members) > MOST_BATCH_BYTES:
                 raise ArgumentError(
                     f"batch_size={size:,} is too large: a batch holds at most "
@@ -200,3 +201,12 @@ def _opened(darr: Any, labels: Any, design: Design, axis: Any) -> tuple[Members,
     dimensions = table.dimensions() if table else dimensions_of(darr, source_of(content))
     placed = place_labels(dimensions, labels, axis, design)
     return Members({None: Member("darr", content, dimensions, placed.axes)}), placed.labelled
+
+
+def _refuse_transforms(members: Members) -> None:
+    for member in members.by_name.values():
+        if member.is_table and member.content.has_transform:
+            raise ArgumentError(
+                f"{member.role} is a dataset with a transform, which batches would not apply. Pass "
+                "dataset.with_format(None) and transform each batch, or store the result with map."
+            )

@@ -14,7 +14,7 @@ from dask_sampling.convert.arrays import array_inventory
 from dask_sampling.convert.hdf5.walk import hdf5_inventory
 from dask_sampling.convert.inventory import Inventory
 from dask_sampling.convert.stores import store_inventory
-from dask_sampling.errors import ArgumentError, ArgumentTypeError, FormatError
+from dask_sampling.errors import ArgumentError, ArgumentTypeError
 from dask_sampling.formats.hdf5 import Hdf5Node
 from dask_sampling.formats.hdf5.files import path_of
 from dask_sampling.formats.registry import open_tree
@@ -89,16 +89,15 @@ class Origin:
             and not isinstance(self.given, list | tuple)
         ):
             with open_tree(self.location) as root:
-                if isinstance(root, Hdf5Node):
-                    return hdf5_inventory(
-                        root, self.dataset, zarr_format=zarr_format, fold_case=fold_case
-                    )
-                if self.is_hdf5_only:
-                    raise FormatError(f"{root} is not an HDF5 file. Convert it with to_zarr.")
-                if isinstance(root, ZarrNode) and not paths_in_folder(root):
-                    if not (files := _files_in_plain_folder(root)):
+                is_hdf5 = self.is_hdf5_only or isinstance(root, Hdf5Node)
+                if not is_hdf5 and isinstance(root, ZarrNode) and not paths_in_folder(root):
+                    members = _files_in_plain_folder(root)
+                    if not members:
                         return store_inventory(self._member_of(root))
-                    members = files
+            if is_hdf5:
+                return hdf5_inventory(
+                    self.location, self.dataset, zarr_format=zarr_format, fold_case=fold_case
+                )
         if is_dask_array(self.given) and not self.dataset:
             source = source_of(self.given)
         else:

@@ -17,7 +17,7 @@ from dask_sampling.errors import Argument, ArgumentError, Message, caller_frame,
 _WHERE = Argument("where")
 _TOKEN = re.compile(r"""("(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')|`([^`]*)`|@(\w+)""")
 # What pandas provides by itself, beside the functions that are called.
-_CONSTANTS = {"inf", "Inf", "datetime", "Timestamp"}
+_CONSTANTS = {"inf", "Inf"}
 # These look at one row at a time, as does all that follows ``.str`` or ``.dt``.
 _OF_ONE_ROW = {"abs", "between", "isin", "isna", "isnull", "notna", "notnull", "round", "str", "dt"}
 _QUOTED, _VARIABLE = "_quoted_", "_variable_"

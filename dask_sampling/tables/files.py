@@ -21,12 +21,18 @@ from dask_sampling.sources.arrow import column_of, import_arrow, table_of, taken
 from dask_sampling.sources.source import digest
 from dask_sampling.tables.column import Column, untyped_column
 from dask_sampling.tables.frames import FetchedColumn
-from dask_sampling.tables.table import ColumnKey, Table, guess_names, position_of
+from dask_sampling.tables.table import (
+    ROWS_TO_GUESS_FROM,
+    ColumnKey,
+    Table,
+    guess_names,
+    position_of,
+)
 
 #: The columns that folders name, as in ``year=2024/part.0.parquet``.
 Partition = dict[str, str | None]
 
-_MOST_TRIED = 300
+UNNAMED_INDEX = "__index_level_"
 _NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
 
 
@@ -95,38 +101,64 @@ class TableFile(Table):
         """pandas stores its index as the last columns, which only a name should reach."""
         if isinstance(key, str) and (key in self.folders or key in self.source.sizes):
             return key
-        names = [name for name in self.titles() if not name.startswith("__index_level_")]
+        names = [name for name in self.titles() if not name.startswith(UNNAMED_INDEX)]
         if not isinstance(key, str):
             names = [name for name in names if name not in self._index] or names
         return names[position_of(key, names, self.name)]
 
     @cached_property
     def _index(self) -> list[Any]:
-        with suppress(ValueError, TypeError, KeyError):  # Not pandas' metadata, or none.
-            return list(self.source.schema.pandas_metadata["index_columns"])
-        return []
+        return pandas_index(self.source.schema)
+
+    @cached_property
+    def _range(self) -> dict[str, Any] | None:
+        """pandas keeps a ``RangeIndex`` in the metadata alone."""
+        index = self._index[0] if len(self._index) == 1 else None
+        is_default = isinstance(index, dict) and index.get("step", 1) == 1 and not index.get("name")
+        return index if isinstance(index, dict) and not is_default else None
 
     def row_names(self) -> Column | None:
-        index, schema = self._index, self.source.schema
-        if len(index) == 1 and isinstance(index[0], dict) and index[0].get("step", 1) != 1:
-            steps = index[0]["step"] * np.arange(len(self))
-            return Column.held(self.name, index[0]["start"] + steps)
-        stored = [each for each in index if each in schema.names]
-        self.guesses_row_names = len(stored) != 1
-        if (title := self._guessed() if self.guesses_row_names else stored[0]) is None:
+        if index := self._range:
+            names = index["start"] + index["step"] * np.arange(len(self))
+            return Column.held(self.name, names, str(index.get("name") or ""))
+        if (title := self._title_of_names()) is None:
             return None
-        kind = schema.field(title).type
+        kind = self.source.schema.field(title).type
         # Only pandas can turn such types back into its periods or intervals.
         return None if kind.num_fields or hasattr(kind, "storage_type") else self._column(title)
 
-    def _guessed(self) -> str | None:
+    @property
+    def range_title(self) -> str | None:
+        title = self._range and self._range.get("name")
+        return title if isinstance(title, str) else None
+
+    def id_title(self) -> str | None:
+        title = self.range_title if self._range else self._title_of_names()
+        return title if title and not title.startswith(UNNAMED_INDEX) else None
+
+    def _title_of_names(self) -> str | None:
+        stored: list[str] = [each for each in self._index if each in self.source.schema.names]
+        self.guesses_row_names = len(stored) != 1
+        if not self.guesses_row_names:
+            return stored[0]
+        titles = list(self._head)
+        labels = [at for at, title in enumerate(titles) if title in self.titles_read]
+        place = guess_names(self._head.values(), labels) if len(self) else None
+        return None if place is None else titles[place]
+
+    @cached_property
+    def _head(self) -> dict[str, np.ndarray]:
         fields = itertools.islice(self.source.schema, 2)
-        titles = [
-            each.name for each in itertools.takewhile(lambda f: not f.type.num_fields, fields)
-        ]
-        head = self.source.select(titles).read_rows(np.arange(min(len(self), _MOST_TRIED)))
-        place = guess_names([each.to_numpy() for each in head.columns]) if len(head) else None
-        return None if place is None or titles[place] in self.titles_read else titles[place]
+        titles = [f.name for f in itertools.takewhile(lambda f: not f.type.num_fields, fields)]
+        head = self.source.select(titles).read_rows(np.arange(min(len(self), ROWS_TO_GUESS_FROM)))
+        return {title: head.column(title).to_numpy() for title in titles}
+
+
+def pandas_index(schema: Any) -> list[Any]:
+    """Return the title of each level of a pandas index, or the description of a range."""
+    with suppress(ValueError, TypeError, KeyError):  # Not pandas' metadata, or none.
+        return list(schema.pandas_metadata["index_columns"])
+    return []
 
 
 def _only_column(source: TableSource, rows: Ints | slice) -> Any:
@@ -150,17 +182,21 @@ class JoinedFiles:
             file.source.select([title for title in titles if title in file.source.sizes])
             for file in files
         ]
+        self._orders: dict[str, tuple[TableFile, Any]] = {}
         stored = {each.name: each for each in self._unified()}
         self._of_folders = {
             title: _folder_column(title, files) for title in titles if title not in stored
         }
         pa = import_arrow()
         fields = [stored.get(t) or pa.field(t, self._of_folders[t].type) for t in titles]
-        self.schema = pa.schema(fields, files[0].source.schema.metadata)
+        self.schema = pa.schema(fields, next(filter(len, files), files[0]).source.schema.metadata)
 
     def _unified(self) -> Any:
-        pa, schema = import_arrow(), self.sources[0].schema
-        for file, source in zip(self.files[1:], self.sources[1:], strict=True):
+        # A writer may leave an empty part, whose types it did not know.
+        pairs = list(zip(self.files, self.sources, strict=True))
+        (_, first), *others = [pair for pair in pairs if len(pair[0])] or pairs[:1]
+        pa, schema = import_arrow(), first.schema
+        for file, source in others:
             try:
                 merged = pa.unify_schemas([schema, source.schema], promote_options="permissive")
             except pa.ArrowException as error:
@@ -190,7 +226,19 @@ class JoinedFiles:
                     f"another file: {error}."
                 ) from error
             columns.append(getattr(values, "chunks", [values]))
+            if getattr(kind, "ordered", False):
+                self._require_one_order(title, file, columns[-1])
         return columns
+
+    def _require_one_order(self, title: str, file: TableFile, pieces: Sequence[Any]) -> None:
+        """Arrow would put the categories that only a later file has after all the others."""
+        for own in (piece.dictionary for piece in pieces if len(piece.dictionary)):
+            first, order = self._orders.setdefault(title, (file, own))
+            if first is not file and not own.equals(order):
+                raise FormatError(
+                    f"The ordered categories of {title!r} differ between {first.name} and "
+                    f"{file.name}, so they have no one order. Give all files the same."
+                )
 
     def assembled(self, rows: Ints, answers: Sequence[Any]) -> Any:
         """Return the table of ascending rows, from what was read of each file in turn."""
@@ -227,11 +275,12 @@ class JoinedFiles:
 def _not_in_all(title: str, file: TableFile) -> FormatError:
     return FormatError(
         Message(
-            f"{file.name} has no column {title!r}, which other files have. Pass ",
+            f"{file.name} has no column {title!r}, which other files have. Where a sample is read "
+            "or saved, pass ",
             Argument("join", "inner", wording='join="inner"'),
             " to keep the columns that all have, or ",
             Argument("join", "outer", wording='join="outer"'),
-            " to fill in nulls.",
+            " to fill in nulls. Draws and batches need the column in every file.",
         )
     )
 

@@ -111,10 +111,21 @@ class FetchedColumn(Column):
 
     def to_pandas(self, rows: Wanted = None) -> Any:
         values = self._fetched(rows)
-        return (values if is_pandas(values) else values.to_pandas()).array
+        if is_pandas(values):
+            return values.array
+        return values.to_pandas(types_mapper=_nullable if values.null_count else None).array
 
     def _fetched(self, rows: Wanted) -> Any:
         return self.fetch(slice(0, len(self)) if rows is None else rows)
+
+
+def _nullable(kind: Any) -> Any:
+    """Beside a null, integers would otherwise be rounded to floats, and booleans be objects."""
+    import pandas
+
+    if sys.modules["pyarrow"].types.is_integer(kind):
+        return pandas.api.types.pandas_dtype(str(kind).replace("int", "Int").replace("uI", "UI"))
+    return pandas.BooleanDtype() if kind == "bool" else None
 
 
 class FrameTable(Table):
@@ -135,7 +146,7 @@ class FrameTable(Table):
             title, values = self.titles()[at], self.frame.iloc[:, at]
         return FetchedColumn.of(self.name, title, len(index), partial(_rows_of_series, values))
 
-    def row_names(self) -> Column:
+    def row_names(self) -> Column | None:
         return Column.held(
             self.name, np.asarray(self.frame.index), str(self.frame.index.name or "")
         )

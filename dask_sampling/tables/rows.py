@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from dask_sampling.align.names import Names, Numbering, plain_name, spellings
-from dask_sampling.align.rows import RowTable
+from dask_sampling.align.rows import DrawnRows, RowTable
 from dask_sampling.errors import StorageError
 from dask_sampling.plan.request import Ints, rows_by_part
 from dask_sampling.sources.source import digest
@@ -47,10 +47,22 @@ class StoredRows(RowTable):
         for piece in self.pieces(rows):
             table, key = piece.table, (piece.table, title)
             if key not in self._columns:
-                self._columns[key] = table.row_names() if title is None else table.find(str(title))
+                are_names = title is None or title == table.id_title()
+                self._columns[key] = table.row_names() if are_names else table.find(str(title))
             if column := self._columns[key]:
                 found.append((column, piece))
         return found
+
+    def _first_table(self) -> Table | None:
+        return next((piece.table for piece in self.pieces(np.zeros(1, np.int64))), None)
+
+    def id_title(self) -> str | None:
+        table = self._first_table()
+        return table.id_title() if table else None
+
+    def has_index(self) -> bool:
+        table = self._first_table()
+        return bool(table and table.row_names() and not table.guesses_row_names)
 
     def identity(self, rows: Ints) -> str | None:
         found = [(each.table.identity, each.rows.tobytes()) for each in self.pieces(rows)]
@@ -113,6 +125,19 @@ class JoinedRows(StoredRows):
             plain_name(name) in parts or not plain.isdisjoint(spellings(name)) for name in wanted
         )
         return 2 * found < len(wanted)
+
+
+class OwnLabelRows(JoinedRows):
+    """A table in which the labels were named. A sample remembers their values at its rows."""
+
+    def __init__(self, table: Table, length: int, titles: Sequence[str]) -> None:
+        super().__init__([table], [length])
+        self.checked_columns = tuple(titles)
+
+    def remembered_at(self, rows: Ints | None) -> RowTable:
+        if rows is None:
+            return self
+        return DrawnRows({title: self.column(title, rows) for title in self.checked_columns})
 
 
 class LabelRows(JoinedRows):

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import unicodedata
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from dask_sampling.align.names import Numbering
@@ -15,6 +17,8 @@ from dask_sampling.tables.values import Labels
 
 #: A name, a position, or ``None`` for the only column.
 ColumnKey = str | int | None
+#: How many first rows `guess_names` needs.
+ROWS_TO_GUESS_FROM = 300
 
 
 class Table(ABC):
@@ -41,12 +45,21 @@ class Table(ABC):
     def row_names(self) -> Column | None:
         return None
 
+    def id_title(self) -> str | None:
+        """Return the title of `row_names`, if another table may have a column of that title."""
+        return None
+
     def find(self, title: str) -> Column | None:
         """Return the column of exactly this name, if there is one."""
         return self.column(title) if self.titles().count(title) == 1 else None
 
     def position(self, key: ColumnKey) -> int:
         return position_of(key, self.titles(), self.name)
+
+    def positions(self, keys: Sequence[ColumnKey]) -> list[int]:
+        counts = Counter(titles := self.titles())
+        places: dict[ColumnKey, int] = {t: at for at, t in enumerate(titles) if counts[t] == 1}
+        return [places[k] if k in places else position_of(k, titles, self.name) for k in keys]
 
 
 @dataclass(eq=False)
@@ -144,13 +157,18 @@ def part_of_array(source: ArraySource, name: str, key: ColumnKey) -> Column:
     return Column(name, source, str(position), part=position)
 
 
-def guess_names(first_values: Sequence[Labels]) -> int | None:
+def guess_names(first_values: Iterable[Labels], labels: Container[int] = ()) -> int | None:
     """Say which of a table's first two columns seems to name the rows, from its first values.
 
-    A column that only counts the rows is passed over, as R writes one before the real names.
+    One that only counts the rows comes second, as R writes such a column before the real names.
+    The columns at the places ``labels`` name no rows.
     """
-    for place, values in enumerate(first_values[:2]):
+    counter = None
+    for place, values in enumerate(itertools.islice(first_values, 2)):
         if Numbering.of(values) is not Numbering.IN_ORDER:
-            is_distinct = len(set(values.tolist()) - {"", None}) == len(values)
-            return place if is_distinct and values.dtype.kind in "iuOU" else None
-    return None
+            names = {each for each in values.tolist() if isinstance(each, str | bytes | int)}
+            are_names = len(names - {""}) == len(values) and values.dtype.kind in "iuOU"
+            return place if are_names and place not in labels else counter
+        if counter is None and place not in labels:
+            counter = place
+    return counter

@@ -91,6 +91,9 @@ class SampledTable:
         while start < max(len(rows), 1):
             part = slice(start, start + step)
             block = _without_added(self.table.to_arrow(rows[part]))
+            if isinstance(self.table, FileTable):
+                for name, ids in self.table.unstored_ids(rows[part]).items():
+                    block = block.append_column(name, [ids])
             for name, values in zip(ADDED, (rows, selection.weights), strict=True):
                 block = block.append_column(name, [np.asarray(values[part])])
             yield block

@@ -1,5 +1,6 @@
 """`to_zarr` of everything that is not one HDF5 file."""
 
+import itertools
 import warnings
 
 import anndata
@@ -200,11 +201,11 @@ def test_what_would_be_lost_is_refused(tmp_path, source, message):
 
 def interrupted(source, target, monkeypatch):
     def fail_late(part):
-        if part.box[0].start >= 300:
+        if next(calls) >= 3:
             raise KeyboardInterrupt
         return read(part)
 
-    read = tasks._read
+    read, calls = tasks._read, itertools.count()
     with monkeypatch.context() as patch:
         patch.setattr(tasks, "_read", fail_late)
         with pytest.raises(KeyboardInterrupt):

@@ -29,6 +29,7 @@ from dask_sampling.errors import Argument, FormatError, Message, StorageError
 from dask_sampling.formats.hdf5 import Hdf5Node
 from dask_sampling.formats.hdf5.dataset import Hdf5Source
 from dask_sampling.formats.hdf5.files import H5PY_FAILURES, path_of
+from dask_sampling.formats.registry import open_tree
 from dask_sampling.opening.search import no_such_member
 from dask_sampling.sources.source import array_name
 from dask_sampling.storage.location import Location, key_in
@@ -38,19 +39,23 @@ from dask_sampling.write.zarr_metadata import Json
 _MOST_COPIES_OF_GROUP = 100
 
 
-def hdf5_inventory(root: Hdf5Node, dataset: str, *, zarr_format: int, fold_case: bool) -> Inventory:
+def hdf5_inventory(at: Location, dataset: str, *, zarr_format: int, fold_case: bool) -> Inventory:
     """List a group, or one dataset. ``fold_case`` is for a target that ignores case."""
-    top = root.child(dataset) if dataset else root
-    if not isinstance(top, Hdf5Node):
-        raise no_such_member(root, dataset)
-    walk = _FileWalk(top, array_name(root.location, dataset), zarr_format, fold_case)
-    if not top.is_array:
-        walk.group(top)
-    else:
-        with walk.reading(f"/{top.path}"):
-            walk.dataset(top, "", GroupDimensions(), None)
-        if not walk.found.arrays:
-            raise FormatError(f"{top} cannot be converted: {walk.found.skipped[-1].reason}.")
+    with open_tree(at) as root:
+        if not isinstance(root, Hdf5Node):
+            raise FormatError(f"{root} is not an HDF5 file. Convert it with to_zarr.")
+        top = root.child(dataset) if dataset else root
+        if not isinstance(top, Hdf5Node):
+            raise no_such_member(root, dataset)
+        walk = _FileWalk(top, array_name(root.location, dataset), zarr_format, fold_case)
+        if not top.is_array:
+            walk.group(top)
+        else:
+            with walk.reading(f"/{top.path}"):
+                walk.dataset(top, "", GroupDimensions(), None)
+            if not walk.found.arrays:
+                raise FormatError(f"{top} cannot be converted: {walk.found.skipped[-1].reason}.")
+    # Closing a file that this process is writing makes HDF5 flush it, so its version comes after.
     return replace(walk.found, files=walk.files(root.location))
 
 
@@ -106,7 +111,6 @@ class _FileWalk:
         for source in (array.contents.values.source for array in self.found.arrays):
             if isinstance(source, Hdf5Source):
                 if (location := source.address.location) not in files:
-                    # Opening a file that this process is writing has made HDF5 flush it.
                     version = None if source.in_process() else source.address.version
                     files[location] = SourceFile.at(location, version)
                 others += source.locations()

@@ -152,7 +152,7 @@ def _meaning(page: Any) -> dict[str, Any]:
     """Return the value that marks missing pixels, and the bands' packing, as GDAL writes them."""
     found: dict[str, Any] = {}
     with suppress(TypeError, ValueError):
-        text = page.tags.valueof(_NODATA).replace(",", ".")
+        text = str(page.tags.valueof(_NODATA)).replace(",", ".")
         found["nodata"] = int(text) if text.strip("- ").isdigit() else float(text)
     for role, name in (("scale", "scale_factor"), ("offset", "add_offset")):
         with suppress(TypeError, ValueError):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import sys
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -123,7 +124,8 @@ class ZarrNode(Node):
     def names(self, limit: int) -> list[str]:
         if self.is_array:
             return []
-        listed = self.reader.names(self.path, limit + len(_NO_CHILDREN)) or self._consolidated()
+        most = min(limit + len(_NO_CHILDREN), sys.maxsize)
+        listed = self.reader.names(self.path, most) or self._consolidated()
         return [name for name in listed if name not in _NO_CHILDREN][:limit]
 
     def _consolidated(self) -> list[str]:

@@ -3,20 +3,38 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
 
-from dask_sampling.graph.recognise.functions import NotAView
+from dask_sampling.graph.recognise.functions import SURPRISES, NotAView, is_named
 from dask_sampling.opening.arrays import open_source
+from dask_sampling.plan.request import Shape
 from dask_sampling.sources.elementwise import Call, Elementwise
 from dask_sampling.sources.steps import Mapped, Step
 
 # GDAL may decode any other compression differently, and converts other kinds of colour.
 _LOSSLESS = (None, "DEFLATE", "LZW", "ZSTD", "PACKBITS", "LZMA")
 _PLAIN_STRUCTURE = {"COMPRESSION", "INTERLEAVE", "PREDICTOR", "LAYOUT", "OVERVIEW_RESAMPLING"}
+
+
+def is_raster(lazy: Any) -> bool:
+    return is_named(type(lazy), "rioxarray", "RasterioArrayWrapper")
+
+
+def tile_of_raster(lazy: Any) -> Shape | None:
+    """Return the shape of a tile, if one of xarray's lazy arrays is a whole raster."""
+    with suppress(*SURPRISES, OSError):
+        wrapper = lazy
+        while not is_raster(wrapper):
+            wrapper = wrapper.array
+        if wrapper.shape == lazy.shape:
+            with wrapper.lock:
+                return (1, *wrapper.manager.acquire(needs_lock=False).block_shapes[0])
+    return None
 
 
 def view_of_raster(wrapper: Any, held_path: Callable[[str], str]) -> Step:

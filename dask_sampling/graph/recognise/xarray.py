@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from dask_sampling.graph.recognise.functions import SURPRISES, NotAView, is_named
-from dask_sampling.graph.recognise.rioxarray import view_of_raster
+from dask_sampling.graph.recognise.rioxarray import is_raster, tile_of_raster, view_of_raster
 from dask_sampling.opening.arrays import open_source
 from dask_sampling.opening.inputs import node_behind
 from dask_sampling.plan.grid import Grid
@@ -55,8 +55,6 @@ def adapted_source_of(wrapped: Any, encoding: Mapping[str, Any]) -> ArraySource 
     if not _is(wrapped, _ADAPTER):
         return None
     chunks = encoding.get("chunksizes") or encoding.get("chunks")
-    if "rasterio_dtype" in encoding:  # rioxarray lists the lengths of a tile as y, x and band.
-        chunks = [1, *encoding.get("preferred_chunks", {}).values()][:3]
     return _source(wrapped, wrapped, chunks)
 
 
@@ -70,7 +68,7 @@ def _source(lazy: Any, indexable: Any, chunks: Any) -> ArraySource:
         raise
     except (*SURPRISES, OSError):
         pass
-    return _Indexed(indexable, chunks)
+    return _Indexed(indexable, tile_of_raster(lazy) or chunks)
 
 
 class _Indexed(Leaf):
@@ -112,7 +110,7 @@ def _view(lazy: Any) -> Step:
             decoder, "xarray", "_apply_mask", "_scale_offset_decoding"
         ):
             return Elementwise(Call(lazy.func, {}), [_view(lazy.array)])
-    if is_named(type(lazy), "rioxarray", "RasterioArrayWrapper"):
+    if is_raster(lazy):
         return view_of_raster(lazy, _held_path)
     stored = _stored(lazy)
     if (stored.shape, stored.dtype) != (lazy.shape, lazy.dtype) or stored.dtype.kind not in "biufc":

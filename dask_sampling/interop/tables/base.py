@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from abc import abstractmethod
+from collections import Counter
 from collections.abc import Sequence
-from functools import partial
-from typing import Any
+from dataclasses import replace
+from functools import cache, cached_property, partial
+from itertools import takewhile
+from typing import Any, cast
 
 import dask
 import numpy as np
@@ -18,9 +21,10 @@ from dask_sampling.labels.placement import require_fit
 from dask_sampling.plan.request import Ints
 from dask_sampling.storage.location import Location
 from dask_sampling.tables.column import Column
+from dask_sampling.tables.files import UNNAMED_INDEX
 from dask_sampling.tables.frames import FetchedColumn
-from dask_sampling.tables.rows import JoinedRows
-from dask_sampling.tables.table import ColumnKey, Table
+from dask_sampling.tables.rows import JoinedRows, OwnLabelRows
+from dask_sampling.tables.table import ROWS_TO_GUESS_FROM, ColumnKey, Table, guess_names
 
 
 class DataTable(Table):
@@ -33,6 +37,8 @@ class DataTable(Table):
     is_thread_safe = False
     #: Whether its Arrow types are known, and are not inferred from the rows that are taken.
     has_schema = True
+    #: Whether its owner changes each row as it is read, which `to_arrow` does not.
+    has_transform = False
     #: The number of rows that are best read together, if there is such.
     block_rows = 1
     #: The files that it reads, or ``None`` if they cannot be told.
@@ -71,9 +77,40 @@ class DataTable(Table):
     def title_of(self, key: ColumnKey) -> str:
         return self.titles()[self.position(key)]
 
+    def index(self) -> Column | None:
+        """Return the names that the table declares for its rows."""
+        return None
+
+    def row_names(self) -> Column | None:
+        return self._names
+
+    @cached_property
+    def _names(self) -> Column | None:
+        index = self.index()
+        self.guesses_row_names = index is None
+        if index or not len(self):
+            return index
+        head, titles = slice(0, min(len(self), ROWS_TO_GUESS_FROM)), self.titles()[:2]
+        columns = cache(self.find)
+        firsts = cache(lambda title: cast(Column, columns(title)).read(head))
+        place = guess_names(map(firsts, takewhile(columns, titles)))
+        if place is None:
+            return None
+        found = cast(FetchedColumn, columns(titles[place]))
+        return replace(found, is_integer=firsts(titles[place]).dtype.kind in "iu")
+
+    def id_title(self) -> str | None:
+        title = names.title if (names := self.row_names()) else ""
+        return title if title and not title.startswith(UNNAMED_INDEX) else None
+
     def dimensions(self, labels: Sequence[str] = ()) -> Dimensions:
         """Describe the rows. With ``labels``, do so for a draw from those columns."""
-        return Dimensions((Dimension(len(self), table=JoinedRows([self], [len(self)])),))
+        return Dimensions((Dimension(len(self), table=self._rows(labels)),))
+
+    def _rows(self, labels: Sequence[str]) -> JoinedRows:
+        if titles := list(filter(None, labels)):
+            return OwnLabelRows(self, len(self), titles)
+        return JoinedRows([self], [len(self)])
 
     def decoded_rows(self) -> int | None:
         """Return how many rows are decoded together, for ``share_chunks``."""
@@ -90,7 +127,12 @@ class DataTable(Table):
         keys = list(columns) if np.iterable(columns) and not isinstance(columns, str) else [columns]
         if not all(isinstance(key, str | int | np.integer) for key in keys):
             raise ArgumentTypeError(f"columns must be names or positions, not {columns!r}.")
-        titles = [self.title_of(key if isinstance(key, str) else int(key)) for key in keys]
+        counts = Counter(self.titles())
+        plain = (key if isinstance(key, str) else int(key) for key in keys)
+        titles = [
+            str(key) if counts.get(str(key)) == 1 and isinstance(key, str) else self.title_of(key)
+            for key in plain
+        ]
         if not 0 < len(titles) == len(set(titles)):
             raise ArgumentError(f"columns must name some columns, each once, not {columns!r}.")
         return self.select(titles)

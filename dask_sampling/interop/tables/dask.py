@@ -66,7 +66,7 @@ class DaskTable(DataTable):
         return list(map(str, self._frame.columns))
 
     def select(self, titles: Sequence[str]) -> DaskTable:
-        return DaskTable(self._frame[[self._frame.columns[self.position(t)] for t in titles]])
+        return DaskTable(self._frame[list(self._frame.columns[self.positions(titles)])])
 
     def decoded_rows(self) -> int | None:
         return self.block_rows
@@ -98,9 +98,16 @@ class DaskTable(DataTable):
 
     def to_arrow(self, rows: Ints) -> Any:
         frame = self.lazy(rows).compute()
-        # Unnamed integers only count the rows, often anew in each partition.
-        is_counter = frame.index.name is None and frame.index.dtype.kind == "i"
-        return arrow_of_pandas(frame, keeps_index=not is_counter)
+        return arrow_of_pandas(frame, keeps_index=not _is_counter(frame.index))
+
+    def index(self) -> Column | None:
+        if _is_counter(index := self._frame.index):
+            return None
+        names = DaskTable(self._frame.iloc[:, :1])._only_index
+        return FetchedColumn.of(self.name, str(index.name or ""), len(self), names)
+
+    def _only_index(self, rows: Ints | slice) -> Any:
+        return self.only_column(rows).index.to_series()
 
     def column(self, key: ColumnKey) -> Column:
         narrow = self.select([title := self.title_of(key)])
@@ -109,6 +116,11 @@ class DaskTable(DataTable):
     def only_column(self, rows: Ints | slice) -> Any:
         positions = np.arange(rows.start, rows.stop) if isinstance(rows, slice) else rows
         return self.lazy(positions).compute().iloc[:, 0]
+
+
+def _is_counter(index: Any) -> bool:
+    """Unnamed integers only count the rows, often anew in each partition."""
+    return bool(index.name is None and index.dtype.kind == "i")
 
 
 def _rows_of(part: Any, rows: Ints, length: int) -> Any:

@@ -21,7 +21,7 @@ from dask_sampling.plan.request import Ints
 from dask_sampling.sources.arrow import taken
 from dask_sampling.storage.location import Location
 from dask_sampling.tables.column import Column
-from dask_sampling.tables.files import JoinedFiles, TableFile
+from dask_sampling.tables.files import UNNAMED_INDEX, JoinedFiles, TableFile
 from dask_sampling.tables.frames import FetchedColumn
 from dask_sampling.tables.rows import JoinedRows, LabelRows
 from dask_sampling.tables.table import ColumnKey
@@ -51,8 +51,17 @@ class FileTable(DataTable):
         # A writer may leave an empty part, whose columns it did not know.
         each = [file.titles() for file in self.files if len(file)] or [self.files[0].titles()]
         every = dict.fromkeys(title for titles in each for title in titles)
-        kept = set(every).intersection(*each) if self._join == "inner" else every
-        return [title for title in every if title in kept]
+        shared = set(every).intersection(*each)
+        if self._join is None:
+            return [title for title in every if title in shared or not self._is_leftover(title)]
+        return [title for title in every if title in shared or self._join == "outer"]
+
+    def _is_leftover(self, title: str) -> bool:
+        """pandas stores its row numbers only in those parts from which rows were dropped."""
+        schemas = [file.source.schema for file in self.files if title in file.source.sizes]
+        return title.startswith(UNNAMED_INDEX) and all(
+            each.field(title).type == "int64" for each in schemas
+        )
 
     def __len__(self) -> int:
         return sum(map(len, self.files))
@@ -84,8 +93,17 @@ class FileTable(DataTable):
 
     def row_names(self) -> Column | None:
         names = self.files[0].row_names()
-        is_stored = names and names.title and not self.files[0].guesses_row_names
+        is_stored = names and names.title in self._titles and not self.files[0].guesses_row_names
         return self.column(names.title) if names and is_stored else None
+
+    def unstored_ids(self, rows: Ints) -> dict[str, Any]:
+        """Return a named ``RangeIndex`` at ascending rows, which no column holds."""
+        axis, first = self.dimensions().axes[0], self.files[0]
+        if (title := first.range_title) is None or not len(rows):
+            return {}
+        ids = axis.titled(title, distinct := np.unique(rows))
+        is_whole = ids and len(ids.values) == len(distinct) and title not in self._titles
+        return {title: ids.values[distinct.searchsorted(rows)]} if ids and is_whole else {}
 
     def dimensions(self, labels: Sequence[str] = ()) -> Dimensions:
         lengths = list(map(len, self.files))

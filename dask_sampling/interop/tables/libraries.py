@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import uuid
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,8 @@ from dask_sampling.libraries import is_instance, is_pandas
 from dask_sampling.plan.request import Ints
 from dask_sampling.sources.arrow import import_arrow, taken
 from dask_sampling.storage.location import Location
+from dask_sampling.tables.column import Column
+from dask_sampling.tables.files import pandas_index
 from dask_sampling.tables.frames import FrameTable
 
 
@@ -43,7 +47,7 @@ class PandasTable(FrameTable, DataTable):
 
     def __init__(self, given: Any, titles: Sequence[str] | None = None) -> None:
         super().__init__(given if given.ndim == 2 else given.to_frame(), DataTable.name)
-        self._given, self._chosen = given, titles
+        self._given, self._chosen, self.identity = given, titles, uuid.uuid4().hex
 
     def __len__(self) -> int:
         return len(self.frame)
@@ -53,13 +57,23 @@ class PandasTable(FrameTable, DataTable):
 
     def take(self, rows: Ints, selection: Selection | None = None) -> Any:
         small = self._given.take(rows)
-        return small if self._chosen is None else small.iloc[:, [*map(self.position, self._chosen)]]
+        return small if self._chosen is None else small.iloc[:, self.positions(self._chosen)]
 
     def to_arrow(self, rows: Ints) -> Any:
         return arrow_of_pandas(self.take(rows), keeps_index=not Names(self.frame.index).only_count)
 
+    def index(self) -> Column | None:
+        is_default = self.frame.index.name is None and Names(self.frame.index).only_count
+        return None if is_default else FrameTable.row_names(self)
+
+    def row_names(self) -> Column | None:
+        return self._names
+
     def dimensions(self, labels: Sequence[str] = ()) -> Dimensions:
-        return Dimensions.of(self._given, [len(self)])
+        found = Dimensions.of(self._given, [len(self)])
+        if self._given.ndim == 1:
+            return found
+        return replace(found, axes=(replace(found.axes[0], table=self._rows(labels)),))
 
 
 def arrow_of_pandas(frame: Any, *, keeps_index: bool) -> Any:
@@ -80,6 +94,8 @@ class PolarsTable(DataTable):
         self._frame, self.is_in_memory = frame, isinstance(frame, polars.DataFrame)
         self._length: int = frame.lazy().select(polars.len()).collect().item()
         self.locations = () if self.is_in_memory else None
+        # A query may give its rows in another order each time that it runs.
+        self.identity = uuid.uuid4().hex if self.is_in_memory else None
 
     def __len__(self) -> int:
         return self._length
@@ -91,7 +107,7 @@ class PolarsTable(DataTable):
         import polars
 
         # A name such as "^a$" would be taken for a pattern.
-        return PolarsTable(self._frame.select(polars.nth(*map(self.titles().index, titles))))
+        return PolarsTable(self._frame.select(polars.nth(*self.positions(titles))))
 
     def take(self, rows: Ints, selection: Selection | None = None) -> Any:
         import polars
@@ -119,11 +135,16 @@ class PolarsTable(DataTable):
         return column[rows.start : rows.stop].collect().to_arrow().column(0)
 
 
+def _stored_index(table: DataTable, schema: Any) -> Column | None:
+    titles = [title for title in pandas_index(schema) if title in table.titles()]
+    return table.find(titles[0]) if len(titles) == 1 else None
+
+
 class ArrowTable(DataTable):
     is_in_memory = is_thread_safe = True
 
     def __init__(self, table: Any) -> None:
-        self._table = table
+        self._table, self.identity = table, uuid.uuid4().hex
 
     def __len__(self) -> int:
         return len(self._table)
@@ -133,6 +154,9 @@ class ArrowTable(DataTable):
 
     def select(self, titles: Sequence[str]) -> DataTable:
         return ArrowTable(self._table.select(titles))
+
+    def index(self) -> Column | None:
+        return _stored_index(self, self._table.schema)
 
     def take(self, rows: Ints, selection: Selection | None = None) -> Any:
         return taken(self._table, rows)
@@ -150,7 +174,7 @@ class ArrowDataset(DataTable):
     """A Lance dataset, or one of ``pyarrow.dataset``."""
 
     def __init__(self, dataset: Any, titles: Sequence[str], length: int | None = None) -> None:
-        self._dataset, self._titles = dataset, list(titles)
+        self._dataset, self._titles, self.identity = dataset, list(titles), uuid.uuid4().hex
         self._length: int = dataset.count_rows() if length is None else length
         self._is_lance = is_instance(dataset, "lance", "LanceDataset")
         paths = [dataset.uri] if self._is_lance else getattr(dataset, "files", None)
@@ -164,6 +188,9 @@ class ArrowDataset(DataTable):
 
     def select(self, titles: Sequence[str]) -> DataTable:
         return ArrowDataset(self._dataset, titles, self._length)
+
+    def index(self) -> Column | None:
+        return _stored_index(self, self._dataset.schema)
 
     def take(self, rows: Ints, selection: Selection | None = None) -> Any:
         distinct, places = np.unique(rows, return_inverse=True)
@@ -181,6 +208,7 @@ class HuggingFaceTable(DataTable):
     def __init__(self, dataset: Any) -> None:
         self._dataset, self._as_arrow = dataset, dataset.with_format("arrow")
         self.locations = [Location.of(file["filename"]) for file in dataset.cache_files]
+        self.identity, self.has_transform = uuid.uuid4().hex, dataset.format["type"] == "custom"
 
     def __len__(self) -> int:
         return len(self._dataset)

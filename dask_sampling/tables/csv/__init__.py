@@ -44,6 +44,7 @@ class CsvFile(Table):
     titles_read: Sequence[str] = ()
     #: The place of the column that names the rows, if any does.
     names_place: int | None = None
+    names_title: str | None = None
 
     def __post_init__(self) -> None:
         self.name = self.location.name()
@@ -62,12 +63,17 @@ class CsvFile(Table):
         self._refuse_doubtful_lines(head, body, found)
         self.titles_read = [each.title for each in found] if head.header.names else ()
         firsts = [_as_names(head.cells(place)) for place in range(min(head.header.width, 2))]
-        guess = None if (place := guess_names(firsts)) in body.places else place
+        guess = guess_names(firsts, body.places)
         self.names_place = (
             0 if guess is None and head.is_unnamed(0) and 0 not in body.places else guess
         )
         self.guesses_row_names = not (self.names_place == 0 and head.is_unnamed(0))
+        if head.header.names and self.names_place is not None and self.guesses_row_names:
+            self.names_title = head.header.names[self.names_place]
         return found
+
+    def id_title(self) -> str | None:
+        return self.names_title
 
     def row_names(self) -> Column | None:
         if self.names_place is None:
