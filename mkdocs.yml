@@ -18,6 +18,7 @@ nav:
       - clusters.md
       - cells.md
       - land-cover.md
+      - spikes.md
       - training.md
       - cli.md
       - custom-source.md

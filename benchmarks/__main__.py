@@ -30,7 +30,9 @@ PACKAGES = [
     "pandas",
     "polars",
     "duckdb",
+    "pyarrow",
     "anndata",
+    "rasterio",
 ]
 
 
@@ -56,7 +58,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", help=f"any of {', '.join(known)}; by default all")
     parser.add_argument("--quick", action="store_true", help="small arrays; write nothing")
-    parser.add_argument("--full-size", action="store_true", help="the largest BatchArray")
     parser.add_argument("--no-write", action="store_true", help="leave the page as it is")
     parser.add_argument(
         "--folder",
@@ -70,7 +71,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch) if options.quick else options.folder
         docs = None if options.quick or options.no_write else PAGE.parent
-        settings = Settings(folder, options.quick, options.full_size, docs)
+        settings = Settings(folder, options.quick, docs)
         for name in options.names or known:
             sections = importlib.import_module(f"benchmarks.bench_{name}").run(settings)
             print("\n".join(section.markdown() for section in sections), flush=True)

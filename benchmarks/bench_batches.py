@@ -1,37 +1,30 @@
-"""Balanced training batches: of rows, with little memory, and of patches."""
+"""Balanced training batches: beside h5py, with little memory, and resumed."""
 
 from __future__ import annotations
 
 import itertools
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import dask
 import h5py
 import numpy as np
-import tensorstore
 
 from benchmarks.arrays import (
-    BANDS,
-    open_tensorstore,
     standard,
-    standard_cube,
     stored,
-    stored_cube,
     warm,
 )
 from benchmarks.bench_choosing import skewed_labels
 from benchmarks.harness import OURS, Section, Settings, duration, race, ratio, standard_values
 from benchmarks.reading import require_equal
-from dask_sampling import Selection, Strata, iter_batches, open_array, window_view
+from dask_sampling import Selection, Strata, iter_batches, open_array
 
 BATCH_SIZE = 256
 N_CLUSTERS = 300
 SLAB = 100_000
-SIDE, PATCHES_A_BATCH = 32, 64
 LAYOUTS = {
     "contiguous": {},
     "gzip + shuffle, chunks (1000, 100)": {
@@ -48,7 +41,6 @@ def run(settings: Settings) -> list[Section]:
     return [
         beside_h5py(settings),
         with_little_memory(settings),
-        patches(settings),
         resuming(settings),
     ]
 
@@ -188,96 +180,6 @@ def with_little_memory(settings: Settings) -> Section:
             for name, taken in seconds.items()
         ],
     )
-
-
-def patches(settings: Settings) -> Section:
-    cube, count = standard_cube(settings), settings.pick(200, quick=2)
-    path, side = stored_cube(settings, cube, (BANDS, 128, 128)), cube.shape[1] - SIDE
-    cover = np.pad(skewed_labels(side * side, 10).reshape(side, side) + 1, (0, SIDE))
-    strata, seeds = Strata(cover, exclude=0), itertools.count()
-
-    def ours(given: tuple[int, np.ndarray]) -> Iterator[np.ndarray]:
-        view = window_view(open_array(path), SIDE, axis=(1, 2), before=0)
-        batches = iter_batches(
-            view, strata, PATCHES_A_BATCH, n_batches=count, axis=(0, 1), rng=given[0]
-        )
-        return (rows for rows, _ in batches)
-
-    # Each batch is copied to one place and dropped, as a loop would send it to its device.
-    received = np.empty((count, PATCHES_A_BATCH, BANDS, SIDE, SIDE), cube.dtype)
-
-    def loop(loader: Callable[[Any], Iterator[np.ndarray]], given: Any) -> np.ndarray:
-        for place, rows in zip(received, loader(given), strict=True):
-            place[...] = rows
-        return received
-
-    def fresh() -> tuple[int, np.ndarray]:
-        flat = walked_rows(strata, PATCHES_A_BATCH, count, seed := next(seeds))
-        return seed, np.column_stack(np.unravel_index(flat, cover.shape))
-
-    def check(name: str, given: tuple[int, np.ndarray], batches: np.ndarray) -> None:
-        for rows, corners in zip(batches, np.split(given[1], count), strict=True):
-            expected = [cube[:, y : y + SIDE, x : x + SIDE] for y, x in corners.tolist()]
-            require_equal(name, rows, np.stack(expected))
-
-    # We hold 4,096 patches, or 128 MiB, and no class is small enough to keep.
-    rooms = {
-        "half our memory": [(2048, 0)],
-        "as much memory": [(4096, 0), (2048, 64)],
-        "twice as much": [(8192, 0)],
-    }
-    peers = {
-        (room, f"{ahead:,} at once, {cache} MiB of cache{', mmap' * mapped}"): partial(
-            with_tensorstore, path, ahead, cache, mapped
-        )
-        for room, tried in rooms.items()
-        for ahead, cache in tried
-        for mapped in (False, True)
-    }
-
-    def fastest(room: str, seconds: Mapping[Any, float]) -> Any:
-        return min((key for key in seconds if key[0] == room), key=seconds.__getitem__)
-
-    warm(path)
-    seconds = race(
-        {key: partial(loop, loader) for key, loader in {OURS: ours, **peers}.items()},
-        before_each=lambda: received.fill(np.nan),
-        fresh_input=fresh,
-        check=check,
-        rounds=settings.pick(3, quick=1),
-        keeps=lambda key, first: key == OURS or key == fastest(key[0], first),
-    )
-    total, own = count * PATCHES_A_BATCH, seconds[OURS]
-    return Section(
-        "Batches of patches",
-        f"Patches a second, over {count} batches of {PATCHES_A_BATCH} patches of {SIDE} × {SIDE} × "
-        f"{BANDS} from the Zarr cube, equally from 10 classes that are indexed already. "
-        "TensorStore is handed the same places for free.",
-        ["TensorStore has", "setting", OURS, "TensorStore", "speed-up"],
-        [
-            [*key, f"{total / own:,.0f}", f"{total / seconds[key]:,.0f}", ratio(seconds[key] / own)]
-            for key in (fastest(room, seconds) for room in rooms)
-        ],
-    )
-
-
-def with_tensorstore(
-    path: Path, ahead: int, cache: int, mapped: bool, given: tuple[int, np.ndarray]
-) -> Iterator[np.ndarray]:
-    context = {
-        "cache_pool": {"total_bytes_limit": cache << 20},
-        "file_io_mode": {"mode": "memmap" if mapped else "default"},
-    }
-    store = open_tensorstore(path, {"context": context, "recheck_cached_data": False})
-    corners = given[1].tolist()
-    for start in range(0, len(corners), ahead):
-        with tensorstore.Batch() as together:
-            reads = [
-                store[:, y : y + SIDE, x : x + SIDE].read(batch=together)
-                for y, x in corners[start : start + ahead]
-            ]
-        for at in range(0, len(reads), PATCHES_A_BATCH):
-            yield np.stack([read.result() for read in reads[at : at + PATCHES_A_BATCH]])
 
 
 def resuming(settings: Settings) -> Section:

@@ -1,12 +1,14 @@
-"""Converting gzip HDF5 to Zarr: the time, the size, the memory, and how the result samples."""
+"""Converting HDF5 and Zarr: the time, the size, the memory, and how the result samples."""
 
 from __future__ import annotations
 
 import shutil
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
+import dask
 import dask.array as da
 import h5py
 import numpy as np
@@ -23,7 +25,7 @@ from benchmarks.harness import (
     ratio,
     standard_values,
 )
-from dask_sampling import hdf5_to_zarr, open_array, take
+from dask_sampling import hdf5_to_zarr, open_array, take, to_zarr
 from dask_sampling.display import format_bytes
 
 _PERIOD = 1_000_000
@@ -43,6 +45,7 @@ def run(settings: Settings) -> list[Section]:
         sections = [
             _converting(settings, source, values, scratch),
             _sampling(settings, source, values, scratch),
+            _rechunking(settings, values, scratch),
         ]
         # Starting the processes that it needs would take most of a quick run.
         return sections if settings.quick else [*sections, _memory(settings, rows, scratch)]
@@ -153,19 +156,75 @@ def _sampling(settings: Settings, source: Path, values: np.ndarray, scratch: Pat
     )
 
 
+def _in_columns(settings: Settings, rows: int) -> Path:
+    """Return a store of the standard values, in which each chunk is one whole column."""
+
+    def build(path: Path) -> None:
+        with h5py.File(_source(settings, min(rows, _PERIOD))) as file:
+            values = file["x"][:]
+        array = zarr.create_array(path, shape=(rows, 100), dtype="f4", chunks=(rows, 1))
+        for column in range(100):
+            array[:, column] = np.resize(values[:, column], rows)
+
+    return settings.built(f"columns-{rows}.zarr", build)
+
+
+def _rechunking(settings: Settings, values: np.ndarray, scratch: Path) -> Section:
+    source, target = _in_columns(settings, len(values)), scratch / "out.zarr"
+    to_zarr(source, target, verify=False)
+    ours = zarr.open_array(target)
+    sharded = {"chunks": ours.chunks, "shards": ours.shards, "compressors": ours.compressors}
+    plain = {"chunks": (20_000, 100), "compressors": ours.compressors[:1]}
+    shutil.rmtree(target)
+
+    def with_dask(layout: dict, target: Path) -> None:
+        array = zarr.create_array(target, shape=values.shape, dtype="f4", **layout)
+        # Few large blocks spare dask most of its splitting and joining.
+        columns, rows = da.from_zarr(source, chunks=(-1, 25)), (array.shards or (80_000,))[0]
+        with dask.config.set({"array.chunk-size": rows * values[0].nbytes}):
+            columns.rechunk((rows, 100)).to_zarr(array)
+
+    def check(name: str, target: Path, result: object) -> None:
+        assert np.array_equal(open_tensorstore(target, {}).read().result(), values), name
+        shutil.rmtree(target)
+
+    contestants: dict[str, Callable[[Path], object]] = {
+        "`rechunk().to_zarr()`, to our layout": partial(with_dask, sharded),
+        "`rechunk().to_zarr()`, to chunks of 20,000 rows, which sample slowly": partial(
+            with_dask, plain
+        ),
+        _UNVERIFIED: partial(to_zarr, source, verify=False),
+        _VERIFIED: partial(to_zarr, source),
+    }
+    warm(source)
+    seconds = race(
+        contestants, fresh_input=lambda: target, check=check, rounds=settings.pick(2, quick=1)
+    )
+    first = next(iter(seconds.values()))
+    return Section(
+        "Converting Zarr in column chunks",
+        "The same values in a store with zstd, each of whose chunks is one whole column.",
+        ["converter", "time", "speed against the first"],
+        [[name, duration(time), ratio(first / time)] for name, time in seconds.items()],
+    )
+
+
 def _convert(source: Path, target: Path) -> None:
-    assert hdf5_to_zarr(source, target).verified
+    assert to_zarr(source, target).verified
     shutil.rmtree(target)
 
 
 def _memory(settings: Settings, rows: int, scratch: Path) -> Section:
     table = []
-    for count in (rows, 10 * rows):
-        before, peak = peak_memory(_convert, _source(settings, count), scratch / "out.zarr")
-        table.append([f"{count:,}", *map(format_bytes, (count * 400, before, peak))])
+    for title, source in {"HDF5": _source, "Zarr in column chunks": _in_columns}.items():
+        peaks = [
+            peak_memory(_convert, source(settings, count), scratch / "out.zarr")[1]
+            for count in (rows, 10 * rows)
+        ]
+        table.append([title, *map(format_bytes, peaks)])
     return Section(
         "Memory while converting",
-        "The resident memory of a new process that converts and verifies, on threads.",
-        ["rows", "array", "before", "peak"],
+        "The peak resident memory of a new process that converts and verifies, on threads.",
+        ["source", *(f"an array of {format_bytes(400 * count)}" for count in (rows, 10 * rows))],
         table,
     )

@@ -1,11 +1,10 @@
 """The whole job: labels and a file in, a sample out, beside the fastest chooser and reader.
 
-It also writes the README's first table and its picture.
+It also writes the README's table.
 """
 
 from __future__ import annotations
 
-import io
 import re
 import statistics
 from collections import defaultdict
@@ -13,10 +12,8 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import count
 from pathlib import Path
-from typing import IO
 
 import numpy as np
-from matplotlib.figure import Figure
 
 from benchmarks.arrays import MAIN, expected_rows, length, stored, warm
 from benchmarks.bench_choosing import N, skewed_labels
@@ -71,7 +68,6 @@ def run(settings: Settings) -> list[Section]:
     with serve(settings.folder, delay) as server:
         remote = [row for name in REMOTE for row in _remote(settings, labels, name, rounds, server)]
     local = _table(jobs, fastest, rounds)
-    _chart(jobs, fastest, settings.docs / "job.svg" if settings.docs else io.BytesIO())
     if settings.docs:
         _rewrite_readme(settings.docs.parent / "README.md", local)
     method = (
@@ -165,11 +161,10 @@ def _table(jobs: list[Job], chooser: str, rounds: int) -> Section:
             f"{duration(job.peer)} ({job.reader})",
             job.beside_peer(job.ordinary),
             job.beside_peer(job.shared),
-            ratio(job.ordinary / job.shared) if job.shared else "",
         ]
         for job in jobs
     ]
-    header = ["layout", f"{chooser} and reader", ORDINARY, SHARED, "ordinary ÷ shared"]
+    header = ["layout", f"{chooser} and reader", ORDINARY, SHARED]
     return Section("The whole job", method, header, rows)
 
 
@@ -184,27 +179,3 @@ def _rewrite_readme(readme: Path, section: Section) -> None:
     if not found:
         raise RuntimeError(f"{readme} has no place marked for the table")
     readme.write_text(text, encoding="utf-8")
-
-
-def _chart(jobs: list[Job], chooser: str, target: Path | IO[bytes]) -> None:
-    figure = Figure(figsize=(9, 3.8), layout="constrained")
-    axes = figure.subplots()
-    series = {
-        f"{chooser} and the fastest reader": ("#7b828c", [job.peer for job in jobs]),
-        f"dask-sampling, {ORDINARY}": ("#ffb27d", [job.ordinary for job in jobs]),
-        f"dask-sampling, {SHARED}": ("#e8590c", [job.shared for job in jobs]),
-    }
-    for shift, (label, (colour, seconds)) in enumerate(series.items()):
-        places = [row + 0.28 * (shift - 1) for row in range(len(jobs))]
-        bars = axes.barh(places, [each or 0 for each in seconds], 0.27, color=colour, label=label)
-        texts = [duration(each) if each else "nothing to share" for each in seconds]
-        axes.bar_label(bars, texts, padding=2, fontsize=8)
-    axes.set_yticks(range(len(jobs)), [job.title for job in jobs], fontsize=9)
-    axes.set_xlabel("seconds to open the file, choose the rows and read them")
-    axes.margins(x=0.1)
-    axes.invert_yaxis()
-    axes.spines[["top", "right"]].set_visible(False)
-    title = f"{N} rows from 300 clusters of 5,000,000 × 100 float32: shorter is faster"
-    figure.suptitle(title, fontsize=11)
-    figure.legend(loc="outside lower right", ncols=3, frameon=False, fontsize=9)
-    figure.savefig(target, format="svg", metadata={"Date": None, "Creator": None})

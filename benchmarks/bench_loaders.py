@@ -35,7 +35,6 @@ import zarr
 
 from benchmarks.arrays import warm
 from benchmarks.bench_choosing import skewed_labels
-from benchmarks.bench_sparse import PER_ROW, WIDTH, counts
 from benchmarks.harness import OURS, Section, Settings, race, ratio
 from dask_sampling import iter_batches, open_array
 
@@ -44,6 +43,17 @@ FILES = {"plain.h5ad": "`.h5ad`", "gzip.h5ad": "`.h5ad`, gzip", "shards.zarr": "
 BALANCED, IN_BLOCKS, SHUFFLED = "balanced", "balanced, in blocks", "block shuffle"
 
 Batches = Iterator[tuple[scipy.sparse.csr_matrix, np.ndarray]]
+WIDTH, PER_ROW = 2000, 100
+
+
+def counts(length: int) -> scipy.sparse.csr_matrix:
+    """Return a matrix with one small count in each stretch of 20 columns."""
+    rng, stretch = np.random.default_rng(0), WIDTH // PER_ROW
+    columns = rng.integers(0, stretch, (length, PER_ROW), "i4")
+    columns += np.arange(0, WIDTH, stretch, dtype="i4")
+    values = rng.geometric(0.2, columns.size).astype("f4")
+    starts = np.arange(length + 1) * PER_ROW
+    return scipy.sparse.csr_matrix((values, columns.ravel(), starts), (length, WIDTH))
 
 
 @dataclass(frozen=True)

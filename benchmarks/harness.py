@@ -28,7 +28,6 @@ class Settings:
 
     folder: Path
     quick: bool
-    full_size: bool = False
     #: The folder of the performance page, if this run rewrites it.
     docs: Path | None = None
 

@@ -127,7 +127,7 @@ def test_anndata_reads_a_group_back_equal(tmp_path, before, after):
 
 def test_real_stores_are_copied_or_refused(corpus, tmp_path):
     copied = 0
-    for number, path in enumerate(sorted(corpus.rglob("*.zarr.zip"))[::3]):
+    for number, path in enumerate(sorted(corpus.rglob("*.zarr.zip"))):
         try:
             report = to_zarr(path, tmp_path / str(number))
         except SamplingError:
