@@ -12,7 +12,7 @@ import zarr
 from dask.callbacks import Callback
 from distributed import get_task_stream
 
-from dask_sampling import balanced_indices, open_array
+from dask_sampling import balanced_indices, open_array, subset
 from tests.arrays import assert_same
 from tests.memory import allocating_under
 
@@ -72,8 +72,9 @@ def test_the_layout_is_still_that_of_format_version_1(run, suffix):
 
 
 @pytest.mark.parametrize("suffix", [*SUFFIXES, ".h5ad"])
-def test_a_sample_of_release_0_2_opens_whole_and_its_seed_draws_it_again(suffix):
-    path, labels = SAVED / f"0.2.0{suffix}", np.repeat(["a", "é"], [18, 2])
+@pytest.mark.parametrize("release", ["0.2.0", "0.3.0"])
+def test_a_sample_of_a_release_opens_whole_and_its_seed_draws_it_again(release, suffix):
+    path, labels = SAVED / f"{release}{suffix}", np.repeat(["a", "é"], [18, 2])
     record = "uns/dask_sampling/" * (suffix == ".h5ad")
     kept = {name.removeprefix(record): values for name, values in load(path).items()}
     options = {"rng": int(kept["seed"]), "share_chunks": tuple(kept["chunk_shape"])}
@@ -82,6 +83,18 @@ def test_a_sample_of_release_0_2_opens_whole_and_its_seed_draws_it_again(suffix)
         assert plain(kept[name]) == plain(getattr(drawn, name)), name
     rows = open_array(path, "X" if record else "rows").compute()
     assert_same(rows, np.arange(40, dtype="f4").reshape(20, 2)[drawn])
+
+
+def test_a_table_of_release_0_3_opens_whole_and_its_seed_draws_it_again():
+    table, labels = subset(SAVED / "0.3.0.parquet", range(6)), np.repeat(["a", "é"], [18, 2])
+    kept = json.loads(table.schema.metadata[b"dask_sampling"])
+    options = {"rng": kept["seed"], "share_chunks": tuple(kept["chunk_shape"])}
+    drawn = balanced_indices(labels, per_cluster=3, oversample=True, **options)
+    columns = {"x": 2 * drawn.indices, "kind": drawn.labels}
+    columns |= {"_row": drawn.indices, "_weight": drawn.weights}
+    assert table.to_pydict() == {name: plain(each) for name, each in columns.items()}
+    assert [kept["clusters"][at] for at in kept["cluster_of_row"]] == plain(drawn.labels)
+    assert [kept[name] for name in ("format_version", "sizes", "counts")] == [1, [18, 2], [3, 3]]
 
 
 def test_the_saved_seed_draws_the_same_rows_again(run, data):

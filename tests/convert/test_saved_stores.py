@@ -44,8 +44,9 @@ def test_a_conversion_that_release_0_1_left_unfinished_starts_again(target, tmp_
 
 
 @pytest.mark.parametrize("zarr_format", [2, 3])
-def test_a_netcdf_store_of_release_0_2_opens_whole(zarr_format):
-    store = Path(__file__).with_name("saved") / f"0.2.0-format{zarr_format}.zarr"
+@pytest.mark.parametrize("release", ["0.2.0", "0.3.0"])
+def test_a_netcdf_store_of_a_release_opens_whole(release, zarr_format):
+    store = Path(__file__).with_name("saved") / f"{release}-format{zarr_format}.zarr"
     assert_same(open_array(store, "cube").compute(), CUBE)
     assert read_labels(store, "in%5Cout").tolist() == ["é", "b"]
     found = xr.load_dataset(store, engine="zarr")
