@@ -28,6 +28,7 @@ from zarr.codecs import (
 )
 
 from dask_sampling import open_array, open_frames
+from dask_sampling.formats import tiff
 from dask_sampling.formats.registry import FORMATS
 
 FORMAT_NAMES = [each.name for each in FORMATS]
@@ -280,6 +281,8 @@ LAYOUTS = {
         for each in FORMATS
         if hasattr(each.module, "write_example")
     },
+    # tifffile cannot write booleans with one axis.
+    "tiff": Layout(example(tiff), compressed=None, kinds="iufc"),
     "parquet": Layout(table(pq.write_table, "row_group_size"), "x", kinds="biuf"),
     "arrow": Layout(table(feather.write_feather, "chunksize"), "x", kinds="biuf"),
     "npy-fortran": Layout(npy("F"), compressed=False),

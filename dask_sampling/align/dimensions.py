@@ -91,6 +91,8 @@ class Dimensions:
     crs: str | None = None
     #: How to make the thing say nothing, for messages. ``{}`` stands for its argument.
     bare: str = ""
+    #: The affine transform of a rotated map, whose axes have no coordinates of their own.
+    rotated: tuple[float, ...] | None = None
 
     @classmethod
     def of(cls, value: Any, shape: Iterable[int]) -> Dimensions:

@@ -26,10 +26,11 @@ from dask_sampling.align.names import (
     difference_in_column,
 )
 from dask_sampling.align.rows import RowTable
-from dask_sampling.errors import ArgumentError
+from dask_sampling.errors import ArgumentError, FormatError
 from dask_sampling.plan.request import Ints
 
 _EPSG = re.compile(r'EPSG(?::|",\s*"?)([0-9]+)(?:"?\]\])?\s*$', re.IGNORECASE)
+_HEIGHTS = re.compile(r",\s*VERT(?:_CS|CRS)\[")
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,12 +120,38 @@ class Pairing:
         )
 
 
+def joined_dimensions(
+    files: Sequence[tuple[str, Dimensions | None]], axis: int
+) -> Dimensions | None:
+    """Describe maps that are joined along an axis, once they are found to agree on the others."""
+    known = [(name, each) for name, each in files if each is not None]
+    if not known[1:]:
+        return None if files[1:] else files[0][1]
+    first = known[0][1]
+    others = [at for at in range(len(first.axes)) if at != axis]
+    reference = Side(known[0][0], first.along(others))
+    for name, each in known[1:]:
+        try:
+            _compare(reference, Side(name, each.along(others)))
+        except ArgumentError as error:
+            raise FormatError(
+                f"These maps cannot be joined: {error} For tiles of one map, build a mosaic first."
+            ) from None
+    if len(known) < len(files):
+        return None
+    parts = [each.axes[axis] for _, each in known]
+    values = [part.coords.values for part in parts if part.coords]
+    coords = Names(np.concatenate(values)) if len(values) == len(parts) else None
+    whole = Dimension(sum(part.length for part in parts), parts[0].name, coords)
+    return replace(first, axes=(*first.axes[:axis], whole, *first.axes[axis + 1 :]))
+
+
 def _kind(dimensions: Dimensions) -> Hashable:
     def of_names(names: Names) -> Hashable:
         return names.values.dtype.kind, names.numbering, names.at is None or id(names)
 
     axes = tuple((axis.name, axis.coords and of_names(axis.coords)) for axis in dimensions.axes)
-    return axes, frozenset(dimensions.grids), dimensions.crs
+    return axes, frozenset(dimensions.grids), dimensions.crs, bool(dimensions.rotated)
 
 
 def _is_known(axis: Dimension) -> bool:
@@ -147,11 +174,8 @@ def _compare(one: Side, other: Side) -> None:
     if any(a.is_named and b.is_named and a.name != b.name for a, b in pairs):
         problem = f"the dimensions {ours.dims} and {theirs.dims}"
         raise _refusal(one, other, problem, "Check the axis, or rename the dimensions")
-    if ours.crs and theirs.crs and not _is_one_crs(ours.crs, theirs.crs):
-        problem = (
-            f"different coordinate reference systems (CRS), {ours.crs:.40} and {theirs.crs:.40}"
-        )
-        raise _refusal(one, other, problem, "Reproject one, as with rio.reproject_match")
+    if found := _difference_of_maps(ours, theirs):
+        raise _refusal(one, other, found, "Reproject one, as with rio.reproject_match")
     for a, b in pairs:
         if a.coords and b.coords:
             _compare_names(_Axis(one, a), a.coords, _Axis(other, b), b.coords)
@@ -160,6 +184,20 @@ def _compare(one: Side, other: Side) -> None:
         if {*grid.dims} == {*its.dims} <= {*ours.dims} and not _is_one_grid(grid, its):
             problem = f"different {name!r} coordinates"
             raise _refusal(one, other, problem, "Put them on one grid")
+
+
+def _difference_of_maps(ours: Dimensions, theirs: Dimensions) -> str | None:
+    if ours.crs and theirs.crs and not _is_one_crs(ours.crs, theirs.crs):
+        return f"different coordinate reference systems (CRS), {ours.crs:.40} and {theirs.crs:.40}"
+    if ours.rotated and theirs.rotated:
+        cell = abs(ours.rotated[0]) + abs(ours.rotated[1])
+        if not np.allclose(ours.rotated, theirs.rotated, 1e-9, np.tile([0, 0, cell / 100], 2)):
+            return "different rotated grids"
+    elif ours.rotated or theirs.rotated:
+        upright = theirs if ours.rotated else ours
+        if any(axis.name == "x" and axis.coords for axis in upright.axes):
+            return "different grids, of which one is rotated"
+    return None
 
 
 def _compare_names(
@@ -263,7 +301,8 @@ def _refusal(one: Side, other: Side, problem: str, remedy: str) -> ArgumentError
 
 def _is_one_crs(*texts: str) -> bool:
     """One system has many spellings. They end in its EPSG code, or else pyproj may know."""
-    codes = [found[1] for text in texts if (found := _EPSG.search(text))]
+    # The heights that a system may also define do not move a pixel.
+    codes = [found[1] for text in texts if (found := _EPSG.search(_HEIGHTS.split(text)[0]))]
     if len(codes) == 2 or len({"".join(text.split()) for text in texts}) == 1:
         return len(set(codes)) <= 1
     try:

@@ -95,9 +95,9 @@ def _details(inputs: Inputs, n: int) -> Facts:
         **_size(source),
         **_cost(source, axis, min(n, length)),
     }
-    labels = (
-        inputs.open_labels(dimensions_of(None, source).axes[axis]) if inputs.has_labels else None
-    )
+    labels = raster = inputs.open_map()
+    if raster is None and inputs.has_labels:
+        labels = inputs.open_labels(dimensions_of(None, source).axes[axis])
     if labels is not None:
         tally = tally_of(labels)
         facts["clusters"] = [
@@ -105,7 +105,7 @@ def _details(inputs: Inputs, n: int) -> Facts:
             for label, size in zip(tally.values, tally.sizes, strict=True)
         ]
         facts["missing_labels"] = tally.missing
-    facts["sharing"] = _sharing(source, axis, labels, min(n, length))
+    facts["sharing"] = _sharing(source, axis, labels, min(n, length)) if raster is None else None
     return facts
 
 

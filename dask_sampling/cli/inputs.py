@@ -18,7 +18,7 @@ from dask_sampling.choose.coding import Coded
 from dask_sampling.errors import ArgumentError
 from dask_sampling.formats.anndata import split_path
 from dask_sampling.formats.node import Node
-from dask_sampling.formats.registry import open_tree
+from dask_sampling.formats.registry import UnknownFormat, open_tree
 from dask_sampling.graph.open import wrap_source
 from dask_sampling.interop.anndata import NotAnnData, open_parts
 from dask_sampling.interop.named.arrays import NamedMembers
@@ -134,6 +134,15 @@ class Inputs:
 
     def label_locations(self) -> list[Location]:
         return label_locations(self.label_files, self._wanted)
+
+    def open_map(self) -> Any:
+        """Return the labels as a lazy array, if they are an image that names its axes."""
+        if self.labels is None or self.columns[1:]:
+            return None
+        with suppress(UnknownFormat), open_tree(self.label_files[0]) as root:
+            if (root.is_array or root.main) and root.source().dimensions:
+                return wrap_source(open_source(self.label_files, next(iter(self.columns), None)))
+        return None
 
     def open_labels(self, data: Dimension) -> Any:
         """Return a label for each row of the data: in memory, or as a dask array if very many."""

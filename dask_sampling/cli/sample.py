@@ -18,6 +18,8 @@ from dask_sampling.cli.messages import say
 from dask_sampling.display import progress
 from dask_sampling.errors import ArgumentError
 from dask_sampling.labels.blocks import tally_of
+from dask_sampling.labels.placement import axes_of_labels
+from dask_sampling.labels.population import dimensions_of_labels
 from dask_sampling.storage.location import Location
 from dask_sampling.write.sample import Sampled, SampleWriter, open_sampled
 from dask_sampling.write.tables import SampledTable
@@ -90,7 +92,9 @@ def run_sample(
     if writer is not None:
         writer.check(data, inputs.label_locations() if inputs.has_labels else ())
     rows = data.dimensions.axes[checked_axis(inputs.axis, len(data.dimensions.axes))]
-    found = None
+    if (found := inputs.open_map()) is not None and isinstance(data, Sampled):
+        axes = axes_of_labels(dimensions_of_labels(found), data.dimensions, "the data", inputs.axis)
+        data = replace(data, axis=axes)
     if k := draw.find_clusters:
         draw = replace(draw, seed=resolve_seed(draw.seed))  # One seed repeats both steps.
         embedding = inputs.open_embedding(draw.cluster_on, rows, getattr(data, "source", None))

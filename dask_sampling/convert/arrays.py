@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import posixpath
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -11,18 +12,22 @@ import dask
 import dask.array as da
 import numpy as np
 
+from dask_sampling.align.georeference import Georeference
 from dask_sampling.convert import elements
 from dask_sampling.convert.contents import Contents, DatasetValues
 from dask_sampling.convert.inventory import FILL, FoundArray, Inventory, SourceFile
+from dask_sampling.convert.report import Note
 from dask_sampling.convert.stores import version_of_store
-from dask_sampling.errors import FormatError
+from dask_sampling.errors import ArgumentError, FormatError
 from dask_sampling.formats.anndata import SPARSE_MEMBERS, sparse_attributes
 from dask_sampling.formats.zarr.array import ZarrSource
 from dask_sampling.graph.dask_compat import is_dask_array
 from dask_sampling.graph.general import computed_parts
 from dask_sampling.graph.open import wrap_source
 from dask_sampling.graph.origins import meaning_behind
+from dask_sampling.opening.inputs import node_behind
 from dask_sampling.plan.request import Shape
+from dask_sampling.sources.joined import Joined
 from dask_sampling.sources.memory import Range
 from dask_sampling.sources.source import ArraySource, Leaf
 from dask_sampling.sources.stored import StoredSource
@@ -30,9 +35,14 @@ from dask_sampling.storage.location import Location
 from dask_sampling.write.inputs import are_inputs_known, paths_held_by
 from dask_sampling.write.zarr_metadata import Json
 
+# These describe one file's own axes, or are taken from the array as a whole.
+_NOT_COPIED = ("DIMENSION_L", "_Netcdf4", "_ARRAY_DIMENSIONS", "transform", FILL)
+
 
 def array_inventory(given: object, source: ArraySource, name: str) -> Inventory:
     """List an array as the root of the store. A sparse one is stored as anndata stores it."""
+    if not source.shape:
+        raise ArgumentError(f"{name} is a single value, with no rows to convert.")
     try:
         elements.require_storable(source.dtype)
     except elements.Unconvertible as error:
@@ -54,13 +64,41 @@ def array_inventory(given: object, source: ArraySource, name: str) -> Inventory:
         found.groups[""] = sparse_attributes("csr", source.shape)
         found.arrays += map(_computed, SPARSE_MEMBERS, _sparse_members(darr))
         return found
-    meaning = meaning_behind(source, 0, np.zeros(min(source.shape[0], 1), np.int64))
-    attributes = meaning | getattr(getattr(source, "place", None), "attrs", {})
+    attributes, names = _as_stored(source, found)
+    attributes |= meaning_behind(source, 0, np.zeros(min(source.shape[0], 1), np.int64))
+    if source.dimensions:
+        place = getattr(source, "place", None) or Georeference.of_dimensions(source.dimensions)
+        attributes, names = attributes | place.attrs, place.dims
+        if not place.transform and any(axis.coords for axis in source.dimensions.axes):
+            found.changed.append(Note("/", "its coordinates are no regular grid, and are left out"))
     array = _computed("", darr) if darr is not None else _array("", source)
-    names = source.dimensions and source.dimensions.dims
     array = replace(array, attributes=_as_json(attributes), dimensions=names)
     found.arrays.append(replace(array, follows_cf=FILL in attributes, may_be_text=True))
     return found
+
+
+def _as_stored(source: ArraySource, found: Inventory) -> tuple[Json, tuple[Any, ...] | None]:
+    """Return the attributes and names of axes on which the files of an untouched array agree."""
+    each: list[Json] = []
+    for part in source.sources if isinstance(source, Joined) else [source]:
+        with node_behind(part) as opened:
+            if not opened:
+                return {}, None
+            node = opened[0]
+            own = {key: node.attrs[key] for key in node.attrs if not key.startswith(_NOT_COPIED)}
+            plain = {k: v for k, v in own.items() if np.asarray(v).dtype.kind in "biufSU"}
+            names = [path and posixpath.basename(path) for path in node.dimensions()]
+            each.append(dict.fromkeys(own) | _as_json(plain) | {"": names})
+    keys = dict.fromkeys(key for own in each for key in own)
+    agreed = {key: each[0].get(key) for key in keys if len({repr(o.get(key)) for o in each}) == 1}
+    if left := [key for key in keys if key and agreed.get(key) is None]:
+        reason = (
+            f"these attributes differ between its files or are not plain, and are left out: {left}"
+        )
+        found.changed.append(Note("/", reason))
+    names = agreed.pop("", None) or []
+    kept = {key: value for key, value in agreed.items() if value is not None}
+    return kept, tuple(names) if len(names) == len(source.shape) and all(names) else None
 
 
 def _as_it_is(location: Location, leaf: Leaf) -> SourceFile | None:

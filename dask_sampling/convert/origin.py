@@ -13,6 +13,7 @@ import h5py
 from dask_sampling.convert.arrays import array_inventory
 from dask_sampling.convert.hdf5.walk import hdf5_inventory
 from dask_sampling.convert.inventory import Inventory
+from dask_sampling.convert.report import Note
 from dask_sampling.convert.stores import store_inventory
 from dask_sampling.errors import ArgumentError, ArgumentTypeError
 from dask_sampling.formats.hdf5 import Hdf5Node
@@ -80,6 +81,7 @@ class Origin:
 
     def inventory(self, *, zarr_format: int, fold_case: bool) -> Inventory:
         options = self.location.options if self.location else None
+        others: Sequence[str] = ()
         members: Sequence[object] = (
             [self.location] if self.given is None else entries(self.given, options)
         )
@@ -89,6 +91,7 @@ class Origin:
             and not isinstance(self.given, list | tuple)
         ):
             with open_tree(self.location) as root:
+                others = () if self.dataset else root.beside_main
                 is_hdf5 = self.is_hdf5_only or isinstance(root, Hdf5Node)
                 if not is_hdf5 and isinstance(root, ZarrNode) and not paths_in_folder(root):
                     members = _files_in_plain_folder(root)
@@ -103,7 +106,10 @@ class Origin:
         else:
             source = open_source(members if self.location else self.given, self.dataset or None)
         name = array_name(self.location, self.dataset) if self.location else "the array"
-        return array_inventory(self.given, source, name)
+        found = array_inventory(self.given, source, name)
+        reason = "it is another image of the file, and only one is copied: name that as dataset"
+        found.skipped += [Note(f"/{path}", reason) for path in others]
+        return found
 
     def _member_of(self, root: ZarrNode) -> ZarrNode:
         top = (
@@ -119,6 +125,7 @@ def _files_in_plain_folder(root: ZarrNode) -> list[Location]:
     if root.key or root.location.archive:
         return []
     names = sorted((n for n in root.names(sys.maxsize) if not n.startswith(".")), key=natural_key)
+    names = [name for name in names if not name.endswith((".aux.xml", ".ovr"))]  # GDAL's own
     if not all(root.reader.versions(names)):
         return []
     return [replace(root.location, url=f"{root.location.url.rstrip('/')}/{name}") for name in names]

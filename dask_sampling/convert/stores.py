@@ -14,6 +14,7 @@ import numpy as np
 
 from dask_sampling.convert import elements
 from dask_sampling.convert.contents import Contents, DatasetValues
+from dask_sampling.convert.hdf5.attributes import without_nan
 from dask_sampling.convert.inventory import FILL, FoundArray, Inventory, SourceFile
 from dask_sampling.convert.report import Note
 from dask_sampling.errors import FormatError, StorageError
@@ -55,6 +56,15 @@ def store_inventory(top: ZarrNode) -> Inventory:
             elif node.path_to(name) in objects and not name.startswith("."):
                 found.skipped.append(Note(f"/{node.path_to(name)}", "it is no Zarr array or group"))
     found.arrays.sort(key=lambda array: array.path)
+    summary = (top.document.get("consolidated_metadata") or {}).get("metadata", {})
+    for array in found.arrays:
+        # A converted netCDF file spells NaN as a number only in the root's copy of the metadata.
+        for key, value in summary.get(array.path, {}).get("attributes", {}).items():
+            if (
+                repr(value) != repr(kept := array.attributes.get(key))
+                and without_nan(value) == kept
+            ):
+                array.attributes[key], found.netcdf = value, True
     return found
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import posixpath
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -30,6 +30,8 @@ class Node(ABC):
     is_array: bool
     #: The path of the array that a group stands for when none is named.
     main: str | None = None
+    #: The other arrays of such a file, apart from smaller copies of that one.
+    beside_main: Sequence[str] = ()
     #: The metadata of a Zarr node, beside its attributes.
     document: dict[str, Any] = {}  # noqa: RUF012
 

@@ -45,7 +45,7 @@ from dask_sampling.graph.tasks import (
     run_read,
     unless_changed,
 )
-from dask_sampling.plan.answers import Stitch, gather
+from dask_sampling.plan.answers import Stitch, gather, is_sparse
 from dask_sampling.plan.grid import even_blocks
 from dask_sampling.plan.limits import check_sample
 from dask_sampling.plan.packed import Indices, PackedRequest
@@ -123,10 +123,11 @@ class SamplePlan:
         across, graph = self.request.others(self.tiles), _SampleGraph(self._token(axis))
         name, chunks = f"sample-rows-{graph.token}", (*across[:axis], self.blocks, *across[axis:])
         meta = self.source.empty((0,) * len(chunks))
+        kind = type(meta) if is_sparse(meta) else None
+        if kind and not isinstance(self.source, DaskBlocks | Step):
+            # Of a stored matrix, rows are CSR and columns CSC. A dask array keeps its format.
+            meta, kind = meta.asformat("csc" if axis else "csr"), None
         if self.batches:
-            # The rows of a stored matrix are CSR, and those of a dask array keep its format.
-            sparse = self.source.sparse if isinstance(self.source, DaskBlocks | Step) else None
-            kind = type(meta) if sparse and len(chunks) == 2 else None
             places = product(*(range(len(own)) for own in (*across, self.blocks)))
             for (*tile, row), block in zip(places, self._blocks(graph), strict=True):
                 key = (name, *tile[:axis], row, *tile[axis:])
@@ -134,7 +135,8 @@ class SamplePlan:
                 graph.tasks[key] = Task(key, partial(as_block, shape, axis, kind), block)
         else:
             key = (name, *[0] * len(chunks))
-            graph.tasks[key] = DataNode(key, self.source.empty(tuple(map(sum, chunks))))
+            empty = self.source.empty(tuple(map(sum, chunks)))
+            graph.tasks[key] = DataNode(key, type(meta)(empty) if is_sparse(meta) else empty)
         inputs = {ask.source.key[0]: ask.source.whole.darr for ask in self.picks.values()}
         layers = graph.layers(name, list(inputs.values()))
         collection: type[Array] = Array if inputs else SelfContained

@@ -23,7 +23,7 @@ from dask_sampling.libraries import is_data_array, is_instance, is_pandas
 from dask_sampling.plan.limits import MOST_LABELS
 from dask_sampling.sources.source import ArraySource
 from dask_sampling.tables.frames import coded_arrow, coded_pandas
-from dask_sampling.tables.meaning import fill_values, meaning_in
+from dask_sampling.tables.meaning import fill_values, meaning_in, refuse_masked_labels
 
 _COLUMN_LIBRARIES = ("pandas", "pyarrow", "polars")
 
@@ -142,7 +142,9 @@ def fills_of(labels: Any) -> tuple[Any, ...]:
     is_stored = is_dask_array(labels) or is_instance(labels, "zarr", "Array")
     if not (is_stored and labels.ndim and labels.size > 0):
         return ()
-    return fill_values(meaning_behind(source_of(labels), 0, np.zeros(1, np.int64)))
+    meaning = meaning_behind(source := source_of(labels), 0, np.zeros(1, np.int64))
+    refuse_masked_labels(source)
+    return fill_values(meaning)
 
 
 def _library(value: object) -> str:

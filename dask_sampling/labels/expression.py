@@ -37,6 +37,7 @@ class Expression:
 
     @classmethod
     def parse(cls, text: str) -> Expression:
+        import_extra("pandas", extra="pandas", purpose="An expression as where")
         quoted, variables = dict[str, str](), dict[str, Any]()
 
         def plain(token: re.Match[str]) -> str:
@@ -66,7 +67,8 @@ class Expression:
 
     def evaluate(self, *values: Any) -> NDArray[np.bool_]:
         """Return the mask for these values of its columns. A missing result counts as false."""
-        pd = import_extra("pandas", extra="pandas", purpose="An expression as where")
+        import pandas as pd
+
         frame = pd.DataFrame(dict(zip(self.columns, values, strict=True)), copy=False)
         try:
             result = self._of_frame(frame)

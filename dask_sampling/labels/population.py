@@ -34,7 +34,9 @@ from dask_sampling.choose.weighted import (
     weighted_sieve_of_index,
 )
 from dask_sampling.errors import ArgumentError, ArgumentTypeError, warn
+from dask_sampling.graph.dask_compat import is_dask_array
 from dask_sampling.graph.origins import LabelsBehind
+from dask_sampling.graph.recognise import source_of
 from dask_sampling.graph.sharing import shared_chunks
 from dask_sampling.labels.blocks import AnyBlocks, blocks_of, open_blocks
 from dask_sampling.labels.containers import (
@@ -212,6 +214,10 @@ def dimensions_of_labels(labels: Any, argument: str = "labels") -> Dimensions:
             return replace(own, bare="np.asarray({})")
         axes = (Dimension(n, table=LabelsBehind(source, at)) for at, n in enumerate(source.shape))
         return Dimensions(tuple(axes), bare="np.asarray({})")
+    if is_dask_array(labels) and len(shape_of(labels, argument)) > 1:
+        own = source_of(labels).dimensions  # A function of each pixel keeps a map's grid.
+        if isinstance(own, Dimensions):
+            return replace(own, bare="np.asarray({})")
     return Dimensions.of(labels, () if is_labelled(labels) else shape_of(labels, argument))
 
 

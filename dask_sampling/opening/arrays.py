@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from dask_sampling.align.rule import joined_dimensions
 from dask_sampling.errors import (
     ArgumentError,
     ArgumentTypeError,
@@ -146,7 +147,11 @@ def _joined(arrays: Sequence[_Described], axis: int = 0) -> ArraySource:
             )
         sources.append(source)
     sources = [source for source in sources if source.shape[axis]] or [first.source]
-    return sources[0] if len(sources) == 1 else Joined(sources, axis)
+    if len(sources) == 1:
+        return sources[0]
+    view, grids = Joined(sources, axis), [(a.description.name, a.source.dimensions) for a in arrays]
+    view.dimensions = joined_dimensions(grids, axis)
+    return view
 
 
 def _row_type(source: ArraySource, axis: int) -> str:

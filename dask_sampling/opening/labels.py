@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from dask_sampling.align.dimensions import Dimension, Dimensions
-from dask_sampling.align.rule import Pairing
+from dask_sampling.align.rule import Pairing, joined_dimensions
 from dask_sampling.errors import (
     Argument,
     ArgumentError,
@@ -31,7 +31,7 @@ from dask_sampling.tables.csv import CsvFile
 from dask_sampling.tables.csv.text import require_known
 from dask_sampling.tables.files import TableFile
 from dask_sampling.tables.joining import read_joined
-from dask_sampling.tables.meaning import require_same_meaning
+from dask_sampling.tables.meaning import refuse_masked_labels, require_same_meaning
 from dask_sampling.tables.rows import LabelRows
 from dask_sampling.tables.table import ColumnKey, OpenedTable, Table, part_of_array
 from dask_sampling.tables.values import Labels, decoded
@@ -49,7 +49,7 @@ class FileLabels:
     rows: LabelRows
     #: What the first file says of the other axes, if the labels are a raster.
     others: Sequence[LabelRows]
-    #: The grid of a map that is one file.
+    #: The grid, if the labels are a map.
     dimensions: Dimensions | None = None
 
 
@@ -85,7 +85,8 @@ def _joined(parts: Sequence[_FileColumn]) -> FileLabels:
     rows = LabelRows([part.table for part in parts], list(map(len, columns)), [title], files)
     others = zip(parts[0].others, values.shape[1:], strict=False)
     tables = [LabelRows([table], [length], []) for table, length in others]
-    return FileLabels(title, values, rows, tables, None if parts[1:] else parts[0].dimensions)
+    grid = joined_dimensions([(part.file, part.dimensions) for part in parts], 0)
+    return FileLabels(title, values, rows, tables, grid)
 
 
 def require_same_rows(columns: Sequence[FileLabels]) -> None:
@@ -215,6 +216,7 @@ def _of_table(table: Table, keys: Sequence[ColumnKey]) -> list[_FileColumn]:
 
 
 def _of_file(found: FoundColumn, file: str, encoding: str | None) -> _FileColumn:
+    refuse_masked_labels(found.column.values)
     column, values = found.column, found.column.read()
     # Only bytes that are not UTF-8 are left to decode.
     held = Column.held(column.name, decoded(values, encoding) if encoding else values, column.title)

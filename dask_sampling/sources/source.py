@@ -116,6 +116,8 @@ class Leaf(ArraySource):
     grid: Grid
     #: Why the format's own library decodes, or ``None`` where raw bytes are read.
     reason: str | None
+    #: Whether its file marks missing values in another array, so that no value stands for them.
+    has_mask = False
     #: How to get a layout that samples well.
     advice = "convert it once with to_zarr, which writes small chunks of whole rows"
 

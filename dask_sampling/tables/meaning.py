@@ -13,6 +13,7 @@ import numpy as np
 
 from dask_sampling.errors import FormatError
 from dask_sampling.formats.node import Node
+from dask_sampling.sources.source import ArraySource
 from dask_sampling.tables.values import decoded
 
 #: The attributes that name a value which stands for a missing one.
@@ -87,3 +88,12 @@ def require_same_meaning(
                 f"{its or 'it unset':.200}, so their stored values cannot be joined. Decode each "
                 "file by itself, as with xarray.open_dataset or read_labels, and join the results."
             )
+
+
+def refuse_masked_labels(source: ArraySource) -> None:
+    if any(leaf.has_mask for leaf in source.versioned()):
+        raise FormatError(
+            "The labels' file marks missing pixels with a mask band, so they would count as a "
+            "class. Open it with rioxarray.open_rasterio(path, masked=True), or give it a nodata "
+            "value."
+        )

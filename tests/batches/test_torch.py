@@ -228,8 +228,8 @@ def test_the_datasets_own_state_says_that_it_cannot_count_what_workers_gave():
         ({"batch_size": 5}, "batch_size=10, not 5"),
         ({"n_batches": 8}, "n_batches=7, not 8"),
         ({"rank": 0, "world_size": 2}, "world_size=1, not 2"),
-        ({"strategy": "blend"}, "other labels, eligible rows or shares"),
-        ({"labels": LABELS[::-1]}, "other labels, eligible rows or shares"),
+        ({"strategy": "blend"}, "other labels, eligible rows, weights or shares"),
+        ({"labels": LABELS[::-1]}, "other labels, eligible rows, weights or shares"),
     ],
 )
 def test_a_state_of_other_batches_is_refused(other, message):

@@ -132,7 +132,7 @@ def test_real_stores_are_copied_or_refused(corpus, tmp_path):
             report = to_zarr(path, tmp_path / str(number))
         except SamplingError:
             continue
-        for array in report.arrays[:3] if report.source.endswith(".zip") else ():
+        for array in report.arrays[:3] if "from_parent" not in path.name else ():
             if array.shape and array.dtype not in ("string", "bytes"):
                 ours = zarr.open_array(tmp_path / str(number), path=array.path)[...]
                 theirs = open_array(path, array.path or None).compute()
@@ -290,3 +290,18 @@ def test_the_command_line_joins_files_and_the_old_name_is_for_hdf5(tmp_path):
     assert_same(zarr.open_array(tmp_path / "b")[...], VALUES)
     with pytest.raises(SamplingError, match="with to_zarr"):
         hdf5_to_zarr(tmp_path / "b", tmp_path / "c")
+
+
+def test_joined_files_keep_the_attributes_and_the_axes_that_they_agree_on(tmp_path):
+    for day in range(2):
+        attrs = {"long_name": "heat", "day": day}
+        xr.Dataset({"v": (("t", "z"), VALUES, attrs)}).to_netcdf(tmp_path / f"{day}.nc")
+    report = to_zarr(f"{tmp_path}/*.nc", tmp_path / "t", dataset="v")
+    copy = zarr.open_array(tmp_path / "t")
+    assert (dict(copy.attrs), copy.metadata.dimension_names) == ({"long_name": "heat"}, ("t", "z"))
+    assert "['day']" in str(report.changed[0])
+
+
+def test_a_single_value_is_refused(tmp_path):
+    with pytest.raises(SamplingError, match="single value"):
+        to_zarr(da.ones(3).sum(), tmp_path / "t")

@@ -242,3 +242,13 @@ def test_the_sparse_matrices_of_the_corpus_are_anndatas(corpus):
 def test_a_column_that_dask_calls_one_dimensional_gets_a_clear_error(path):
     with pytest.raises(SamplingError, match=r"Keep both"):
         take(open_array(path)[:, 2], [1, 2]).compute()
+
+
+@pytest.mark.parametrize("rows", [[1, 0], []])
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("stored", ["csr", "csc"])
+def test_a_sample_declares_the_format_that_it_computes(stored, axis, rows, tmp_path):
+    scipy.sparse.save_npz(tmp_path / "m.npz", scipy.sparse.eye(9, 8, format=stored))
+    sample = take(open_array(tmp_path / "m.npz"), rows, axis=axis)
+    assert sample.compute().format == ("csr", "csc")[axis]
+    assert f"{('csr', 'csc')[axis]}_matrix" in repr(sample)

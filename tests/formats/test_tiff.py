@@ -7,6 +7,7 @@ import rasterio
 import rasterio.shutil
 import rioxarray
 import tifffile
+import zarr
 
 from dask_sampling import (
     SamplingError,
@@ -19,9 +20,11 @@ from dask_sampling import (
     subset,
     take,
     take_points,
+    to_zarr,
     window_view,
 )
 from tests.arrays import assert_same, positional, windows_of
+from tests.internals import run_command
 
 RNG = np.random.default_rng(0)
 RGB = {"photometric": "rgb"}
@@ -235,3 +238,110 @@ def test_a_saved_sample_keeps_nodata_and_packing(tmp_path):
     save_sample(tmp_path / "s.h5", path, balanced_indices(np.zeros((200, 300)), 9), axis=(0, 1))
     with h5py.File(tmp_path / "s.h5") as saved:
         assert dict(saved["rows"].attrs) == {"nodata": 0, "scale_factor": 0.5, "add_offset": -3.5}
+
+
+SINUSOIDAL = "+proj=sinu +R=6371007.181 +units=m"
+ROTATED = GRID @ GRID.rotation(20)
+
+
+@pytest.mark.parametrize("data", ["ours", "lazy"])
+@pytest.mark.parametrize("crs", [SINUSOIDAL, "EPSG:32633+5773"])
+def test_a_system_without_one_code_is_compared(tmp_path, crs, data):
+    cover = open_array(geotiff(tmp_path / "cover.tif", COVER, crs=crs))
+    imagery = OPENERS[data](geotiff(tmp_path / "a.tif", BANDS, crs=crs))
+    assert balanced_take(imagery, cover, 9).size == 36
+    other = OPENERS[data](geotiff(tmp_path / "b.tif", BANDS, crs=f"{SINUSOIDAL} +lon_0=9"))
+    with pytest.raises(SamplingError, match="CRS"):
+        balanced_take(other, cover)
+
+
+@pytest.mark.parametrize("other", [GRID, ROTATED @ GRID.translation(3, 0)])
+def test_rotated_grids_are_compared(tmp_path, other):
+    cover = open_array(geotiff(tmp_path / "cover.tif", COVER, transform=ROTATED))
+    assert balanced_take(geotiff(tmp_path / "a.tif", BANDS, transform=ROTATED), cover, 9).size == 36
+    with pytest.raises(SamplingError, match="rotated"):
+        balanced_take(geotiff(tmp_path / "b.tif", BANDS, transform=other), cover)
+
+
+def test_a_function_of_a_map_keeps_its_grid(maps, tmp_path):
+    other = open_array(geotiff(tmp_path / "other.tif", COVER, crs="EPSG:32634"))
+    for labels, where in [(open_array(maps[1]), other > 0), (other.rechunk(50).astype("i4"), None)]:
+        with pytest.raises(SamplingError, match="CRS"):
+            balanced_take(maps[0], labels, where=where)
+
+
+@pytest.mark.parametrize("read", [open_array, read_labels])
+def test_joined_maps_keep_their_grid(tmp_path, read):
+    def halves(name, values):
+        at = {top: GRID @ GRID.translation(0, top) for top in (0, 100)}
+        paths = {top: tmp_path / f"{name}{top}.tif" for top in at}
+        return [geotiff(paths[t], values[:, t : t + 100], transform=at[t]) for t in at]
+
+    cover, bands = halves("cover", COVER), halves("bands", BANDS)
+    drawn = balanced_indices(read(cover), 9)
+    assert_same(balanced_take(bands, drawn).compute(), BANDS[:, *drawn.coords].T)
+    with pytest.raises(SamplingError, match="'y' coordinates"):
+        balanced_take(bands[::-1], drawn)
+    beside = geotiff(tmp_path / "east.tif", COVER, transform=GRID @ GRID.translation(300, 0))
+    with pytest.raises(SamplingError, match="cannot be joined"):
+        read([cover[0], beside])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options"),
+    [
+        ("i2", {"nodata": 32767, "sparse_ok": True}),
+        ("f4", {"nodata": float(np.finfo("f4").min), "sparse_ok": True}),
+        ("f4", {"nodata": np.nan, "compress": "lerc"}),
+    ],
+)
+def test_missing_pixels_that_are_not_stored_are_nodata(tmp_path, dtype, options):
+    values = np.where(np.arange(300) < 150, options["nodata"], COVER.astype(dtype))
+    darr = open_array(geotiff(tmp_path / "a.tif", values, **options))
+    assert_same(darr.compute(), values[0])
+    assert balanced_indices(darr, exclude=[None]).sizes.sum() == 200 * 150
+
+
+def test_a_mask_band_is_neither_ignored_nor_dropped(tmp_path):
+    with rasterio.open(path := geotiff(tmp_path / "a.tif", COVER), "r+") as file:
+        file.write_mask(COVER[0] > 0)
+    assert_same(open_array(path, "mask").compute(), COVER[0] > 0)
+    for call in (lambda: balanced_indices(open_array(path)), lambda: read_labels(path)):
+        with pytest.raises(SamplingError, match="mask band"):
+            call()
+    with pytest.raises(SamplingError, match="/mask: it is another image"):
+        to_zarr(path, tmp_path / "a.zarr")
+    assert not to_zarr(path, tmp_path / "a.zarr", dataset="0").skipped
+
+
+@pytest.mark.parametrize("zarr_format", [2, 3])
+def test_a_converted_map_keeps_its_grid_and_its_descriptions(maps, tmp_path, zarr_format):
+    with rasterio.open(maps[0], "r+") as file:
+        file.scales, file.descriptions = (0.5, 1, 1, 1), ("blue", "green", "red", "infrared")
+    to_zarr(maps[0], whole := tmp_path / "a.zarr", zarr_format=zarr_format)
+    attrs = zarr.open_array(whole).attrs
+    assert (attrs["scale_factor"], "infrared" in attrs["GDAL_METADATA"]) == ([0.5, 1, 1, 1], True)
+    cover = open_array(maps[1])
+    drawn = balanced_indices(cover, 9, exclude=[None])
+    assert_same(balanced_take(whole, drawn).compute(), BANDS[:, *drawn.coords].T)
+    to_zarr(open_array(maps[0])[20:], part := tmp_path / "b.zarr", zarr_format=zarr_format)
+    assert balanced_take(part, cover[20:], 9, exclude=[None]).size == 36
+    with pytest.raises(SamplingError, match="'y' coordinates"):
+        balanced_take(part, cover[:-20])
+
+
+def test_the_axes_of_a_microscope_image_have_names(tmp_path):
+    path = tmp_path / "a.ome.tif"
+    tifffile.imwrite(path, BANDS, metadata={"axes": "CYX"}, **GREY)
+    assert window_view(open_array(path), 3, axis=("y", "x")).shape == (200, 300, 4, 3, 3)
+
+
+def test_the_command_line_samples_pixels_by_a_map(maps, tmp_path):
+    files, out = [str(maps[0]), "--labels", str(maps[1])], tmp_path / "s.h5"
+    options = ["-n", "30", "--exclude", "", "--share-chunks", "-o", str(out)]
+    assert run_command(["sample", *files, *options]).exit_code == 0
+    with h5py.File(out) as saved:
+        flat = saved["indices"][:]
+        assert_same(saved["rows"][:], BANDS.reshape(4, -1)[:, flat].T)
+        assert_same(saved["labels"][:], COVER.ravel()[flat])
+    assert f"{(COVER == 3).sum():,}" in run_command(["info", *files]).stdout

@@ -262,7 +262,7 @@ def test_a_large_array_of_measurements_is_refused_at_its_first_block():
     [
         ("labels.csv", "read_labels"),
         (3, "one entry for each row"),
-        (None, "one entry for each row"),
+        (None, "p or data must say"),
         (np.int64(3), "one entry for each row"),
         ({1, 2}, "is a set"),
         ({"a": [1]}, "is a dict"),

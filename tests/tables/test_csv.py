@@ -392,3 +392,9 @@ def test_a_clean_file_is_read_by_pyarrow_and_equally_without_it(read, monkeypatc
     monkeypatch.setitem(sys.modules, "pyarrow.compute", None)
     assert read(text, "kind") == LABELS * 2000
     assert len(rows) > 16_000
+
+
+def test_a_line_with_only_a_dash_for_its_units_is_refused(tmp_path):
+    (path := tmp_path / "a.csv").write_text("cell,kind,score\n,,-\nc1,T,1.5\nc2,B,2\nc3,B,3\n")
+    with pytest.raises(ValueError, match=r"Line 2 .* may hold units"):
+        read_labels(path, "kind")

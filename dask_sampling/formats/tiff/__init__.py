@@ -11,15 +11,17 @@ from dataclasses import dataclass
 from functools import partial
 from typing import IO, Any, cast
 
+import imagecodecs
 import numpy as np
 import tifffile
 
 from dask_sampling.align.dimensions import Dimensions
+from dask_sampling.align.georeference import Georeference
 from dask_sampling.codecs.decoders import NotOnAllowList, Runs
 from dask_sampling.errors import FormatError, SamplingError
 from dask_sampling.formats.node import LoneArray, Node
 from dask_sampling.formats.registry import address_of
-from dask_sampling.formats.tiff.georeference import Georeference
+from dask_sampling.formats.tiff.geokeys import georeference_of
 from dask_sampling.plan.grid import Grid
 from dask_sampling.plan.layout import ChunkLayout
 from dask_sampling.plan.limits import MOST_DECODED_BYTES, check_declared
@@ -41,13 +43,17 @@ _TILES: IndexCache[_Tiles] = IndexCache(64)
 
 def open_root(reader: Reader) -> AbstractContextManager[Node]:
     with _opened(reader) as images:
-        found = {path: _Image.of(reader, path, *each) for path, each in images.items()}
-    return nullcontext(_Images(reader.location, found) if len(found) > 1 else found[""])
+        found = {
+            path: _Image.of(reader, path, *each, has_mask="mask" in images)
+            for path, each in images.items()
+        }
+        firsts = [path for path, (image, full) in images.items() if image is full or path == "mask"]
+    return nullcontext(_Images(reader.location, found, firsts) if len(found) > 1 else found[""])
 
 
 def write_example(path: os.PathLike[str], values: np.ndarray, chunks: Shape) -> None:
-    strip = chunks[-2] if chunks[1:] else 1
-    tifffile.imwrite(path, values, compression="zlib", rowsperstrip=strip, photometric="minisblack")
+    strips = {"compression": "zlib", "rowsperstrip": chunks[-2]} if chunks[1:] else {}
+    tifffile.imwrite(path, values, photometric="minisblack", **cast(Any, strips))
 
 
 @contextmanager
@@ -56,7 +62,9 @@ def _opened(reader: Reader) -> Iterator[dict[str, tuple[Any, Any]]]:
     stream, name = ReaderStream(reader), reader.location.name()
     try:
         with stream, tifffile.TiffFile(cast(IO[bytes], stream), name=name) as file:
-            every, images = file.series, {}
+            every = [series for series in file.series if not series.keyframe.is_mask]
+            masks = [series for series in file.series if series.keyframe.is_mask]
+            images = {"mask": (masks[0], every[0])} if masks else {}
             for number, series in enumerate(every):
                 for level, image in enumerate(series.levels):
                     path = f"{number}/{level}".removesuffix("/0") if every[1:] else str(level)
@@ -79,7 +87,7 @@ class _Image(LoneArray):
         self.path, self._attrs = source.address.dataset, attrs
 
     @classmethod
-    def of(cls, reader: Reader, path: str, image: Any, full: Any) -> _Image:
+    def of(cls, reader: Reader, path: str, image: Any, full: Any, *, has_mask: bool) -> _Image:
         address, shape, dtype = address_of(reader, path), image.shape, np.dtype(image.dtype)
         chunks, flat = _chunks_of(image), None
         check_declared(str(address), shape, chunks or (1,) * len(shape), dtype.itemsize)
@@ -91,11 +99,13 @@ class _Image(LoneArray):
         else:
             grid = Grid(shape, chunks or tuple(max(length, 1) for length in shape))
         reason = None if flat or chunks else "tifffile reads this unusual image whole"
-        place = Georeference.of(full, image)
-        source = TiffSource(address, grid, dtype, reason, flat, place)
+        place = georeference_of(full, image)
+        attrs = {} if path == "mask" else _meaning(full.keyframe) | _descriptions(full.keyframe)
+        is_masked = has_mask and path != "mask" and "nodata" not in attrs
+        source = TiffSource(address, grid, dtype, reason, flat, place, is_masked)
         if chunks and not flat:
-            source.tiles(lambda: _Tiles.of(image, grid))
-        return cls(source, _meaning(full.keyframe) | (place.attrs if place else {}))
+            source.tiles(lambda: _Tiles.of(image, grid, attrs.get("nodata", 0)))
+        return cls(source, attrs | (place.attrs if place else {}))
 
     @property
     def attrs(self) -> Mapping[str, Any]:
@@ -107,8 +117,9 @@ class _Images(Node):
 
     is_array, path, main = False, "", "0"
 
-    def __init__(self, location: Location, images: Mapping[str, _Image]) -> None:
+    def __init__(self, location: Location, images: Mapping[str, _Image], firsts: list[str]) -> None:
         self.location, self._images = location, images
+        self.beside_main = [path for path in firsts if path != "0"]
 
     def source(self) -> ArraySource:
         return self._images["0"].source()
@@ -154,12 +165,22 @@ def _meaning(page: Any) -> dict[str, Any]:
     with suppress(TypeError, ValueError):
         text = str(page.tags.valueof(_NODATA)).replace(",", ".")
         found["nodata"] = int(text) if text.strip("- ").isdigit() else float(text)
-    for role, name in (("scale", "scale_factor"), ("offset", "add_offset")):
-        with suppress(TypeError, ValueError):
-            texts = re.findall(f'role="{role}">([^<]*)<', page.tags.valueof(_GDAL_METADATA))
-            if numbers := list(map(float, texts)):
+    xml = str(page.tags.valueof(_GDAL_METADATA))
+    for role, name, unset in (("scale", "scale_factor", 1.0), ("offset", "add_offset", 0.0)):
+        with suppress(ValueError):
+            if texts := dict(re.findall(f'sample="([0-9]+)" role="{role}">([^<]*)<', xml)):
+                numbers = [float(texts.get(str(at), unset)) for at in range(page.samplesperpixel)]
                 found[name] = numbers if len(set(numbers)) > 1 else numbers[0]
     return found
+
+
+def _descriptions(page: Any) -> dict[str, Any]:
+    """Return the tags that people write and read: band names, OME's XML, the colours of classes."""
+    names = ("ImageDescription", "GDAL_METADATA", "ColorMap")
+    found = {name: page.tags.valueof(name) for name in names}
+    if page.is_shaped:  # tifffile's own description is only the shape.
+        del found["ImageDescription"]
+    return {name: value for name, value in found.items() if value is not None}
 
 
 @dataclass(frozen=True)
@@ -174,9 +195,11 @@ class _Tiles:
     decode: Callable[..., Any]
     #: The value of a tile that was never written.
     fill: Any
+    #: Whether each tile has its own mask of NaN, which tifffile gives as zeros.
+    is_lerc: bool
 
     @classmethod
-    def of(cls, image: Any, grid: Grid) -> _Tiles:
+    def of(cls, image: Any, grid: Grid, nodata: float) -> _Tiles:
         page, in_page = image.keyframe, math.prod(grid.counts) // len(image)
         if any(each is None for each in image):
             raise ValueError("some of its pages are missing")
@@ -185,9 +208,13 @@ class _Tiles:
         if not len(starts) == len(sizes) == in_page * len(image):
             raise ValueError(f"it has {len(starts)} tiles or strips, which do not fit its shape")
         decode = partial(page.decode, jpegtables=page.jpegtables, jpegheader=page.jpegheader)
-        return cls(
-            starts, np.where(starts > 0, sizes, 0), in_page, _tile_of(page), decode, page.nodata
-        )
+        # tifffile's own fill is 0 for a nodata value at the limit of the dtype.
+        with np.errstate(all="ignore"):
+            fill = np.array(nodata).astype(image.dtype)
+        fill = fill if fill.dtype.kind == "f" or fill == nodata else np.zeros_like(fill)
+        is_lerc = page.compression == tifffile.COMPRESSION.LERC and image.dtype.kind == "f"
+        sizes = np.where(starts > 0, sizes, 0)
+        return cls(starts, sizes, in_page, _tile_of(page), decode, fill, is_lerc)
 
 
 @dataclass(frozen=True, eq=False)
@@ -195,6 +222,7 @@ class TiffSource(StoredSource):
     #: The values, if they lie uncompressed and in order.
     flat: FlatArray | None
     place: Georeference | None
+    has_mask: bool = False
     advice = "write it in small tiles, or convert it with to_zarr"
 
     @property
@@ -215,7 +243,9 @@ class TiffSource(StoredSource):
 
     def _find_tiles(self, reader: Reader) -> _Tiles:
         with _opened(reader) as images:
-            return _Tiles.of(images[self.address.dataset][0], self.grid)
+            image, full = images[self.address.dataset]
+            nodata = 0 if image.keyframe.is_mask else _meaning(full.keyframe).get("nodata", 0)
+            return _Tiles.of(image, self.grid, nodata)
 
     def _read_runs(self, reader: Reader, tiles: _Tiles, cells: Ints, runs: Runs) -> Bytes:
         numbers, out = np.ravel_multi_index(tuple(cells.T), self.grid.counts), runs.empty()
@@ -242,6 +272,8 @@ class TiffSource(StoredSource):
         if payload is None:
             return np.full(self.chunks, tiles.fill, self.dtype)
         values = tiles.decode(payload, number % tiles.in_page)[0]
+        if tiles.is_lerc and (valid := imagecodecs.lerc_decode(payload, masks=True)[1]) is not None:
+            values = np.where(valid.reshape(*values.shape[:-1], -1), values, np.nan)
         if values.shape != tiles.shape:  # At the image's edge, it may be cut short.
             values = np.pad(values, [(0, more) for more in np.subtract(tiles.shape, values.shape)])
         return np.ascontiguousarray(values, self.dtype)

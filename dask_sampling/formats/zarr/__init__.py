@@ -15,6 +15,7 @@ import zarr
 from zarr.abc.store import Store
 from zarr.storage import FsspecStore, LocalStore, StorePath, ZipStore
 
+from dask_sampling.align.georeference import Georeference
 from dask_sampling.errors import FormatError, MissingFileError, StorageError
 from dask_sampling.formats.node import Node
 from dask_sampling.formats.registry import ZARR_DOCUMENTS
@@ -114,7 +115,13 @@ class ZarrNode(Node):
 
     def source(self) -> ZarrSource:
         kind = StoreSource if isinstance(self.reader, StoreReader) else ZarrSource
-        return kind.of(self.reader, self.path, self.key, self.document)
+        source = kind.of(self.reader, self.path, self.key, self.document)
+        # A converted map is a lone array. In format 2 its attributes cost a request of their own.
+        if self.path or (self.location.remote and not self.key.endswith("zarr.json")):
+            return source
+        dims = self.dimensions()
+        place = Georeference.of_attrs(self.attrs, dims) if len(dims) == len(source.shape) else None
+        return replace(source, place=place) if place else source
 
     def child(self, path: str) -> Node | None:
         if self.is_array or ".." in path.replace("\\", "/").split("/"):

@@ -8,7 +8,7 @@ import sys
 import threading
 from collections.abc import AsyncIterator, Iterable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,8 @@ from zarr.abc.buffer import Buffer, BufferPrototype
 from zarr.abc.store import ByteRequest, OffsetByteRequest, RangeByteRequest, Store
 from zarr.storage import StorePath
 
+from dask_sampling.align.dimensions import Dimensions
+from dask_sampling.align.georeference import Georeference
 from dask_sampling.codecs.decoders import NotOnAllowList
 from dask_sampling.errors import FormatError
 from dask_sampling.formats.registry import address_of
@@ -36,6 +38,11 @@ class ZarrSource(StoredSource):
     document: Json
     encoding: Encoding | None
     fill: bytes
+    place: Georeference | None = field(default=None, kw_only=True)
+
+    @property
+    def dimensions(self) -> Dimensions | None:
+        return self.place.dimensions(self.shape) if self.place else None
 
     @classmethod
     def of(cls, reader: Reader, path: str, key: str, document: Json) -> ZarrSource:

@@ -174,7 +174,8 @@ def _dimensions_of(view: Step, shape: Shape) -> Dimensions | None:
                 Dimension(length, axis.name, axis.coords and Names(axis.coords.values.take(at)))
             )
     grids = {name: each for name, each in inner.grids.items() if set(each.dims) <= whole}
-    return replace(inner, axes=tuple(axes), grids=grids)
+    rotated = inner.rotated if {"x", "y"} <= whole else None
+    return replace(inner, axes=tuple(axes), grids=grids, rotated=rotated)
 
 
 def _as_it_is(values: Block) -> Block:

@@ -172,7 +172,9 @@ def is_second_header(rows: list[Row], header: TableHeader) -> bool:
         return False
     tops = [top for top, *rest in zip(*body, strict=True) if all(map(is_number, rest))]
     words = {*map(str.casefold, tops)} - _NONE - {"#n/a", "inf", "-inf", *_CLASSES}
-    return not any(map(is_number, tops)) and bool(words - {"-"} or (words and len(tops) > 1))
+    # One dash may be a missing number, unless the row holds nothing else.
+    are_dashes = len(tops) > 1 or _filled(body[0]) == 1
+    return not any(map(is_number, tops)) and bool(words - {"-"} or (words and are_dashes))
 
 
 def _used_width(rows: list[Row], width: int) -> int:
