@@ -68,8 +68,8 @@ class Node(ABC):
 
     def dimensions(self) -> list[str | None]:
         """Return where each axis's coordinates would be, if the axes are named as xarray does."""
-        names = self.attrs.get("_ARRAY_DIMENSIONS") or self.document.get("dimension_names") or ()
-        folder = posixpath.dirname(self.path)
+        names = self.attrs.get("_ARRAY_DIMENSIONS") or self.document.get("dimension_names")
+        folder, names = posixpath.dirname(self.path), names if isinstance(names, list) else ()
         return [posixpath.join(folder, name) if isinstance(name, str) else None for name in names]
 
     def child(self, path: str) -> Node | None:

@@ -86,8 +86,8 @@ def test_a_modality_gets_its_own_cells_labels_from_any_table_of_a_mudata(run, co
     whole = full_cells()
     with h5py.File("in.h5mu", "w") as file:
         file.attrs["encoding-type"] = "MuData"
-        anndata.io.write_elem(file, "mod/rna", whole)
-        anndata.io.write_elem(file, "mod/adt", whole[np.roll(range(12), 3)].copy())
+        anndata.io.write_elem(file.create_group("mod"), "rna", whole)
+        anndata.io.write_elem(file["mod"], "adt", whole[np.roll(range(12), 3)].copy())
         anndata.io.write_elem(file, "obs", whole.obs[::-1].rename(columns={"stage": "global"}))
     run("sample in.h5mu -d mod/rna -n 8 -o out.h5ad -c", column)
     small = anndata.read_h5ad("out.h5ad")

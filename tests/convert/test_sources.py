@@ -2,6 +2,7 @@
 
 import itertools
 import warnings
+import zipfile
 
 import anndata
 import blosc2
@@ -132,10 +133,13 @@ def test_real_stores_are_copied_or_refused(corpus, tmp_path):
             report = to_zarr(path, tmp_path / str(number))
         except SamplingError:
             continue
-        for array in report.arrays[:3] if "from_parent" not in path.name else ():
+        with zipfile.ZipFile(path) as archive:
+            tops = {name.partition("/")[0] for name in archive.namelist()}
+        folder = f"{min(tops)}/" if len(tops) == 1 else ""
+        for array in report.arrays[:3]:
             if array.shape and array.dtype not in ("string", "bytes"):
                 ours = zarr.open_array(tmp_path / str(number), path=array.path)[...]
-                theirs = open_array(path, array.path or None).compute()
+                theirs = open_array(path, folder + array.path or None).compute()
                 assert_same(ours, theirs.astype(ours.dtype))
                 copied += 1
     assert copied > 5

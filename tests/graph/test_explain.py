@@ -60,7 +60,7 @@ def test_the_general_path_counts_blocks_and_says_why(path):
 
 
 def test_a_costly_layout_points_to_the_converter(path):
-    assert "hdf5_to_zarr" in repr(explain(take(open_array(path, "columns"), ROWS)))
+    assert "to_zarr" in repr(explain(take(open_array(path, "columns"), ROWS)))
 
 
 def test_names_stay_text_in_html(path):

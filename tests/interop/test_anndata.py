@@ -54,7 +54,7 @@ def assert_saves(data, whole, columns=slice(None), **options):
         expected = whole[np.sort(selection.indices), columns].copy()
     found = anndata.read_h5ad("out.h5ad")
     # Text with gaps can be written only as categories.
-    for name in expected.obs.select_dtypes(object):
+    for name in expected.obs.columns[expected.obs.dtypes == np.dtype(object)]:
         found.obs[name] = found.obs[name].astype(object)
     assert_same_cells(found, expected, formats=False)
 

@@ -72,7 +72,7 @@ def test_loom_and_biom_columns_are_found_by_their_bare_names(file):
 
 def test_a_modality_of_mudata_has_its_own_obs(file):
     obs = pd.DataFrame({"kind": pd.Categorical(KINDS)}, list("abcde"))
-    anndata.io.write_elem(file, "mod/rna", anndata.AnnData(obs=obs))
+    anndata.io.write_elem(file.create_group("mod"), "rna", anndata.AnnData(obs=obs))
     assert read_labels(file, "mod/rna/obs/kind").tolist() == KINDS
     assert read_labels(file["mod/rna"], "kind").tolist() == KINDS
 

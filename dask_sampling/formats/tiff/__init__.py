@@ -52,8 +52,12 @@ def open_root(reader: Reader) -> AbstractContextManager[Node]:
 
 
 def write_example(path: os.PathLike[str], values: np.ndarray, chunks: Shape) -> None:
-    strips = {"compression": "zlib", "rowsperstrip": chunks[-2]} if chunks[1:] else {}
-    tifffile.imwrite(path, values, photometric="minisblack", **cast(Any, strips))
+    if values.ndim == 1:
+        tifffile.imwrite(path, values)
+    else:
+        tifffile.imwrite(
+            path, values, photometric="minisblack", compression="zlib", rowsperstrip=chunks[-2]
+        )
 
 
 @contextmanager

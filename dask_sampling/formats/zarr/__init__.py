@@ -102,7 +102,8 @@ class ZarrNode(Node):
     @cached_property
     def attrs(self) -> Mapping[str, Any]:
         if self.key.endswith("zarr.json"):
-            return self.document.get("attributes") or {}
+            found = self.document.get("attributes")
+            return found if isinstance(found, dict) else {}
         return _read_json(self.reader, key_in(self.path, ".zattrs")) or {}
 
     def library_object(self) -> Any:
