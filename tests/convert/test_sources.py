@@ -134,7 +134,7 @@ def test_real_stores_are_copied_or_refused(corpus, tmp_path):
         except SamplingError:
             continue
         with zipfile.ZipFile(path) as archive:
-            tops = {name.partition("/")[0] for name in archive.namelist()}
+            tops = {name.partition("/")[0] for name in archive.namelist()} - {"__MACOSX"}
         folder = f"{min(tops)}/" if len(tops) == 1 else ""
         for array in report.arrays[:3]:
             if array.shape and array.dtype not in ("string", "bytes"):
