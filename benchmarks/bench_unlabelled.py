@@ -100,6 +100,8 @@ def _real_files(corpus: Path) -> Section:
         entries = list(csv.DictReader(listing, delimiter="\t"))
     lines, seeds, count, seen = [], range(10), 60, set()
     for entry in entries:
+        if entry["data_dataset"] == "-":  # A lone column, with nothing to cluster on.
+            continue
         darr = open_array(corpus / entry["data_file"], entry["data_dataset"])
         facts = darr.shape, entry["classes"], entry["smallest_class"]
         if darr.ndim != 2 or len(darr) < 3 * count or facts in seen:
@@ -121,7 +123,7 @@ def _real_files(corpus: Path) -> Section:
     method = (
         f"{count} rows of public files whose own labels are hidden, with `k={count // 3}`. Each "
         f"cell has the classes found and the rows of the rarest class, as means of {len(seeds)} "
-        "seeds. The files are scanpy's PBMC sample and ADBench's tables, in `DASK_SAMPLING_CORPUS`."
+        "seeds. The files are from scanpy, zellkonverter and ADBench, in `DASK_SAMPLING_CORPUS`."
     )
     header = ["file", "shape", "classes", "uniform", "dask-sampling"]
     return Section("Real files without their labels", method, header, lines)
