@@ -77,12 +77,13 @@ def _mixtures(settings: Settings) -> Section:
             [len(set(kinds[each])) for each, _ in runs],
             np.median([s for _, s in runs]),
         )
+        span = " to ".join(map(str, sorted({min(found), max(found)})))
         lines.append(
             [
                 title,
                 str(len(set(kinds[uniform(rows, N, 0)]))),
                 f"{len(set(kinds[sketched]))} in {duration(peer)}",
-                f"{min(found)} to {max(found)} in {duration(seconds)}",
+                f"{span} in {duration(seconds)}",
                 f"**{ratio(peer / seconds)}**",
             ]
         )
