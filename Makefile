@@ -40,7 +40,7 @@ test-lowest: seaweedfs | $(BIN)/uv
 # Its private classes are read, so the oldest xarray is tested beside the newest.
 test-oldest-xarray: $(VENV)/.development
 	$(INSTALL) --target .tools/xarray --no-deps --resolution lowest-direct \
-		"$$(grep -o 'xarray>=[0-9.]*' pyproject.toml)"
+		"$$(grep -ow 'xarray>=[0-9.]*' pyproject.toml)"
 	PYTHONPATH=.tools/xarray $(BIN)/pytest tests/graph/test_xarray.py
 
 lint: $(VENV)/.development $(if $(TORCH),$(VENV)/.torch)
