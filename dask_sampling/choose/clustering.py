@@ -167,7 +167,7 @@ class Candidates:
         return equally.lowest(key, each), distinct[far[distinct].lowest(key, count)]
 
     @classmethod
-    def merged(cls, *parts: Candidates) -> Candidates:
+    def merged(cls, parts: Sequence[Candidates]) -> Candidates:
         key, k = parts[0].key, parts[0].k
         equally, far = (
             _Kept.joined([p.equally for p in parts]),

@@ -277,13 +277,7 @@ class OnWorkers:
             mask = TaskRef(masks.keys[at]) if masks.keys else None
             tasks[key] = Task(key, call, TaskRef(job), TaskRef(labels.keys[at]), mask, region)
             level.append(key)
-        while len(level) > 1:
-            below, level = level, []
-            for at in range(0, len(below), FAN_IN):
-                key = (f"merge-labels-{token}", len(below), at)
-                tasks[key] = Task(key, _merge, merge, *map(TaskRef, below[at : at + FAN_IN]))
-                level.append(key)
-        result: Result = Delayed(level[0], tasks).compute()
+        result: Result = merged_in_graph(tasks, level, merge, f"merge-labels-{token}").compute()
         return result
 
     @cached_property
@@ -328,6 +322,23 @@ def _scan(
     if unit is not None:  # Clipped to a block at the edge, a tile is no longer whole units.
         tile = times(grid_shape(tile, unit), unit)
     return merge_in_a_tree(map(work, map(block, pieces(outer, tile))), merge)
+
+
+def merged_in_graph(
+    tasks: dict[Any, Any],
+    level: list[Any],
+    merge: Callable[[list[Result]], Result],
+    name: str,
+    fan_in: int = FAN_IN,
+) -> Delayed:
+    """Add to ``tasks`` a tree that merges the results at the keys ``level``, in their order."""
+    while len(level) > 1:
+        below, level = level, []
+        for at in range(0, len(below), fan_in):
+            key = (name, len(below), at)
+            tasks[key] = Task(key, _merge, merge, *map(TaskRef, below[at : at + fan_in]))
+            level.append(key)
+    return Delayed(level[0], tasks)
 
 
 def _merge(merge: Callable[[list[Result]], Result], *parts: Result) -> Result:

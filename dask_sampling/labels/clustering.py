@@ -21,7 +21,7 @@ from dask_sampling.graph.general import computed_parts
 from dask_sampling.graph.open import wrap_source
 from dask_sampling.graph.progress import computed_with_progress
 from dask_sampling.graph.take import sample_at
-from dask_sampling.labels.blocks import BlockGraph
+from dask_sampling.labels.blocks import BlockGraph, merged_in_graph
 from dask_sampling.sources.source import ArraySource, Pins
 
 _REFITS = 2
@@ -77,18 +77,11 @@ class _Passes:
     def over_blocks(self, work: Callable[[Any, int], Any], merge: Callable[..., Any]) -> Delayed:
         """Apply ``work`` to each block and its first row's number, and ``merge`` them in order."""
         name = f"cluster-rows-{uuid.uuid4().hex}"
-        level: list[Any] = [
-            Task((name, 0, at), partial(_on_block, work, self._fills, first), TaskRef(key))
+        scans: dict[Any, Any] = {
+            (name, at): Task((name, at), partial(_on_block, work, self._fills, first), TaskRef(key))
             for at, (key, first) in enumerate(zip(self._keys, self._firsts, strict=False))
-        ]
-        tasks = {**self._tasks, **{task.key: task for task in level}}
-        while len(level) > 1:
-            level = [
-                Task((name, len(level), at), merge, *(t.ref() for t in level[at : at + _FAN_IN]))
-                for at in range(0, len(level), _FAN_IN)
-            ]
-            tasks |= {task.key: task for task in level}
-        return Delayed(level[0].key, tasks)
+        }
+        return merged_in_graph(self._tasks | scans, list(scans), merge, f"merge-{name}", _FAN_IN)
 
 
 def _on_block(
@@ -105,5 +98,5 @@ def _labels(centres: Centres, block: Any, first: int) -> list[np.ndarray]:
     return [centres.assign(block)[0]]
 
 
-def _chained(*parts: list[np.ndarray]) -> list[np.ndarray]:
+def _chained(parts: list[list[np.ndarray]]) -> list[np.ndarray]:
     return [labels for part in parts for labels in part]
