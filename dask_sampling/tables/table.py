@@ -57,9 +57,13 @@ class Table(ABC):
         return position_of(key, self.titles(), self.name)
 
     def positions(self, keys: Sequence[ColumnKey]) -> list[int]:
+        places = self.exact_places()
+        return [places[key] if key in places else self.position(key) for key in keys]
+
+    def exact_places(self) -> dict[ColumnKey, int]:
+        """Return the position of each title that occurs once, to look up many in linear time."""
         counts = Counter(titles := self.titles())
-        places: dict[ColumnKey, int] = {t: at for at, t in enumerate(titles) if counts[t] == 1}
-        return [places[k] if k in places else position_of(k, titles, self.name) for k in keys]
+        return {title: at for at, title in enumerate(titles) if counts[title] == 1}
 
 
 @dataclass(eq=False)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, cached_property, partial
@@ -127,12 +126,9 @@ class DataTable(Table):
         keys = list(columns) if np.iterable(columns) and not isinstance(columns, str) else [columns]
         if not all(isinstance(key, str | int | np.integer) for key in keys):
             raise ArgumentTypeError(f"columns must be names or positions, not {columns!r}.")
-        counts = Counter(self.titles())
+        exact = self.exact_places()
         plain = (key if isinstance(key, str) else int(key) for key in keys)
-        titles = [
-            str(key) if counts.get(str(key)) == 1 and isinstance(key, str) else self.title_of(key)
-            for key in plain
-        ]
+        titles = [str(key) if key in exact else self.title_of(key) for key in plain]
         if not 0 < len(titles) == len(set(titles)):
             raise ArgumentError(f"columns must name some columns, each once, not {columns!r}.")
         return self.select(titles)
