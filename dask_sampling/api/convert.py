@@ -88,15 +88,13 @@ def to_zarr(
     from dask_sampling.convert.conversion import convert
     from dask_sampling.convert.design import ConversionOptions, share_out
     from dask_sampling.convert.origin import Origin
-    from dask_sampling.storage.location import Location
     from dask_sampling.write.destination import Destination
 
     options = ConversionOptions.parse(layout, chunks, shards, compressors, zarr_format)
     origin = source if isinstance(source, Origin) else Origin.of(source, dataset)
     store = Destination.of(target, overwrite=overwrite, is_zarr=True, resumable=True)
     read, written = share_out(storage_options, origin.location, store.location)
-    origin = origin.with_options(read)
-    store = replace(store, location=Location.of(store.location.url, written))
+    origin, store = replace(origin, location=read), replace(store, location=written)
     store.check([origin.location] if origin.location else [])
     return convert(
         origin, store, options, verify=bool(verify), skip_unsupported=bool(skip_unsupported)

@@ -30,7 +30,7 @@ from dask_sampling.errors import (
 )
 from dask_sampling.formats import anndata
 from dask_sampling.plan.request import Ints, Shape
-from dask_sampling.storage.location import Location
+from dask_sampling.storage.location import Location, checked_options
 from dask_sampling.write.zarr_metadata import (
     COMPRESSORS,
     SHUFFLES,
@@ -171,11 +171,9 @@ def _size(name: str, given: Any) -> int | Shape:
 
 def share_out(
     given: Mapping[str, Any] | None, source: Location | None, target: Location
-) -> list[Any]:
-    """Return the ``storage_options`` that are meant for the source, and those for the target."""
-    if not isinstance(given, Mapping | None):
-        raise ArgumentTypeError(f"storage_options must be a dict, not a {type(given).__name__}.")
-    options = dict(given or {})
+) -> tuple[Location | None, Location]:
+    """Return the source and the target, each with the ``storage_options`` that are meant for it."""
+    options = checked_options(given)
     kinds = [end.protocols[-1] if end and end.remote else None for end in (source, target)]
     shares: list[Any] = [options, options]
     if set(options) <= {"source", "target"}:
@@ -184,12 +182,11 @@ def share_out(
         # One server's keys must not be sent to another.
         grouped = set(options) <= set(kinds)
         shares = [options.get(str(kind)) for kind in kinds] if grouped else [None, options]
-    for share in shares:
-        if not isinstance(share, Mapping | None):
-            raise ArgumentTypeError(
-                f"storage_options must be a dict, not a {type(share).__name__}."
-            )
-    return shares
+    own = checked_options(shares[0])
+    # An open store keeps its own options, unless it is given others.
+    if source and source.remote and shares[0] is not None:
+        source = replace(source, options=own)
+    return source, Location.of(target.url, shares[1])
 
 
 def _parse_compressors(compressors: object, zarr_format: int) -> tuple[Json, ...]:

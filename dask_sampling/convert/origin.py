@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import h5py
@@ -72,40 +73,32 @@ class Origin:
             raise ArgumentTypeError(
                 f"source must be a path, a URL or an h5py object, not a {type(source).__name__}."
             )
-        return replace(cls.of(source, dataset), given=None, is_hdf5_only=True)
-
-    def with_options(self, options: Mapping[str, Any] | None) -> Origin:
-        if self.location is None or options is None or not self.location.remote:
-            return self
-        return replace(self, location=replace(self.location, options=dict(options)))
+        return replace(cls.of(source, dataset), is_hdf5_only=True)
 
     def inventory(self, *, zarr_format: int, fold_case: bool) -> Inventory:
-        options = self.location.options if self.location else None
+        location = self.location
+        walk_hdf5 = partial(hdf5_inventory, zarr_format=zarr_format, fold_case=fold_case)
+        if location and self.is_hdf5_only:
+            return walk_hdf5(location, self.dataset)
+        options = location.options if location else None
         others: Sequence[str] = ()
         members: Sequence[object] = (
-            [self.location] if self.given is None else entries(self.given, options)
+            [location] if self.given is None else entries(self.given, options)
         )
-        if (
-            self.location
-            and members == [self.location]
-            and not isinstance(self.given, list | tuple)
-        ):
-            with open_tree(self.location) as root:
+        if location and members == [location] and not isinstance(self.given, list | tuple):
+            with open_tree(location) as root:
                 others = () if self.dataset else root.beside_main
-                is_hdf5 = self.is_hdf5_only or isinstance(root, Hdf5Node)
-                if not is_hdf5 and isinstance(root, ZarrNode) and not paths_in_folder(root):
+                if isinstance(root, ZarrNode) and not paths_in_folder(root):
                     members = _files_in_plain_folder(root)
                     if not members:
                         return store_inventory(self._member_of(root))
-            if is_hdf5:
-                return hdf5_inventory(
-                    self.location, self.dataset, zarr_format=zarr_format, fold_case=fold_case
-                )
+            if isinstance(root, Hdf5Node):
+                return walk_hdf5(location, self.dataset)
         if is_dask_array(self.given) and not self.dataset:
             source = source_of(self.given)
         else:
-            source = open_source(members if self.location else self.given, self.dataset or None)
-        name = array_name(self.location, self.dataset) if self.location else "the array"
+            source = open_source(members if location else self.given, self.dataset or None)
+        name = array_name(location, self.dataset) if location else "the array"
         found = array_inventory(self.given, source, name)
         reason = "it is another image of the file, and only one is copied: name that as dataset"
         found.skipped += [Note(f"/{path}", reason) for path in others]

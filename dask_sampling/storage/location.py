@@ -62,6 +62,12 @@ def _missing_parts(path: str) -> int:
     return 0 if parent == path or os.path.lexists(path) else 1 + _missing_parts(parent)
 
 
+def checked_options(given: Mapping[str, Any] | None) -> dict[str, Any]:
+    if not isinstance(given, Mapping | None):
+        raise ArgumentTypeError(f"storage_options must be a dict, not a {type(given).__name__}.")
+    return dict(given or {})
+
+
 @dataclass(frozen=True, repr=False)
 class Location:
     """An absolute path or a URL. Keys name the objects below it, and ``""`` names itself.
@@ -79,13 +85,10 @@ class Location:
     def of(
         cls, source: str | os.PathLike[str], options: Mapping[str, Any] | None = None
     ) -> Location:
-        if options is not None and not isinstance(options, Mapping):
-            raise ArgumentTypeError(
-                f"storage_options must be a dict, not a {type(options).__name__}."
-            )
+        own = checked_options(options)
         text = _without_local_scheme(os.fsdecode(source))
         if _SCHEME.match(text):
-            return cls(text, dict(options or {}))
+            return cls(text, own)
         # Not abspath: it would drop "link/..", which the system resolves to another folder.
         path = os.path.expanduser(text)
         return cls(path if os.path.isabs(path) else os.path.join(os.getcwd(), path))

@@ -74,11 +74,11 @@ def test_any_fsspec_file_system_is_a_target(source):
 
 def test_each_end_gets_only_its_own_options():
     def shared(options, *urls):
-        return [share or {} for share in share_out(options, *map(Location.of, urls))]
+        return [dict(end.options) for end in share_out(options, *map(Location.of, urls))]
 
     keys, headers = {"secret": "s"}, {"headers": {}}
     assert shared(keys, "s3://a/b", "s3://c/d") == [keys, keys]
-    assert shared(keys, "s3://a/b", "local")[0] == keys
+    assert shared(keys, "s3://a/b", "local") == [keys, {}]
     assert shared(keys, "https://a/b", "s3://c/d") == [{}, keys]
     assert shared({"https": headers, "s3": keys}, "https://a/b", "s3://c/d") == [headers, keys]
     assert shared({"source": keys}, "s3://a/b", "s3://c/d") == [keys, {}]
