@@ -88,10 +88,10 @@ FLAGS = {
         "file --dataset -d --labels -l --column -c -n --json --storage-option --axis --encoding"
     ),
     "sample": (
-        "file --dataset -d --labels -l --column -c -n -N --per-cluster --strategy --exclude "
-        "--oversample --share-chunks --seed --output -o --overwrite --dry-run --scheduler "
-        "--storage-option --axis --join --skip-unsupported --encoding --where --columns "
-        "--find-clusters --cluster-on"
+        "file --dataset -d --labels -l --column -c -n -N --find-clusters --cluster-on "
+        "--per-cluster --strategy --exclude --where --oversample --share-chunks --seed --output -o "
+        "--columns --overwrite --dry-run --scheduler --storage-option --axis --join "
+        "--skip-unsupported --encoding"
     ),
     "convert": (
         "source target --dataset -d --layout --chunks --shards --compressors --zarr-format "
@@ -161,7 +161,7 @@ def test_a_class_has_its_released_members(name):
 def test_a_command_has_its_released_flags(name):
     parameters = main.cli.commands[name].params
     flags = [flag for each in parameters for flag in each.opts + each.secondary_opts]
-    assert sorted(flags) == sorted(FLAGS[name].split())
+    assert flags == FLAGS[name].split()
 
 
 def test_importing_loads_no_heavy_library_that_dask_array_does_not():

@@ -54,8 +54,7 @@ def adapted_source_of(wrapped: Any, encoding: Mapping[str, Any]) -> ArraySource 
     """Return the source of what xarray gave ``from_array``, if this is such a thing."""
     if not _is(wrapped, _ADAPTER):
         return None
-    chunks = encoding.get("chunksizes") or encoding.get("chunks")
-    return _source(wrapped, wrapped, chunks)
+    return _source(wrapped, wrapped, encoding.get("chunksizes") or encoding.get("chunks"))
 
 
 def _source(lazy: Any, indexable: Any, chunks: Any) -> ArraySource:
